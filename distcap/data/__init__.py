@@ -1,0 +1,1 @@
+"""From a source to pieces, documents and sequences. Knows no model."""

@@ -1,0 +1,112 @@
+"""The `data` and `tokens` sections of a job."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from distcap.job.fields import AUTO_OR_COUNT, Count, Location, Options, PositiveCount, Section, Size, listed
+
+
+def _as_texts(value: object) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
+
+
+class BytesKeys(Section):
+    chunk: Size = 512
+    """Bytes a document. A short last chunk is not padded."""
+    codec: Literal["hex", "latin1"] = "hex"
+    """How bytes are spelt as text."""
+    group: PositiveCount | None = None
+    """Bytes between separators. Default: the element size."""
+    separator: str = " "
+    """What stands between groups: any string, or `none`."""
+    ascii: bool = False
+    """Keep 7 bits of each byte, and account for the lost one."""
+    sample_files: PositiveCount | None = None
+    """Read only this many files, chosen by the seed."""
+    preprocess: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    """Applied in order: `clip:B`, `gaussian:S`, `sparsify:P`, `quantize:BITS`."""
+
+
+class DataKeys(Section):
+    source: Annotated[list[Location], Field(min_length=1), BeforeValidator(listed)]
+    """A Hub id, file, folder, glob, URL, list of files, another job's output, or `demo`."""
+    config: str | None = None
+    """A Hub dataset's configuration."""
+    split: str = "train"
+    """Which split of the source to read."""
+    files: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    """Globs that name files inside a Hub dataset."""
+    revision: str | None = None
+    """A Hub dataset's branch, tag or commit. The plan pins its commit."""
+    kind: Literal["auto", "ids", "bytes", "arrays"] = "auto"
+    """`auto` takes text, chats or lists of token ids, as the column holds them."""
+    column: str | None = None
+    """The column, or HDF5 dataset, to read. Default: the one obvious column."""
+    keep: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    """Columns copied to each sample's JSON."""
+    where: dict[str, Annotated[list[str], BeforeValidator(_as_texts)]] = Field(default_factory=dict)
+    """Keep a document only if each column has the value, or one of the values, compared as text."""
+    shuffle: bool = True
+    """Shuffle documents by the seed."""
+    max_tokens: PositiveCount | None = None
+    """The training split's budget in input tokens, rounded up to whole sequences."""
+    max_docs: PositiveCount | None = None
+    """The training split's budget in documents that pass the filters."""
+    validation_tokens: Count = 0
+    """The size of a validation split that shares no document with training."""
+    lanes: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
+    """How many independent streams the source is dealt into."""
+    encoding: str | None = None
+    """The encoding of text files. Default: detected."""
+    delimiter: str | None = None
+    """The delimiter of CSV files. Default: detected."""
+    text_unit: Literal["line", "file"] = "line"
+    """What one document of plain text is."""
+    on_bad_row: Literal["error", "skip"] = "error"
+    """Whether a malformed record stops the job, or is dropped and counted."""
+    max_doc_bytes: Size = 64_000_000
+    """A larger document counts as malformed."""
+    bytes: BytesKeys = Field(default_factory=BytesKeys)
+    """How `kind: bytes` turns files into text."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.max_tokens and self.max_docs:
+            raise ValueError("max_tokens and max_docs are both set. Keep one, and set the other to null")
+        return self
+
+
+class ChatKeys(Section):
+    user: str | None = None
+    """The column that holds the user's turn."""
+    assistant: str | None = None
+    """The column that holds the assistant's turn."""
+    system: str | None = None
+    """A system prompt."""
+    generation_prompt: Literal["auto"] | bool = "auto"
+    """`auto` adds the generation prompt when the user spoke last."""
+    kwargs: Options = Field(default_factory=dict)
+    """Passed to the chat template."""
+
+
+class TokenKeys(Section):
+    tokenizer: Location | None = None
+    """A Hub id or folder. Default: the model's."""
+    length: PositiveCount | None = None
+    """Tokens a sequence. Default: the model's context, at most 1024."""
+    mode: Literal["pack", "truncate", "chunk"] | None = None
+    """Default: `pack`, but `truncate` for chats and with positions `last` or `mean`."""
+    min_length: PositiveCount = 1
+    """`truncate` and `chunk` drop shorter sequences."""
+    overflow: Literal["auto", "keep_start", "keep_end", "drop", "error"] = "auto"
+    """What `truncate` does with a long document. `auto` is `keep_start`, but `error` with positions `last`."""
+    bos: Literal["auto"] | bool = "auto"
+    """Whether sequences start with BOS."""
+    separator: Literal["auto", "none"] | Count = "auto"
+    """The token between packed documents. `auto` is BOS."""
+    chat: ChatKeys = Field(default_factory=ChatKeys)
+    """How documents go through the chat template."""
+    gzip_ratio: bool = False
+    """Record each sequence's gzip size over its raw size."""

@@ -1,0 +1,88 @@
+"""The `model` and `capture` sections of a job."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from distcap.job.fields import Location, Options, Section, listed
+from distcap.job.splice_keys import SpliceKeys
+
+Positions = Literal["all", "content", "last", "mean", "assistant"]
+
+STORE_PATTERN = r"float32|float16|bfloat16|int8|sign|topk:[1-9]\d{0,8}"
+
+
+def _known_store(store: str) -> str:
+    if store != "auto" and not re.fullmatch(STORE_PATTERN, store):
+        raise ValueError(
+            f"{store!r} is not a store. Use auto, float32, float16, bfloat16, int8, sign or topk:K"
+        )
+    return store
+
+
+Store = Annotated[str, AfterValidator(_known_store)]
+
+
+class ModelKeys(Section):
+    name: Location | None = None
+    """A Hub id or folder."""
+    revision: str | None = None
+    """A branch, tag or commit. The plan pins its commit."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """The compute dtype. `auto` is the checkpoint's own, never a property of the machine."""
+    adapter: Location | None = None
+    """A PEFT adapter's Hub id or folder."""
+    attention: str | None = None
+    """The attention implementation, as transformers names it."""
+    trust_remote_code: bool = False
+    """Run code from the model's repository."""
+    kwargs: Options = Field(default_factory=dict)
+    """Passed to `from_pretrained`, or to the loader."""
+    loader: str | None = None
+    """`package.module:function` that returns any `torch.nn.Module`, in place of `name`."""
+    splice: SpliceKeys | None = None
+    """Replace an activation by a sparse autoencoder's reconstruction."""
+
+    @model_validator(mode="after")
+    def _named_once(self) -> Self:
+        if (self.name is None) == (self.loader is None):
+            raise ValueError("give either name (a Hub id or folder) or loader (package.module:function)")
+        return self
+
+
+class HookKeys(Section):
+    site: str | None = None
+    """`NAME.LAYER`, where LAYER is `6`, `-1`, `0-3` or `*`. A plain string in `hooks` is a site."""
+    module: str | None = None
+    """A module's path, or a glob of paths, in place of `site`."""
+    side: Literal["input", "output"] = "output"
+    """Which side of `module` to capture."""
+    name: str | None = None
+    """The stored name. Default: the site, or the module's path."""
+    store: Store | None = None
+    """This hook's store. Default: `capture.store`."""
+    channels_first: bool = False
+    """The module's tensor is `[batch, channels, positions...]`."""
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.site is None) == (self.module is None):
+            raise ValueError("a hook needs either site or module, as in {site: resid_post.6}")
+        return self
+
+
+def _site_shorthand(hook: object) -> object:
+    return {"site": hook} if isinstance(hook, str) else hook
+
+
+Hook = Annotated[HookKeys, BeforeValidator(_site_shorthand)]
+
+
+class CaptureKeys(Section):
+    hooks: Annotated[list[Hook], BeforeValidator(listed)] = Field(default_factory=list)
+    """What to capture, all in one pass."""
+    positions: Positions = "all"
+    """Which tokens' rows are stored."""
+    store: Store = "auto"
+    """`auto` (the compute dtype), `float32`, `float16`, `bfloat16`, `int8`, `sign` or `topk:K`."""

@@ -1,0 +1,114 @@
+"""The job as a whole, and the messages for a job that is not valid."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from distcap.errors import DistcapError
+from distcap.job.adapt_keys import AdaptKeys
+from distcap.job.data_keys import DataKeys, TokenKeys
+from distcap.job.fields import Count, Location, Section, Size, UnknownKeyError
+from distcap.job.model_keys import CaptureKeys, ModelKeys
+from distcap.job.overrides import overridden
+from distcap.job.run_keys import RunKeys
+from distcap.job.secrets import redacted
+from distcap.job.yaml_text import read_yaml
+
+
+class ShardKeys(Section):
+    size: Size = 512_000_000
+    """An upper target. A shard holds at least one sequence, and a small job's shards are smaller."""
+
+
+class Job(Section):
+    """What to capture, from which data, and where to put it. docs/job-file.md lists the keys."""
+
+    output: Location
+    """A folder, or any fsspec URL."""
+    seed: Count = 42
+    """Decides the lanes and the shuffle."""
+    model: ModelKeys | None = None
+    """Leave it out for a job that only tokenises."""
+    data: DataKeys
+    """Where documents come from."""
+    tokens: TokenKeys = Field(default_factory=TokenKeys)
+    """How documents become sequences."""
+    capture: CaptureKeys = Field(default_factory=CaptureKeys)
+    """Which rows are stored, and how."""
+    shards: ShardKeys = Field(default_factory=ShardKeys)
+    """How the output is cut."""
+    run: RunKeys = Field(default_factory=RunKeys)
+    """May change between restarts. All else but `output` is fingerprinted."""
+    adapt: AdaptKeys | None = None
+    """For `distcap adapt` only."""
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Job":
+        """Read a YAML job file, and apply `key.path=value` overrides."""
+        return parse_job(overridden(read_settings(Path(path)), overrides))
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Self:
+        if self.model is None and self.capture.hooks:
+            raise ValueError("capture.hooks needs a model. Set model.name")
+        if self.model is None and self.tokens.tokenizer is None:
+            raise ValueError(
+                "the job needs model.name and capture.hooks, or tokens.tokenizer to only tokenise"
+            )
+        if self.model is not None and not self.capture.hooks and self.adapt is None:
+            raise ValueError("capture.hooks is missing. Name a site, as in capture.hooks=[resid_post.0]")
+        return self
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
+        raise DistcapError(f"{path} holds no job. It needs keys such as output, model, data and capture.")
+    return settings
+
+
+def parse_job(settings: Job | Mapping[str, Any]) -> Job:
+    if isinstance(settings, Job):
+        return settings
+    try:
+        return Job.model_validate(settings)
+    except ValidationError as error:
+        # The first problem only: a union reports one mistake once for each of its members.
+        raise DistcapError(redacted(_message(error.errors()))) from None
+
+
+def _message(problems: list[ErrorDetails]) -> str:
+    problem = problems[0]
+    key = _key(problem)
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        return f"{key}.{cause.key}: {cause}".lstrip(".")
+    if problem["type"] == "missing":
+        return f"{'data.source' if key == 'data' else key} is missing. Set it in the job file, or as an override."
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{key or 'the job'}: expected keys under it, as in {{key: value}}."
+    of_this_key = [other for other in problems if _key(other) == key]
+    if cause is not None and len(of_this_key) == 1:
+        return f"{key}: {cause}." if key else f"{cause}."
+    allowed = dict.fromkeys(map(_expected, of_this_key))
+    return f"{key}: {problem['input']!r} is not allowed. It should be {', or '.join(allowed)}."
+
+
+def _key(problem: ErrorDetails) -> str:
+    # Besides keys, a location names the member of a union that was tried.
+    parts = [str(part) for part in problem["loc"]]
+    return ".".join(p for p in parts if "[" not in p and p not in ("bool", "int", "str", "constrained-int"))
+
+
+def _expected(problem: ErrorDetails) -> str:
+    if problem["type"] == "value_error":
+        return "a whole number"
+    if problem["type"].startswith("bool"):
+        return "true or false"
+    if problem["type"].endswith("too_short"):
+        return "something, not empty"
+    return problem["msg"].removeprefix("Input should be ").split(", unable")[0]

@@ -1,0 +1,1 @@
+"""Loading a model, finding its sites and running it. Knows no output."""

@@ -1,0 +1,1 @@
+"""Reading an output: random access, shuffled batches and exports."""

@@ -1,0 +1,1 @@
+"""Running a job: planning, slices, the three stages and signals."""

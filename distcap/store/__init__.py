@@ -1,0 +1,1 @@
+"""The stored format: plan, shards, receipts and manifest, on any filesystem. Needs no torch."""

@@ -1,0 +1,56 @@
+"""What every JSON record of an output has in common: a format number, bounds, and a clear refusal."""
+
+import json
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from distcap.errors import DistcapError, FailureError
+
+FORMAT = 1
+
+Split = Literal["train", "validation"]
+Natural = Annotated[int, Field(ge=0, lt=2**62)]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Record(BaseModel):
+    """Stored for good: a field added later needs a default, and none may change its meaning."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    def to_bytes(self, indent: int | None = None) -> bytes:
+        return self.model_dump_json(indent=indent).encode() + b"\n"
+
+
+class Versioned(Record):
+    format: Literal[1] = 1
+
+
+class DamageError(FailureError):
+    """A stored file is not what its records say."""
+
+
+R = TypeVar("R", bound=Record)
+
+
+def parse_record(kind: type[R], raw: bytes, where: str) -> R:
+    try:
+        return kind.model_validate_json(raw)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        _refuse_newer_format(raw, where)
+        field = ".".join(map(str, problem["loc"]))[:80]
+        detail = f"{field}: {problem['msg']}" if field else problem["msg"]
+        raise DamageError(f"{where} is damaged ({detail}). Run `distcap verify` on the output.") from None
+
+
+def _refuse_newer_format(raw: bytes, where: str) -> None:
+    try:
+        found = json.loads(raw)["format"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return
+    if isinstance(found, int) and found > FORMAT:
+        raise DistcapError(
+            f"{where} has format {found}, and this distcap reads up to {FORMAT}. Upgrade distcap."
+        )

@@ -1,0 +1,61 @@
+"""A sequence on its way from a lane, through the model, into a shard."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Cursor = Mapping[str, Any]
+"""Where a lane stands, as plain JSON values. Only the lane's reader looks inside."""
+
+
+class DocSpan(TypedDict):
+    """Where part of a sequence came from. docs/format.md defines the fields."""
+
+    file: str
+    byte: int
+    row: int
+    offset: int
+    start: int
+    end: int
+    columns: dict[str, Any]
+
+
+class SampleJson(TypedDict):
+    docs: list[DocSpan]
+    gzip_ratio: NotRequired[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    ordinal: int
+    """Its number in its split and lane. A sequence dropped for having no position leaves a gap."""
+    input: NDArray[Any]
+    """int32 `[n]` tokens, or an array as its file stored it."""
+    json: SampleJson
+    special: NDArray[np.bool_] | None = None
+    """`[n]`: which tokens are special. None where the input is not tokens."""
+    positions: NDArray[np.int32] | None = None
+    """The positions to store. None with positions `all` or `mean`."""
+    cursor: Cursor = field(default_factory=dict)
+    """A lane opened here yields the sample after this one first."""
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.special is not None
+
+    @property
+    def length(self) -> int:
+        """The work that it takes: its tokens, or an array's longest axis."""
+        return max(self.input.shape, default=1)
+
+    def origin(self, position: int = 0) -> str:
+        """For messages: the document that holds a position, or the nearest one before it."""
+        docs = self.json["docs"]
+        if not docs:
+            return f"sequence {self.ordinal}"
+        doc = next((doc for doc in reversed(docs) if doc["start"] <= position), docs[0])
+        piece = f" after byte {doc['byte']}" if doc["byte"] else ""
+        return f"{doc['file']}, row {doc['row']}{piece}"

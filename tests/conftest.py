@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.commands import skip_unless
+from tests.support.jobs import make_texts, save_tiny_model, write_jsonl
+from tests.support.minio import HOW_TO_GET, find_minio, running_minio
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "notes.jsonl", make_texts(120))
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    skip_unless(find_minio(), HOW_TO_GET)
+    with running_minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A new bucket's URL, with the environment set to reach it."""
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    return minio.new_bucket()
