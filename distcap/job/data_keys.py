@@ -101,7 +101,7 @@ class TokenKeys(Section):
     min_length: PositiveCount = 1
     """`truncate` and `chunk` drop shorter sequences."""
     overflow: Literal["auto", "keep_start", "keep_end", "drop", "error"] = "auto"
-    """What `truncate` does with a long document. `auto` is `keep_start`, but `error` with positions `last`."""
+    """For a long document in `truncate`. `auto` is `keep_start`, but `error` with positions `last`."""
     bos: Literal["auto"] | bool = "auto"
     """Whether sequences start with BOS."""
     separator: Literal["auto", "none"] | Count = "auto"

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-WORDS = (
-    "the a model reads each token and writes one row of numbers into its shard while ranks never wait".split()
-)  # noqa: SIM905
+SENTENCE = "the a model reads each token and writes one row of numbers into its shard while ranks never wait"
+WORDS = SENTENCE.split()
 
 
 def make_texts(count, seed=0, longest=40):
