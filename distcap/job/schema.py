@@ -88,7 +88,7 @@ def _message(problems: list[ErrorDetails]) -> str:
     if isinstance(cause, UnknownKeyError):
         return f"{key}.{cause.key}: {cause}".lstrip(".")
     if problem["type"] == "missing":
-        return f"{'data.source' if key == 'data' else key} is missing. Set it in the job file, or as an override."
+        return f"{'data.source' if key == 'data' else key} is missing. Add it to the job."
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key or 'the job'}: expected keys under it, as in {{key: value}}."
     of_this_key = [other for other in problems if _key(other) == key]

@@ -85,7 +85,8 @@ def decode(hook: HookRecord, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         return (first.astype(np.uint32) << 16).view(np.float32)
     if hook.store == "int8":
         scales = np.repeat(arrays[1], INT8_GROUP, axis=-1)[:, : hook.width]
-        return np.multiply(first, scales, dtype=np.float32)
+        scales *= first
+        return scales
     if hook.store == "sign":
         return np.unpackbits(first, axis=-1, count=hook.width).view(np.bool_)
     if hook.store.startswith("topk"):

@@ -81,7 +81,7 @@ def pack_statistics(statistics: Statistics) -> bytes:
     """As safetensors, which loads several times faster than .npz: a merge reads one file for each shard."""
     arrays: dict[str, NDArray[Any]] = {}
     for (hook, group), m in statistics.items():
-        sums = [[m.count, m.norm_sum], m.mean, m.squares, m.positive]
+        sums: list[NDArray[Any]] = [np.array([m.count, m.norm_sum]), m.mean, m.squares, m.positive]
         arrays[f"{hook}/{group}/sums"] = np.concatenate(sums, dtype=np.float64)
         arrays[f"{hook}/{group}/range"] = np.stack([m.min, m.max], dtype=np.float32)
     return safetensors.numpy.save(arrays)

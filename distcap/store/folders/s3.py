@@ -1,0 +1,181 @@
+"""A folder on S3, where If-None-Match publishes a file.
+
+It speaks to S3 itself, through s3fs's client: an s3fs file commits a partial object when it is dropped,
+sends one part at a time, and creates a mistyped bucket.
+"""
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from distcap.store.background import in_background
+from distcap.store.folders.base import Buffer, Entry, Staged
+from distcap.store.folders.remote import RemoteFolder
+from distcap.store.retry import s3_code
+
+_PART_BYTES = 16 * 2**20
+_MAX_PARTS = 9_000  # S3 allows 10,000, and a shard's size is known only roughly when it begins.
+_PARTS_IN_FLIGHT = 6
+_ABORT_SECONDS = 2
+
+
+class S3Folder(RemoteFolder):
+    exclusive = True
+
+    def address(self, path: str) -> dict[str, str]:
+        bucket, _, key = self.full(path).partition("/")
+        return {"Bucket": bucket, "Key": key}
+
+    def call(self, verb: str, path: str, method: str, **arguments: Any) -> Any:
+        return self.request(verb, path, lambda: self.fs.call_s3(method, **self.address(path), **arguments))
+
+    def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
+        try:
+            # Without max_concurrency, s3fs first asks for the size: a second request, and a vaguer error.
+            return bytes(self.fs.cat_file(full_path, max_concurrency=1, **span))
+        except OSError as error:
+            if s3_code(error) == "InvalidRange":
+                return b""
+            raise
+
+    def entries(self, path: str, prefix: str = "") -> dict[str, Entry]:
+        folder = self._key_prefix(path)
+        found = {}
+        markers = {"ContinuationToken": "NextContinuationToken"}
+        for page in self._pages(path, "list_objects_v2", markers, Prefix=folder + prefix, Delimiter="/"):
+            for item in page.get("Contents", []):
+                found[item["Key"].removeprefix(folder)] = Entry(
+                    item["Size"], item["LastModified"].timestamp()
+                )
+            for item in page.get("CommonPrefixes", []):
+                found[item["Prefix"].removeprefix(folder).rstrip("/")] = Entry(0, 0.0)
+        found.pop("", None)  # The marker that consoles leave for an empty folder.
+        return found
+
+    def _key_prefix(self, path: str) -> str:
+        key = self.address(path)["Key"]
+        return f"{key}/" if key else ""
+
+    def _pages(self, path: str, method: str, markers: Mapping[str, str], **arguments: Any) -> Iterator[Any]:
+        arguments["Bucket"] = self.address(path)["Bucket"]
+        while True:
+            page = self.request("listing", path, partial(self.fs.call_s3, method, **arguments))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments |= {name: page[source] for name, source in markers.items()}
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.call("reading", path, "head_object")
+        except FileNotFoundError:
+            return False
+        return True
+
+    def stage(self, path: str, expected_bytes: int) -> Staged:
+        return _Upload(self, path, max(_PART_BYTES, math.ceil(expected_bytes / _MAX_PARTS)))
+
+    def replace(self, path: str, content: bytes) -> None:
+        self.call("writing", path, "put_object", Body=content)
+
+    def remove(self, path: str) -> None:
+        self.call("removing", path, "delete_object")
+
+    def move(self, path: str, target: str) -> None:
+        self.request("writing", target, lambda: self.fs.cp_file(self.full(path), self.full(target)))
+        self.remove(path)
+
+    def clear_staging(self, suffix: str = "") -> int:
+        root = self._key_prefix("")
+        ours = (f"{root}shards/", f"{root}receipts/")
+        markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
+        # The whole bucket's, since MinIO takes a prefix here to be a complete key.
+        uploads = [
+            u for page in self._pages("", "list_multipart_uploads", markers) for u in page.get("Uploads", [])
+        ]
+        stale = [u for u in uploads if u["Key"].startswith(ours) and u["Key"].endswith(suffix)]
+        for upload in stale:
+            with contextlib.suppress(FileNotFoundError):
+                path = upload["Key"].removeprefix(root)
+                self.call("removing", path, "abort_multipart_upload", UploadId=upload["UploadId"])
+        return len(stale)
+
+
+class _Upload(Staged):
+    """A multipart upload of equal parts, as R2 demands. A file of one part waits in memory instead."""
+
+    def __init__(self, folder: S3Folder, path: str, part_bytes: int) -> None:
+        self._folder, self._path, self._part_bytes = folder, path, part_bytes
+        self._part = bytearray()
+        self._upload_id: str | None = None
+        self._in_flight: deque[Future[str]] = deque()
+        self._etags: list[str] = []
+        self._discarded = threading.Event()
+
+    def write(self, buffers: Sequence[Buffer]) -> None:
+        for buffer in buffers:
+            rest = memoryview(buffer)
+            while len(rest) > (room := self._part_bytes - len(self._part)):
+                self._part += rest[:room]
+                rest = rest[room:]
+                self._send_part()
+            self._part += rest
+
+    def _send_part(self) -> None:
+        if self._upload_id is None:
+            self._upload_id = self._folder.call("writing", self._path, "create_multipart_upload")["UploadId"]
+        if len(self._in_flight) == _PARTS_IN_FLIGHT:
+            self._etags.append(self._in_flight.popleft().result())
+        body, self._part = self._part, bytearray()
+        number = len(self._etags) + len(self._in_flight) + 1
+        self._in_flight.append(in_background(lambda: self._upload_part(number, body)))
+
+    def _upload_part(self, number: int, body: bytearray) -> str:
+        part = {"UploadId": self._upload_id, "PartNumber": number, "Body": body}
+        try:
+            return str(self._folder.call("writing", self._path, "upload_part", **part)["ETag"])
+        except FileNotFoundError:
+            # The job's merge has cleared the upload under a rank that came too late; publish will say so.
+            if self._discarded.is_set() or self._folder.exists(self._path):
+                return "cleared"
+            raise
+
+    def sync(self) -> None:
+        if self._upload_id is not None:
+            self._send_part()
+        while self._in_flight:
+            self._etags.append(self._in_flight.popleft().result())
+
+    def publish(self) -> bool:
+        try:
+            if self._upload_id is None:
+                self._folder.call("publishing", self._path, "put_object", Body=self._part, IfNoneMatch="*")
+            else:
+                parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(self._etags, start=1)]
+                whole = {"UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
+                self._folder.call(
+                    "publishing", self._path, "complete_multipart_upload", IfNoneMatch="*", **whole
+                )
+                self._upload_id = None
+        except Exception as error:
+            # Stores word a lost race differently, and so does a retry after our own reply went missing.
+            if s3_code(error) in ("PreconditionFailed", "NoSuchUpload") and self._folder.exists(self._path):
+                return False
+            raise
+        return True
+
+    def discard(self) -> None:
+        self._discarded.set()
+        upload_id, self._upload_id, self._part = self._upload_id, None, bytearray()
+        if upload_id is not None:
+            # One short try, since a stopping rank is in a hurry. The merge clears what is left.
+            with contextlib.suppress(Exception):
+                address = self._folder.address(self._path)
+                self._folder.fs.call_s3(
+                    "abort_multipart_upload", **address, UploadId=upload_id, timeout=_ABORT_SECONDS
+                )

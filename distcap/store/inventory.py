@@ -1,0 +1,117 @@
+"""Finds out which shards are finished, from listings alone wherever that settles it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import xxhash
+
+from distcap.store.data_plan import LaneCounts
+from distcap.store.folders.base import Entry, Folder
+from distcap.store.names import LANE_RECORDS, SHARDS, LaneId, ShardId, parse_receipt_name, parse_shard_name
+from distcap.store.receipt import REPAIR, Receipt, read_receipt
+from distcap.store.records import DamageError, Natural, Versioned, parse_record
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+class LaneEnd(Versioned):
+    """Written by any rank that reads a lane to its end."""
+
+    fingerprint: str
+    shards: Natural
+    counts: LaneCounts
+
+
+@dataclass(frozen=True)
+class LaneInventory:
+    folder: Folder
+    lane: LaneId
+    tars: Mapping[int, Entry]
+    checksums: Mapping[int, list[str]]
+    """Of each shard's receipts. A rank that died or lost a race leaves one with no tar behind it."""
+    end: LaneEnd | None
+
+    @property
+    def finished(self) -> list[int]:
+        return sorted(number for number in self.tars if number in self.checksums)
+
+    @property
+    def without_receipt(self) -> list[int]:
+        return sorted(number for number in self.tars if number not in self.checksums)
+
+    @property
+    def missing(self) -> list[int]:
+        """Until the lane's end is recorded, only the gaps are known."""
+        count = self.end.shards if self.end else max(self.tars, default=0)
+        return [number for number in range(count) if number not in self.tars]
+
+    @property
+    def complete(self) -> bool:
+        return self.end is not None and not self.missing and not self.without_receipt
+
+    def receipt(self, number: int) -> Receipt:
+        shard = ShardId(self.lane, number)
+        candidates = self.checksums.get(number, [])
+        if len(candidates) > 1:
+            actual = tar_checksum(self.folder, shard.path)
+            candidates = [checksum for checksum in candidates if checksum == actual]
+        if not candidates:
+            raise DamageError(f"{self.folder.where(shard.path)} has no receipt that matches it. {REPAIR}")
+        receipt = read_receipt(self.folder, shard, candidates[0])
+        if (size := self.tars[number].size) != receipt.shard.bytes:
+            where = self.folder.where(shard.path)
+            raise DamageError(
+                f"{where} has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}. {REPAIR}"
+            )
+        return receipt
+
+
+def list_tars(folder: Folder, lane: LaneId | None = None) -> dict[LaneId, dict[int, Entry]]:
+    tars: dict[LaneId, dict[int, Entry]] = defaultdict(dict)
+    for name, entry in folder.entries(SHARDS, f"{lane}-" if lane else "").items():
+        if shard := parse_shard_name(name):
+            tars[shard.lane][shard.number] = entry
+    return tars
+
+
+def list_lane_records(folder: Folder) -> set[str]:
+    return {f"{LANE_RECORDS}/{name}" for name in folder.names(LANE_RECORDS)}
+
+
+def list_checksums(folder: Folder, lane: LaneId) -> dict[int, list[str]]:
+    checksums = defaultdict(list)
+    for name in folder.names(lane.receipts):
+        if parsed := parse_receipt_name(name):
+            checksums[parsed[0]].append(parsed[1])
+    return dict(checksums)
+
+
+def read_lane_end(folder: Folder, lane: LaneId) -> LaneEnd | None:
+    raw = folder.read_if_present(lane.end_path)
+    return None if raw is None else parse_record(LaneEnd, raw, folder.where(lane.end_path))
+
+
+def take_inventory(folder: Folder, lane: LaneId, tars: Mapping[int, Entry] | None = None) -> LaneInventory:
+    """Pass `tars` from one listing of all shards when looking at many lanes."""
+    # Tars first: each was published after its receipt, so the later listing is sure to hold that.
+    if tars is None:
+        tars = list_tars(folder, lane)[lane]
+    checksums = list_checksums(folder, lane) if tars else {}
+    return LaneInventory(folder, lane, tars, checksums, read_lane_end(folder, lane))
+
+
+def read_in_chunks(folder: Folder, path: str) -> Iterator[bytes]:
+    start = 0
+    while chunk := folder.read(path, start, start + _CHUNK_BYTES):
+        yield chunk
+        if len(chunk) < _CHUNK_BYTES:
+            return
+        start += len(chunk)
+
+
+def tar_checksum(folder: Folder, path: str) -> str:
+    checksum = xxhash.xxh3_128()
+    for chunk in read_in_chunks(folder, path):
+        checksum.update(chunk)
+    return checksum.hexdigest()

@@ -1,0 +1,117 @@
+"""Merges the lanes into the manifest. Any process may do it, at any time, and all get the same result."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from distcap.errors import DistcapError
+from distcap.store.background import map_ahead
+from distcap.store.folders.base import Folder
+from distcap.store.inventory import list_lane_records, list_tars, take_inventory
+from distcap.store.manifest import Manifest, Shortfall, Totals, find_manifest
+from distcap.store.measures import measure
+from distcap.store.names import MANIFEST_PATH, LaneId
+from distcap.store.plan import Plan
+from distcap.store.records import Split
+from distcap.store.statistics import STATISTICS_PATH, Statistics, combined, statistics_archive
+from distcap.store.summary import FoldedLane, LaneSummary, fold_lane, read_summary, write_summary
+
+_log = logging.getLogger(__name__)
+
+
+def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
+    """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are."""
+    if manifest := find_manifest(folder):
+        return manifest
+    records = list_lane_records(folder)
+    ended = [lane for lane in (plan.lanes if lanes is None else lanes) if lane.end_path in records]
+    ready = [lane for lane in ended if lane.summary_path not in records]
+    tars = list_tars(folder) if len(ready) > 4 else None
+    for lane in ready:
+        inventory = take_inventory(folder, lane, None if tars is None else tars[lane])
+        if inventory.complete:
+            write_summary(plan, inventory)
+    # Listed again after our own writes: of two ranks that finish together, the later one sees both.
+    records = list_lane_records(folder)
+    if any(lane.summary_path not in records for lane in plan.lanes):
+        return None
+    folded = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
+    manifest, statistics = assemble(plan, folded)
+    if not manifest.shards:
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
+        raise DistcapError(
+            f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
+        )
+    folder.create(STATISTICS_PATH, statistics_archive(statistics))
+    folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
+    try:
+        folder.clear_staging(".tar")
+    except DistcapError as error:
+        _log.warning("could not look for uploads that killed ranks left behind: %s", error)
+    return manifest
+
+
+def assemble_so_far(folder: Folder, plan: Plan) -> tuple[Manifest, dict[Split, Statistics]]:
+    """What the manifest would be if the job ended with the shards that are finished now. Writes nothing."""
+    records, tars = list_lane_records(folder), list_tars(folder)
+
+    def fold(lane: LaneId) -> FoldedLane:
+        if lane.summary_path in records:
+            return read_summary(folder, plan, lane)
+        return fold_lane(plan, take_inventory(folder, lane, tars[lane]))
+
+    manifest, statistics = assemble(plan, map(fold, plan.lanes))
+    # Budgets and source bytes are accounted for only at a lane's end.
+    return manifest.model_copy(update={"shortfall": {}, "measures": {}}), statistics
+
+
+def assemble(plan: Plan, folded: Iterable[FoldedLane]) -> tuple[Manifest, dict[Split, Statistics]]:
+    summaries: dict[Split, list[LaneSummary]] = {split: [] for split in plan.splits}
+    statistics: dict[Split, Statistics] = {split: {} for split in plan.splits}
+    dropped: Counter[str] = Counter(empty=0)
+    for lane, summary, part in folded:
+        summaries[lane.split].append(summary)
+        statistics[lane.split] = combined([statistics[lane.split], part])
+        dropped.update(summary.counts.dropped)
+    everything = [summary for lanes in summaries.values() for summary in lanes]
+    shortfalls = {split: _shortfall(plan, split, lanes) for split, lanes in summaries.items()}
+    manifest = Manifest(
+        fingerprint=plan.fingerprint,
+        job=plan.job,
+        model=plan.model,
+        tokens=plan.data.tokens if plan.data else None,
+        positions=plan.positions,
+        hooks=plan.hooks,
+        totals={split: _totals(plan, lanes) for split, lanes in summaries.items()},
+        dropped=dict(sorted(dropped.items())),
+        truncated=sum(summary.counts.truncated for summary in everything),
+        shortfall={split: shortfall for split, shortfall in shortfalls.items() if shortfall},
+        measures={split: measure(plan, lanes, statistics[split]) for split, lanes in summaries.items()},
+        shards=[entry for summary in everything for entry in summary.shards],
+    )
+    return manifest, statistics
+
+
+def _totals(plan: Plan, lanes: Sequence[LaneSummary]) -> Totals:
+    shards = [entry for lane in lanes for entry in lane.shards]
+    return Totals(
+        docs=sum(lane.counts.docs for lane in lanes),
+        sequences=sum(entry.sequences for entry in shards),
+        tokens=sum(entry.tokens for entry in shards),
+        rows={hook: sum(entry.rows_of(hook) for entry in shards) for hook in plan.hooks},
+        bytes=sum(entry.bytes for entry in shards),
+        source_bytes=sum(lane.counts.source_bytes for lane in lanes),
+    )
+
+
+def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortfall | None:
+    data = plan.job.get("data", {})
+    in_docs = split == "train" and bool(data.get("max_docs"))
+    asked = data.get(
+        "validation_tokens" if split == "validation" else "max_docs" if in_docs else "max_tokens"
+    )
+    got = sum(lane.counts.budget_used for lane in lanes)
+    if not asked or got >= asked:
+        return None
+    exhausted = all(lane.counts.exhausted for lane in lanes)
+    return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)

@@ -1,0 +1,152 @@
+"""An output opened for reading: its manifest, statistics, and the members of its shards."""
+
+import io
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.errors import DistcapError
+from distcap.store.folder import open_folder
+from distcap.store.folders.base import Folder
+from distcap.store.manifest import Manifest, find_manifest
+from distcap.store.merge import assemble_so_far
+from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.store.plan import read_plan
+from distcap.store.receipt import REPAIR, Receipt, ShardEntry, read_receipt, read_required
+from distcap.store.records import DamageError, Split
+from distcap.store.retry import DEFAULT_RETRY_SECONDS
+from distcap.store.sample import SampleJson
+from distcap.store.statistics import STATISTICS_PATH, statistics_archive
+
+_GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
+_REQUEST_BYTES = 16_000_000
+
+
+class StoredSample(NamedTuple):
+    ordinal: int
+    json: SampleJson
+    tokens: NDArray[np.int32] | None
+    positions: NDArray[np.int32] | None
+    members: dict[str, NDArray[Any]]
+    """Of the hooks that were asked for, still encoded, and read-only."""
+
+
+class Output:
+    def __init__(self, folder: Folder, manifest: Manifest, archive: bytes | None = None) -> None:
+        self.folder, self.manifest, self._archive = folder, manifest, archive
+
+    @classmethod
+    def open(
+        cls,
+        url: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        partial: bool = False,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> Self:
+        folder = open_folder(url, options, retry_seconds)
+        if manifest := find_manifest(folder):
+            return cls(folder, manifest)
+        plan = read_plan(folder)
+        if not partial:
+            raise DistcapError(
+                f"{folder.name} has no manifest yet. `distcap merge {folder.name}` writes it or says what is "
+                "missing; in Python, load(..., partial=True) reads the shards that are finished."
+            )
+        manifest, statistics = assemble_so_far(folder, plan)
+        return cls(folder, manifest, statistics_archive(statistics))
+
+    def shards(self, split: str) -> list[ShardEntry]:
+        if split not in self.manifest.totals:
+            splits = " and ".join(self.manifest.totals)
+            raise DistcapError(f"{self.folder.name} has no split {split!r}, only {splits}.")
+        return [entry for entry in self.manifest.shards if entry.split == split]
+
+    def statistics(self, split: Split, hook: str, rows: str = "all") -> dict[str, NDArray[Any]]:
+        """The fields of `statistics.summarised`, over `all` or `content` rows. Empty if there are none."""
+        if self._archive is None:
+            self._archive = read_required(self.folder, STATISTICS_PATH)
+        prefix = f"{split}/{hook}/{rows}/"
+        try:
+            with np.load(io.BytesIO(self._archive)) as archive:
+                return {key.removeprefix(prefix): archive[key] for key in archive if key.startswith(prefix)}
+        except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
+            raise DamageError(
+                f"{self.folder.where(STATISTICS_PATH)} is damaged ({error}). {REPAIR}"
+            ) from None
+
+    def receipt(self, entry: ShardEntry) -> Receipt:
+        """Read anew on each call, and checked against the manifest."""
+        receipt = read_receipt(self.folder, entry.shard, entry.xxh3_128)
+        if receipt.shard != entry or not self._indexes_every_row(receipt):
+            raise DamageError(
+                f"the receipt of {self.folder.where(entry.path)} contradicts the manifest. {REPAIR}"
+            )
+        return receipt
+
+    def _indexes_every_row(self, receipt: Receipt) -> bool:
+        return all(
+            member.name in receipt.members
+            and sum(receipt.members[member.name].sizes) == receipt.shard.rows_of(name) * member.row_bytes
+            for name, hook in self.manifest.hooks.items()
+            for member in hook.layout
+        )
+
+    def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
+        """Exactly these bytes of a shard."""
+        try:
+            content = self.folder.read(entry.path, start, end)
+        except FileNotFoundError:
+            raise DamageError(f"{self.folder.where(entry.path)} is missing. {REPAIR}") from None
+        if len(content) != end - start:
+            raise DamageError(f"{self.folder.where(entry.path)} is cut short. {REPAIR}")
+        return content
+
+    def samples(
+        self,
+        entry: ShardEntry,
+        hooks: Sequence[str] = (),
+        which: Sequence[int] | None = None,
+        receipt: Receipt | None = None,
+    ) -> Iterator[StoredSample]:
+        """A shard's samples, or those at the rising places `which`. Other hooks' bytes are not fetched."""
+        receipt = receipt or self.receipt(entry)
+        which = range(entry.sequences) if which is None else which
+        layout = {member.name: member for hook in hooks for member in self.manifest.hooks[hook].layout}
+        wanted = {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER, *layout}
+        indexes = {name: index for name, index in receipt.members.items() if name in wanted}
+        spans = [(index.offsets[i], index.sizes[i]) for i in which for index in indexes.values()]
+        contents = self._read_spans(entry, spans)
+        for i in which:
+            raw = {name: next(contents) for name in indexes}
+            try:
+                ids = {n: np.frombuffer(raw[n], "<i4") for n in (TOKENS_MEMBER, POSITIONS_MEMBER) if n in raw}
+                members = {
+                    n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
+                }
+                notes = json.loads(bytes(raw[JSON_MEMBER]))
+            except (ValueError, RecursionError):
+                raise DamageError(f"{self.folder.where(entry.path)} is damaged. {REPAIR}") from None
+            yield StoredSample(
+                receipt.ordinals[i], notes, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
+            )
+
+    def _read_spans(self, entry: ShardEntry, spans: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
+        """Each (offset, size), with near neighbours fetched in one request."""
+        first = 0
+        while first < len(spans):
+            start, end, after = spans[first][0], sum(spans[first]), first + 1
+            while (
+                after < len(spans)
+                and 0 <= spans[after][0] - end <= _GAP_BYTES
+                and end - start < _REQUEST_BYTES
+            ):
+                end, after = sum(spans[after]), after + 1
+            content = memoryview(self.read(entry, start, end))
+            for offset, size in spans[first:after]:
+                yield content[offset - start : offset - start + size]
+            first = after

@@ -1,0 +1,107 @@
+"""job.json: everything about a job that is decided once, and that every rank then obeys."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from distcap.errors import DistcapError
+from distcap.job.model_keys import Positions
+from distcap.store.data_plan import DataPlan
+from distcap.store.folders.base import STAGING, Folder
+from distcap.store.hooks import HookName, HookRecord
+from distcap.store.model_plan import ModelPlan
+from distcap.store.names import PLAN_PATH, LaneId
+from distcap.store.records import DamageError, Natural, Record, Split, Versioned, parse_record
+
+_HARMLESS = {STAGING, ".DS_Store", "lost+found"}
+
+Limit = Annotated[int, Field(ge=1, lt=2**62)]
+
+
+class ShardLimits(Record):
+    """A shard ends before the sequence that would take it past any of these."""
+
+    bytes: Limit
+    tokens: Limit
+    sequences: Limit
+
+
+class Estimate(Record):
+    """Of the whole job."""
+
+    sequences: Natural
+    tokens: Natural
+    shards: Natural
+    bytes: Natural
+    """Of the shards."""
+    record_bytes: Natural
+    """Of the receipts and statistics."""
+    weight_bytes: Natural
+    exact: bool
+
+
+class TrialSequence(Record):
+    """Kept here so that every rank checks its kernels on the same input, without reading the same lane."""
+
+    tokens: str
+    """Ids between spaces, which keeps job.json readable."""
+    positions: str | None
+    docs: list[dict[str, Any]]
+
+
+class Plan(Versioned):
+    algorithm: Literal[1] = 1
+    """The version of the rules for lanes, shuffles and cuts."""
+    distcap: str
+    fingerprint: str
+    job: dict[str, Any]
+    positions: Positions = "all"
+    hooks: dict[HookName, HookRecord]
+    model: ModelPlan | None = None
+    data: DataPlan | None = None
+    """None for imported activations, which are one lane."""
+    limits: ShardLimits
+    estimate: Estimate
+    trial: list[TrialSequence] = Field(default_factory=list)
+
+    @property
+    def lane_count(self) -> int:
+        return len(self.data.lanes) if self.data else 1
+
+    @property
+    def splits(self) -> list[Split]:
+        return sorted(self.data.volumes) if self.data else ["train"]
+
+    @property
+    def lanes(self) -> list[LaneId]:
+        """In the manifest's order."""
+        return [LaneId(split, number) for split in self.splits for number in range(self.lane_count)]
+
+
+def find_plan(folder: Folder) -> Plan | None:
+    """The folder's plan, or None if the folder is free to take. Somebody else's files are refused."""
+    raw = folder.read_if_present(PLAN_PATH)
+    if raw is None:
+        others = sorted(set(folder.names("")) - _HARMLESS)
+        if not others:
+            return None
+        # Another rank may have written the plan since we looked.
+        raw = folder.read_if_present(PLAN_PATH)
+        if raw is None:
+            shown = ", ".join(map(repr, others[:3])) + (", ..." if len(others) > 3 else "")
+            raise DistcapError(
+                f"{folder.name} holds files that are not distcap's ({shown}). Choose a new output."
+            )
+    try:
+        return parse_record(Plan, raw, folder.where(PLAN_PATH))
+    except DamageError as error:
+        problem = str(error).partition(". Run")[0]
+        raise DistcapError(f"{problem}, or is not distcap's. Restore it, or choose a new output.") from None
+
+
+def read_plan(folder: Folder) -> Plan:
+    plan = find_plan(folder) if folder.exists(PLAN_PATH) else None
+    if plan is None:
+        folder.names("")  # Names the cause if it is a missing bucket.
+        raise DistcapError(f"{folder.name} is not a distcap output: it has no {PLAN_PATH}. Check the path.")
+    return plan
