@@ -1,15 +1,18 @@
 """The `distcap` command: its subcommands, and how errors become messages and exit codes."""
 
 import logging
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NoReturn
 
 import typer
+from dotenv import load_dotenv
 
-from distcap.cli.printing import warn
+from distcap.cli.printing import speak_as, warn
 from distcap.errors import DistcapError
 from distcap.job.secrets import redacted
 
@@ -33,7 +36,7 @@ def build_app() -> typer.Typer:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(f"warning: {redacted(record.getMessage())}")
+        warn(redacted(record.getMessage()), "warning: ")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -42,8 +45,26 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         build_app()(arguments, prog_name="distcap")
     except DistcapError as error:
-        warn(f"error: {redacted(str(error))}")
+        warn(redacted(str(error)), "error: ")
         sys.exit(error.exit_code)
+    except Exception:
+        warn(f"unexpected failure\n{redacted(traceback.format_exc())}", "error: ")
+        sys.exit(1)
     finally:
         logging.getLogger("distcap").removeHandler(handler)
+        speak_as("")
     sys.exit(0)
+
+
+def run_as_program(command: str | None = None) -> NoReturn:
+    """The entry point of `distcap`, or of `python -m distcap.COMMAND`."""
+    load_dotenv(".env")
+    try:
+        main([command, *sys.argv[1:]] if command else None)
+    except SystemExit as end:
+        if not isinstance(end.code, int) or end.code == 0:
+            raise
+        # A stage's thread may still be in native code, where Python's shutdown can abort it.
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(end.code)

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from distcap.errors import DistcapError
-from distcap.job.overrides import is_override
-from distcap.job.schema import read_settings
+from distcap.job.overrides import is_override, overridden
+from distcap.job.schema import Job, parse_job, read_settings
 
 JobArguments = Annotated[
     list[str] | None,
@@ -28,3 +28,7 @@ def split_job_arguments(arguments: Sequence[str] | None) -> tuple[dict[str, Any]
     if Path(first).is_dir():
         raise DistcapError(f"{first} is a folder. Name a job file, or give every key as key.path=value.")
     return read_settings(Path(first)), rest
+
+
+def job_from(arguments: Sequence[str] | None) -> Job:
+    return parse_job(overridden(*split_job_arguments(arguments)))

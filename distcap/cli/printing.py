@@ -4,7 +4,9 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
+_rank = ""
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -14,11 +16,24 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    print(printable(text), flush=True)
+    _print(text, sys.stdout)
 
 
-def warn(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def speak_as(rank: str) -> None:
+    """Name the rank in what follows on standard error, where several ranks' lines mingle."""
+    global _rank
+    _rank = rank
+
+
+def warn(text: str, label: str = "") -> None:
+    _print(f"{label}{_rank}{text}", sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    # One write a line, so that ranks' lines are not cut into each other.
+    encoding = stream.encoding or "utf-8"
+    stream.write(f"{printable(text)}\n".encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
 
 
 def say_json(value: object) -> None:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from distcap.store.folders.base import Folder
-from distcap.store.names import JSON_MEMBER, SHARD_NAME_PATTERN, SHARDS, ShardId, parse_shard_name
+from distcap.store.names import JSON_MEMBER, SHARD_NAME_PATTERN, SHARDS, LaneId, ShardId, parse_shard_name
 from distcap.store.records import Checksum, DamageError, Natural, Record, Split, Versioned, parse_record
+from distcap.store.sample import Sample
 from distcap.store.statistics import Statistics, unpack_statistics
 
 REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
@@ -29,6 +30,8 @@ class ShardEntry(Record):
     rows: Natural | dict[str, Natural]
     """One number where all hooks have equally many."""
     special_rows: Natural
+    sample_sum: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    """A sum of hashes of its samples' keys, inputs and positions. Its total does not depend on the cuts."""
 
     @property
     def shard(self) -> ShardId:
@@ -86,6 +89,16 @@ def input_digest(inputs: Iterable[NDArray[Any]]) -> str:
         digest.update(array.size.to_bytes(8, "little"))
         digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
+    total = 0
+    for sample in samples:
+        positions = b"" if sample.positions is None else sample.positions.tobytes()
+        total += xxhash.xxh3_64_intdigest(
+            b"/".join((lane.key(sample.ordinal).encode(), sample.input.tobytes(), positions))
+        )
+    return f"{total % 2**64:016x}"
 
 
 def read_required(folder: Folder, path: str) -> bytes:

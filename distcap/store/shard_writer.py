@@ -13,7 +13,7 @@ from distcap.store import tar
 from distcap.store.folders.base import Buffer, Folder
 from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER, ShardId
 from distcap.store.plan import Plan
-from distcap.store.receipt import MemberIndex, Receipt, ShardEntry, input_digest
+from distcap.store.receipt import MemberIndex, Receipt, ShardEntry, input_digest, sample_sum
 from distcap.store.sample import Cursor, Sample
 from distcap.store.statistics import Statistics, pack_statistics
 
@@ -113,6 +113,7 @@ class ShardWriter:
             xxh3_128=self._checksum.hexdigest(),
             rows=rows if len(set(rows.values())) > 1 else max(rows.values(), default=0),
             special_rows=len(special_rows),
+            sample_sum=sample_sum(self._shard.lane, samples),
         )
         return Receipt(
             fingerprint=self._plan.fingerprint,

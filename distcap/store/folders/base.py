@@ -96,6 +96,10 @@ class Folder(ABC):
         """Like `entries`, for when sizes and times are not needed."""
         return list(self.entries(path))
 
+    @abstractmethod
+    def remove_tree(self, path: str) -> None:
+        """Remove a folder and all that is in it, if it is there."""
+
     def free_bytes(self) -> int | None:
         return None
 

@@ -69,6 +69,10 @@ class LocalFolder(Folder):
     def remove(self, path: str) -> None:
         self.request("removing", path, lambda: (self.root / path).unlink(missing_ok=True))
 
+    def remove_tree(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.request("removing", path, lambda: shutil.rmtree(self.root / path))
+
     def move(self, path: str, target: str) -> None:
         def action() -> None:
             (self.root / target).parent.mkdir(parents=True, exist_ok=True)

@@ -75,6 +75,13 @@ class RemoteFolder(Folder):
         with contextlib.suppress(FileNotFoundError):
             self.request("removing", path, lambda: self.fs.rm_file(self.full(path)))
 
+    def remove_tree(self, path: str) -> None:
+        # Not fs.rm, which would read a `*` or `[` in the output's name as a glob.
+        for file in self.request("listing", path, lambda: self.fs.find(self.full(path))):
+            self.remove(file.removeprefix(f"{self.root}/"))
+        with contextlib.suppress(OSError):
+            self.fs.rmdir(self.full(path))
+
     def move(self, path: str, target: str) -> None:
         self.make_parent(target)
         self.request("writing", target, lambda: self.fs.mv(self.full(path), self.full(target)))

@@ -1,0 +1,93 @@
+"""`distcap generate`: runs one rank."""
+
+import os
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from distcap.cli.arguments import JobArguments, split_job_arguments
+from distcap.cli.printing import speak_as, warn
+from distcap.cli.script_flags import FLAG_KEYS, with_flags
+from distcap.cli.stats import say_stats
+from distcap.errors import Stopped
+from distcap.job.schema import Job, parse_job
+from distcap.runtime.identity import Identity, identify
+from distcap.runtime.signals import StopSignal, stop_on_signals
+
+_MAY_HOLD_SECRETS = re.compile(
+    r"run=|run\.\w+_options|model=\{.*kwargs|model\.kwargs=|model\.kwargs\..*(token|key|secret|password)\w*=",
+    re.I | re.S,
+)
+
+
+def _flag(name: str) -> Any:
+    return typer.Option(f"--{name}", metavar="VALUE", help=f"Sets {FLAG_KEYS[name]}.")
+
+
+def generate(
+    arguments: JobArguments = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="I/N", help="This launch is task I of N, from 0.")
+    ] = None,
+    model_name: Annotated[str | None, _flag("model_name")] = None,
+    dataset: Annotated[str | None, _flag("dataset")] = None,
+    dataset_config: Annotated[str | None, _flag("dataset_config")] = None,
+    output_dir: Annotated[str | None, _flag("output_dir")] = None,
+    max_samples: Annotated[str | None, _flag("max_samples")] = None,
+    seed: Annotated[str | None, _flag("seed")] = None,
+    device: Annotated[str | None, _flag("device")] = None,
+    show_stats: Annotated[
+        bool,
+        typer.Option("--show_stats", help="Print the output's statistics, running the job first if need be."),
+    ] = False,
+) -> None:
+    """Run this rank's share of a job. Run it again to finish what is missing."""
+    values = (model_name, dataset, dataset_config, output_dir, max_samples, seed, device)
+    flags = {flag: value for flag, value in zip(FLAG_KEYS, values, strict=True) if value is not None}
+    try:
+        with stop_on_signals(exiting=True) as stop:
+            identity = identify(os.environ, task)
+            speak_as(identity.prefix)
+            from_file, overrides = split_job_arguments(arguments)
+            settings = with_flags(from_file, flags, overrides)
+            if show_stats and _only_show_stats(settings):
+                return
+            repeatable = [argument for argument in arguments or [] if not _MAY_HOLD_SECRETS.match(argument)]
+            repeatable += [word for flag, value in flags.items() for word in (f"--{flag}", value)]
+            _run_rank(parse_job(settings), identity, stop, repeatable, show_stats)
+    except Stopped as stopped:
+        warn(f"{stopped}. Finished shards are kept; run the same command again to go on.")
+        sys.exit(stopped.exit_code)
+
+
+def _only_show_stats(settings: dict[str, Any]) -> bool:
+    """Scripts pass --show_stats with little else to look at an output that is there."""
+    from distcap.store.folder import open_folder
+    from distcap.store.names import MANIFEST_PATH
+    from distcap.store.output import Output
+
+    output = settings.get("output")
+    if not isinstance(output, str):
+        return False
+    options = parse_job(settings).run.output_options if "data" in settings else {}
+    if "data" in settings and not open_folder(output, options).exists(MANIFEST_PATH):
+        return False
+    say_stats(Output.open(output, options).manifest)
+    return True
+
+
+def _run_rank(job: Job, identity: Identity, stop: StopSignal, arguments: list[str], show_stats: bool) -> None:
+    from distcap.cli.outcome import say_estimate, say_outcome
+    from distcap.cli.progress import showing
+    from distcap.runtime.rank import Rank
+
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a cluster's logs.
+    rank = Rank(job, identity, stop, arguments)
+    with showing(rank.progress, live=identity.world_size == 1):
+        manifest = rank.run(say_estimate if identity.rank == 0 else lambda plan: None)
+    if manifest and show_stats:
+        say_stats(manifest)
+    say_outcome(rank.folder.name, manifest, identity, rank.progress)

@@ -1,0 +1,22 @@
+"""`distcap merge`: writes the manifest of a job whose shards are all there."""
+
+from distcap.cli.arguments import OutputArgument
+from distcap.cli.status import say_unfinished
+from distcap.errors import FailureError
+
+
+def merge(output: OutputArgument) -> None:
+    """Write the manifest, or say what is missing. Needs no model."""
+    from distcap.cli.outcome import say_complete
+    from distcap.runtime.status import job_status
+    from distcap.store import merge as merging
+    from distcap.store.folder import open_folder
+    from distcap.store.plan import read_plan
+
+    folder = open_folder(output)
+    plan = read_plan(folder)
+    manifest = merging.merge(folder, plan)
+    if manifest is None:
+        say_unfinished(folder.name, job_status(folder, plan))
+        raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")
+    say_complete(folder.name, manifest)

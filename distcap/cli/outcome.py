@@ -1,0 +1,72 @@
+"""What `generate` says before and after a rank's work."""
+
+import json
+import shlex
+
+from distcap.cli.printing import say
+from distcap.job.quantities import counted, format_duration, format_size
+from distcap.runtime.identity import Identity
+from distcap.runtime.progress import Progress
+from distcap.store.manifest import Manifest
+from distcap.store.plan import Plan
+
+
+def say_estimate(plan: Plan) -> None:
+    estimate = plan.estimate
+    has_tokens = plan.data is not None and plan.data.tokens is not None
+    amount = counted(estimate.tokens, "token") if has_tokens else counted(estimate.sequences, "sample")
+    size = format_size(estimate.bytes + estimate.record_bytes)
+    say(f"Plan: about {amount} in {counted(estimate.shards, 'shard')}, {size}.")
+
+
+def say_outcome(output: str, manifest: Manifest | None, identity: Identity, progress: Progress) -> None:
+    if progress.published:
+        say(
+            f"{identity.prefix}Wrote {counted(len(progress.published), 'shard')} "
+            f"({format_size(progress.bytes)}) in {format_duration(progress.capture_seconds)}, "
+            f"at {progress.rate:,.0f} tokens a second."
+        )
+    if manifest is None:
+        say(
+            f"Share {identity.share} of {identity.shares} is done, but not yet the whole job. "
+            f"See `distcap status {shlex.quote(output)}`."
+        )
+    else:
+        say_complete(output, manifest)
+
+
+def say_complete(output: str, manifest: Manifest) -> None:
+    totals = manifest.totals.values()
+    tokens, size = sum(split.tokens for split in totals), sum(split.bytes for split in totals)
+    amount = (
+        counted(tokens, "token") if tokens else counted(sum(split.sequences for split in totals), "sample")
+    )
+    hook = next(iter(manifest.hooks), None)
+    first = f'rows = next(acts.batches("{hook}", batch_size=4096))' if hook else 'tokens = acts[0]["tokens"]'
+    lines = [
+        f"The job is complete: {output} holds {amount} in {counted(len(manifest.shards), 'shard')}, "
+        f"{format_size(size)}. To read it:\n",
+        "    import distcap",
+        f"    acts = distcap.load({json.dumps(output, ensure_ascii=False)})",
+        f"    {first}",
+    ]
+    notes = [*left_out(manifest), *shortfalls(manifest)]
+    say("\n".join([*lines, "", *notes] if notes else lines))
+
+
+def left_out(manifest: Manifest) -> list[str]:
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
+    cut = f"Cut to tokens.length: {counted(manifest.truncated, 'document')}."
+    return [f"Dropped: {dropped}."] * bool(dropped) + [cut] * bool(manifest.truncated)
+
+
+def shortfalls(manifest: Manifest) -> list[str]:
+    return [
+        f"The {split} split is {short.asked - short.got:,} {short.unit} short of {short.asked:,}: "
+        + (
+            "the source has no more."
+            if short.source_exhausted
+            else "a lane ran dry while others had data left. data.lanes=1 would use it."
+        )
+        for split, short in manifest.shortfall.items()
+    ]

@@ -1,0 +1,74 @@
+"""`distcap plan`: checks a job and estimates its size, without loading weights."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from distcap.cli.arguments import JobArguments, JsonOption, job_from
+from distcap.cli.printing import say, say_json, say_table
+from distcap.job.quantities import counted, format_size
+from distcap.job.schema import Job
+from distcap.job.secrets import redacted
+
+if TYPE_CHECKING:
+    from distcap.store.plan import Plan
+
+
+def plan(
+    arguments: JobArguments = None,
+    write: Annotated[
+        bool, typer.Option("--write", help="Create job.json, or replace one that has no shard.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a job and estimate its size, without loading weights."""
+    from distcap.runtime.preview import preview_plan
+
+    job = job_from(arguments)
+    planned = preview_plan(job, write=write)
+    estimate, advice = planned.estimate, _advice(job, planned)
+    if as_json:
+        hooks = {name: hook.model_dump(mode="json") for name, hook in planned.hooks.items()}
+        about = {"output": redacted(job.output), "fingerprint": planned.fingerprint, "hooks": hooks}
+        say_json(
+            about
+            | estimate.model_dump()
+            | {"lanes": planned.lane_count, "busy_ranks": estimate.shards, "notes": advice}
+        )
+        return
+    if planned.hooks:
+        say_table(
+            [(name, h.width, h.store, f"{h.side} of {h.module}") for name, h in planned.hooks.items()],
+            ("hook", "width", "store", "tensor"),
+        )
+        say()
+    about_ = "" if estimate.exact else "about "
+    lines = [
+        ("tokens", f"{about_}{estimate.tokens:,} in {counted(estimate.sequences, 'sequence')}"),
+        ("shards", f"about {estimate.shards:,}, from {counted(planned.lane_count, 'lane')}"),
+        ("size", f"about {format_size(estimate.bytes)}, and {format_size(estimate.record_bytes)} of records"),
+        ("ranks", f"up to {estimate.shards:,} can be kept busy; over {planned.lane_count:,} share lanes"),
+    ]
+    if planned.model:
+        lines.append(
+            (
+                "weights",
+                f"{format_size(estimate.weight_bytes)} to load on each rank, in {planned.model.dtype}",
+            )
+        )
+    say_table(lines)
+    for note in advice:
+        say(f"\nNote: {note}")
+    if write:
+        say(f"\nThe plan is in {redacted(job.output).rstrip('/')}/job.json.")
+
+
+def _advice(job: Job, planned: "Plan") -> list[str]:
+    chosen = job.capture.store != "auto" or (job.model is not None and job.model.dtype != "auto")
+    by_default = any(hook.store is None for hook in job.capture.hooks) and not chosen
+    if by_default and any(hook.store == "float32" and hook.width > 1 for hook in planned.hooks.values()):
+        return [
+            "the checkpoint is float32, so rows are stored as float32, which doubles the output. "
+            "capture.store=bfloat16 halves it, and model.dtype=bfloat16 also halves the weights."
+        ]
+    return []

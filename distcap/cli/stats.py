@@ -1,0 +1,72 @@
+"""`distcap stats`: what a complete output holds, from its manifest alone."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from distcap.cli.arguments import JsonOption, OutputArgument
+from distcap.cli.printing import say, say_json, say_table
+from distcap.job.quantities import format_size
+
+if TYPE_CHECKING:
+    from distcap.store.manifest import Manifest
+
+_MEASURES = {
+    "mean_loss": "mean loss (nats)",
+    "perplexity": "perplexity",
+    "bits_per_byte": "bits per source byte",
+    "mean_base_loss": "mean loss without the splice",
+    "cross_entropy_increase": "cross-entropy increase",
+    "mean_kl": "mean KL",
+    "gzip_ratio_median": "gzip ratio, median",
+    "gzip_ratio_std": "gzip ratio, standard deviation",
+}
+
+
+def stats(output: OutputArgument, as_json: JsonOption = False) -> None:
+    """Print what a complete output holds."""
+    from distcap.store.output import Output
+
+    manifest = Output.open(output).manifest
+    if as_json:
+        fields: dict[str, Any] = manifest.model_dump(mode="json", exclude={"shards"})
+        say_json(fields | {"shards": len(manifest.shards)})
+    else:
+        say_stats(manifest)
+
+
+def say_stats(manifest: "Manifest") -> None:
+    from distcap.cli.outcome import left_out, shortfalls
+
+    if manifest.model:
+        say(f"Model: {manifest.model.name} ({manifest.model.dtype})")
+    if source := manifest.job.get("data", {}).get("source"):
+        say(f"Source: {source[0]}" + (f" and {len(source) - 1:,} more" if len(source) > 1 else ""))
+    say()
+    shards = Counter(entry.split for entry in manifest.shards)
+    say_table(
+        [
+            (split, t.docs, t.sequences, t.tokens, shards[split], format_size(t.bytes))
+            for split, t in manifest.totals.items()
+        ],
+        ("split", "documents", "sequences", "tokens", "shards", "size"),
+    )
+    if manifest.hooks:
+        say()
+        rows = {name: sum(t.rows.get(name, 0) for t in manifest.totals.values()) for name in manifest.hooks}
+        say_table(
+            [
+                (name, h.width, h.store, rows[name], format_size(rows[name] * h.row_bytes))
+                for name, h in manifest.hooks.items()
+            ],
+            ("hook", "width", "store", "rows", "size"),
+        )
+    measures = [
+        (split, _MEASURES.get(name, name), f"{value:.6g}")
+        for split, values in manifest.measures.items()
+        for name, value in values.items()
+    ]
+    if measures:
+        say()
+        say_table(measures, ("split", "measure", "value"))
+    if notes := left_out(manifest) + shortfalls(manifest):
+        say("\n".join(["", *notes]))

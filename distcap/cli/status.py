@@ -1,0 +1,59 @@
+"""`distcap status`: where a job stands."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from distcap.cli.arguments import JsonOption, OutputArgument
+from distcap.cli.printing import say, say_json, say_table
+from distcap.job.quantities import counted, format_duration, format_size
+
+if TYPE_CHECKING:
+    from distcap.runtime.status import Status
+
+_NAMED = 5
+
+
+def status(output: OutputArgument, as_json: JsonOption = False) -> None:
+    """Show a job's progress, what is missing, and the command that finishes it."""
+    from distcap.runtime.status import job_status
+    from distcap.store.folder import open_folder
+    from distcap.store.plan import read_plan
+
+    folder = open_folder(output)
+    found = job_status(folder, read_plan(folder))
+    if as_json:
+        say_json(asdict(found))
+    elif found.complete:
+        amount = f"{counted(found.tokens, 'token')} in {counted(found.shards, 'shard')}"
+        say(f"{folder.name} is complete: {amount}, {format_size(found.bytes)}.")
+    else:
+        say_unfinished(folder.name, found)
+
+
+def say_unfinished(output: str, found: "Status") -> None:
+    done = min(found.bytes / max(found.expected_bytes, 1), 0.99)
+    say(f"{output} is not complete: about {done:.0%} is done.")
+    lines = [
+        ("shards", f"{found.shards:,} of about {found.expected_shards:,}"),
+        ("tokens", f"about {found.tokens:,} of {found.expected_tokens:,}"),
+        ("size", f"{format_size(found.bytes)} of about {format_size(found.expected_bytes)}"),
+        ("running", f"{counted(found.running_ranks, 'rank')} reported in the last minutes"),
+    ]
+    if found.tokens_per_second and found.seconds_left is not None:
+        pace = f"{found.tokens_per_second:,.0f} tokens a second, {format_duration(found.seconds_left)} left"
+        lines.append(("rate" if found.running_ranks else "last rate", pace))
+    lists = {
+        "missing": found.missing,
+        "lanes not at their end": found.unfinished_lanes,
+        "without a receipt": found.damaged,
+    }
+    lines += [(label, _some(names)) for label, names in lists.items() if names]
+    if found.tasks > 1 and found.unfinished_tasks:
+        lines.append(("unfinished tasks", f"{','.join(map(str, found.unfinished_tasks))} (of {found.tasks})"))
+    say_table(lines)
+    say(f"To finish it, under any launcher:\n    {found.command}")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")

@@ -1,0 +1,82 @@
+"""`distcap verify`: finds damage, and prepares its repair."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from distcap.cli.arguments import JobArguments, JsonOption, OutputArgument, job_from
+from distcap.cli.printing import say, say_json, warn
+from distcap.errors import FailureError
+from distcap.job.quantities import counted, format_size
+
+_REPAIR_HELP = "Move bad shards aside and clear stale temporary files. Never use it while ranks are running."
+
+
+def verify(
+    output: OutputArgument,
+    arguments: JobArguments = None,
+    recompute: Annotated[
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Also run N random samples through the plain model, and compare."
+        ),
+    ] = 0,
+    repair: Annotated[bool, typer.Option("--repair", help=_REPAIR_HELP)] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the size, checksum and structure of every shard.
+
+    The job file is needed only for its run section, and to recompute a job that names code to load.
+    """
+    from distcap.store.folder import open_folder
+    from distcap.store.plan import read_plan
+    from distcap.store.repair import repair_output
+    from distcap.store.verify import verify_output
+
+    job = job_from(arguments) if arguments else None
+    folder = open_folder(output, job.run.output_options if job else None)
+    plan = read_plan(folder)
+    if repair:
+        warn(
+            "--repair must not run beside live ranks: it would discard the shards that they are writing.",
+            "note: ",
+        )
+    verdict = verify_output(folder, plan)
+    recomputed = []
+    if recompute:
+        from distcap.runtime.recompute import recompute_samples
+
+        recomputed = list(recompute_samples(folder, plan, job, verdict.sound, recompute))
+    problems = verdict.problems + [problem for problem in recomputed if problem]
+    cleared = repair_output(folder, plan, problems) if repair else 0
+    if as_json:
+        found = {"ok": not problems, "complete": verdict.complete, "sound_shards": len(verdict.sound)}
+        say_json(
+            found
+            | {
+                "recomputed": len(recomputed),
+                "problems": [p._asdict() for p in problems],
+                "repaired": repair and bool(problems),
+                "cleared": cleared,
+            }
+        )
+    else:
+        for path, problem in problems:
+            say(f"{path}: {problem}")
+        size = format_size(sum(entry.bytes for entry in verdict.sound))
+        say(
+            f"Checked {counted(len(verdict.sound), 'sound shard')} ({size})"
+            + (f", recomputed {counted(len(recomputed), 'sample')}" if recompute else "")
+            + f", and found {counted(len(problems), 'problem')}."
+        )
+        if cleared:
+            say(f"Cleared {counted(cleared, 'stale temporary file')}.")
+        if problems and repair:
+            say(f"What was bad is now in {folder.where('damaged')}. Run the job again to heal the output.")
+        elif problems:
+            say("With no rank running, add --repair, and then run the job again.")
+        elif not verdict.complete:
+            say("The job is not complete; `distcap status` says what is missing.")
+    if problems:
+        sys.exit(FailureError.exit_code)

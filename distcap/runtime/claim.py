@@ -1,0 +1,82 @@
+"""Settles which job a folder belongs to: the first to write its plan there."""
+
+from typing import Any
+
+from distcap.errors import DistcapError
+from distcap.job.fingerprint import differences, fingerprint, stored_settings
+from distcap.job.quantities import format_size
+from distcap.job.schema import Job, parse_job
+from distcap.store.folder import open_folder
+from distcap.store.folders.base import Folder
+from distcap.store.inventory import list_tars
+from distcap.store.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
+from distcap.store.plan import Plan, read_plan
+
+_ESTIMATE_MARGIN = 0.95
+
+
+def output_folder(job: Job) -> Folder:
+    if job.adapt is not None:
+        raise DistcapError("this job has an adapt section. Run it with `distcap adapt`, or set adapt=null.")
+    return open_folder(job.output, job.run.output_options, job.run.retry_seconds)
+
+
+def has_shards(folder: Folder) -> bool:
+    return bool(folder.names(SHARDS)) or folder.exists(MANIFEST_PATH)
+
+
+def require_job(folder: Folder, plan: Plan, job: Job) -> None:
+    """Refuse any job but the plan's."""
+    if plan.fingerprint == fingerprint(job):
+        return
+    keys = "; ".join(differences(_with_todays_defaults(plan.job), stored_settings(job)))
+    replace = (
+        "" if has_shards(folder) else ", or, as it has no shard yet, replace it with `distcap plan --write`"
+    )
+    raise DistcapError(f"{folder.name} holds another job ({keys}). Choose a new output{replace}.")
+
+
+def _with_todays_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Keys that were added since the plan was written are no difference."""
+    try:
+        return stored_settings(parse_job(settings | {"output": "."}))
+    except DistcapError:
+        return settings
+
+
+def require_writable(folder: Folder) -> None:
+    """Before any weights load. It leaves nothing that would stand in another job's way."""
+    folder.stage(PLAN_PATH, 0).discard()
+
+
+def require_room(folder: Folder, plan: Plan) -> None:
+    free = folder.free_bytes()
+    needed = (plan.estimate.bytes + plan.estimate.record_bytes) * _ESTIMATE_MARGIN
+    if free is None or needed <= free:
+        return
+    written = sum(entry.size for tars in list_tars(folder).values() for entry in tars.values())
+    remaining = needed * (1 - written / plan.estimate.bytes)
+    if remaining > free:
+        raise DistcapError(
+            f"the remaining shards need about {format_size(remaining / _ESTIMATE_MARGIN)}, but "
+            f"{folder.name} has {format_size(free)} free. Make room, or capture less (data.max_tokens, "
+            "capture.store)."
+        )
+
+
+def claim(folder: Folder, plan: Plan, job: Job) -> Plan:
+    """The plan to obey: this one, or that of a rank which was quicker."""
+    if folder.create(PLAN_PATH, plan.to_bytes(indent=1)):
+        return plan
+    winner = read_plan(folder)
+    require_job(folder, winner, job)
+    return winner
+
+
+def withdraw(folder: Folder) -> None:
+    """Remove a plan that has no shard. It goes last: without it, its records would be a stranger's files."""
+    assert not has_shards(folder)
+    folder.remove_tree(RECEIPTS)
+    folder.remove_tree(LOGS)
+    folder.remove_tree(SHARDS)
+    folder.remove(PLAN_PATH)

@@ -1,0 +1,82 @@
+"""Cuts a lane into shards. A sample's size follows from its input, so the model need not run."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from distcap.store import tar
+from distcap.store.hooks import HookRecord
+from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.store.plan import ShardLimits
+from distcap.store.sample import Sample
+from distcap.store.shard_writer import sample_json
+
+# About a minute of a mid-sized model on a GPU, which is what a kill can cost where rows are few.
+_MOST_TOKENS = 2**21
+_FEWEST_TOKENS = 2**11
+_MOST_SEQUENCES = 2**15
+_TOKENISING_IS_CHEAPER = 16
+
+
+def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
+    """Shards grow with the root of the job, as does their number: 31 for 1M tokens, 1,000 for 1B."""
+    tokens = min(max(32 * math.isqrt(job_tokens), _FEWEST_TOKENS), _MOST_TOKENS)
+    return ShardLimits(
+        bytes=size, tokens=tokens if has_model else tokens * _TOKENISING_IS_CHEAPER, sequences=_MOST_SEQUENCES
+    )
+
+
+class SampleSizes:
+    """The bytes that samples take in a tar. Exact for tokens; arrays count as the first one did."""
+
+    def __init__(self, hooks: Mapping[str, HookRecord], positions: str) -> None:
+        self._members = [(member, hook.rows) for hook in hooks.values() for member in hook.layout]
+        self._mean = positions == "mean"
+        self._of_rows = functools.lru_cache(maxsize=None)(self._hook_bytes)
+
+    def rows(self, sample: Sample) -> int:
+        if sample.positions is not None:
+            return len(sample.positions)
+        return 1 if self._mean else sample.length
+
+    def of(self, sample: Sample) -> int:
+        size = tar.stored_bytes(JSON_MEMBER, len(sample_json(sample))) + self._of_rows(self.rows(sample))
+        if sample.has_tokens:
+            size += _array_bytes(TOKENS_MEMBER, 4 * sample.length)
+        if sample.positions is not None:
+            size += _array_bytes(POSITIONS_MEMBER, 4 * len(sample.positions))
+        return size
+
+    def _hook_bytes(self, rows: int) -> int:
+        return sum(
+            _array_bytes(member.name, (fixed or rows) * member.row_bytes) for member, fixed in self._members
+        )
+
+
+def _array_bytes(member: str, data_bytes: int) -> int:
+    return tar.stored_bytes(member, tar.NPY_HEADER_BYTES + data_bytes)
+
+
+class Cut(NamedTuple):
+    samples: list[Sample]
+    bytes: int
+
+
+def cut_shards(samples: Iterable[Sample], sizes: SampleSizes, limits: ShardLimits) -> Iterator[Cut]:
+    """Cuts depend on nothing before a shard's first sample, so a lane can be opened at any of them."""
+    held: list[Sample] = []
+    size, tokens = len(tar.END_OF_ARCHIVE), 0
+    for sample in samples:
+        # A shard's inputs wait in memory, and an array can be larger than what is stored of it.
+        cost, length = max(sizes.of(sample), sample.input.nbytes), sample.length
+        if held and (
+            size + cost > limits.bytes or tokens + length > limits.tokens or len(held) == limits.sequences
+        ):
+            yield Cut(held, size)
+            held, size, tokens = [], len(tar.END_OF_ARCHIVE), 0
+        held.append(sample)
+        size += cost
+        tokens += length
+    if held:
+        yield Cut(held, size)

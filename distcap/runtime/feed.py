@@ -1,0 +1,128 @@
+"""The first stage: reads this rank's lanes, and yields the shards that it still has to write."""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from distcap.errors import DistcapError
+from distcap.job.schema import Job
+from distcap.runtime.cuts import SampleSizes, cut_shards
+from distcap.runtime.identity import Identity
+from distcap.runtime.slices import lanes_of, share_of
+from distcap.store.folders.base import Folder
+from distcap.store.inventory import LaneEnd, LaneInventory, list_lane_records, list_tars, take_inventory
+from distcap.store.names import LaneId, ShardId
+from distcap.store.plan import Plan
+from distcap.store.receipt import REPAIR, Receipt, input_digest
+from distcap.store.records import DamageError
+from distcap.store.sample import Cursor, Sample
+
+if TYPE_CHECKING:
+    from distcap.data.lanes import Lanes
+
+# Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
+_WORTH_SKIPPING = 16
+_FEW_LANES = 4
+
+
+class ShardWork(NamedTuple):
+    shard: ShardId
+    cursor: Cursor | None
+    samples: list[Sample]
+    bytes: int
+
+
+class Feed:
+    def __init__(self, job: Job, folder: Folder, plan: Plan, identity: Identity) -> None:
+        self._job, self._folder, self._plan, self._identity = job, folder, plan, identity
+        self._sizes = SampleSizes(plan.hooks, plan.positions)
+        numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
+        # Validation first: it is small, and training can then start on a job that is still running.
+        self.lanes = [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]
+
+    def _is_mine(self, lane: LaneId, number: int) -> bool:
+        return (
+            share_of(ShardId(lane, number), self._plan.lane_count, self._identity.shares)
+            == self._identity.share
+        )
+
+    def bytes_finished(self) -> int:
+        """Of this rank's slice."""
+        every = list_tars(self._folder) if len(self.lanes) > _FEW_LANES else None
+        return sum(
+            entry.size
+            for lane in self.lanes
+            for number, entry in (list_tars(self._folder, lane) if every is None else every)[lane].items()
+            if self._is_mine(lane, number)
+        )
+
+    @cached_property
+    def _source(self) -> "Lanes":
+        from distcap.data.lanes import Lanes  # A rank with nothing left to do loads no tokenizer.
+
+        assert self._plan.data is not None
+        return Lanes(self._job, self._plan.data)
+
+    def shards(self, check: Callable[[], None]) -> Iterator[ShardWork]:
+        """`check` is called for each sequence, and raises when the rank has to stop."""
+        records = list_lane_records(self._folder)
+        for lane in self.lanes:
+            if lane.summary_path not in records:
+                yield from self._lane_shards(take_inventory(self._folder, lane), check)
+
+    def _lane_shards(self, inventory: LaneInventory, check: Callable[[], None]) -> Iterator[ShardWork]:
+        lane, finished = inventory.lane, inventory.finished
+        if damaged := inventory.without_receipt:
+            raise DamageError(
+                f"{self._folder.where(ShardId(lane, damaged[0]).path)} has no receipt. {REPAIR}"
+            )
+        numbers = range(inventory.end.shards) if inventory.end else itertools.count()
+        stream, passed = None, 0
+        try:
+            for wanted in (n for n in numbers if n not in inventory.tars and self._is_mine(lane, n)):
+                before = finished[: bisect_left(finished, wanted)][-1:]
+                if stream is None or (before and before[0] - passed >= _WORTH_SKIPPING):
+                    if stream is not None:
+                        stream.close()
+                    stream = self._read(inventory, inventory.receipt(before[0]) if before else None, check)
+                work = next((work for work in stream if work.shard.number == wanted), None)
+                if work is None:
+                    return
+                passed = wanted
+                yield work
+        finally:
+            if stream is not None:
+                stream.close()
+
+    def _read(
+        self, inventory: LaneInventory, start: Receipt | None, check: Callable[[], None]
+    ) -> Generator[ShardWork, None, None]:
+        """Every shard from a finished one on, which is read again to see that the lane still gives it."""
+        lane = inventory.lane
+        cursor: Cursor | None = start.cursor if start else None
+        number = start.shard.shard.number if start else 0
+        with closing(self._source.open(lane.split, lane.number, cursor)) as reader:
+            for cut in cut_shards(_checked(reader, check), self._sizes, self._plan.limits):
+                if start and input_digest(sample.input for sample in cut.samples) != start.input_digest:
+                    raise self._changed(lane)
+                yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
+                start, cursor, number = None, cut.samples[-1].cursor, number + 1
+            if start or (inventory.end and inventory.end.shards != number):
+                raise self._changed(lane)
+            end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=reader.counts)
+        self._folder.create(lane.end_path, end.to_bytes())
+
+    def _changed(self, lane: LaneId) -> DistcapError:
+        return DistcapError(
+            f"lane {lane} no longer gives the tokens that are stored in {self._folder.name}: the source, the "
+            "tokenizer or a library has changed. Restore it, or choose a new output."
+        )
+
+
+def _checked(samples: Iterator[Sample], check: Callable[[], None]) -> Iterator[Sample]:
+    for sample in samples:
+        check()
+        yield sample

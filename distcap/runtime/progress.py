@@ -1,0 +1,44 @@
+"""What a rank has done so far, and where its time went. Other threads read it to show or record it."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    expected_tokens: int = 0
+    """An estimate of what this launch has to do."""
+    tokens: int = 0
+    """Written, like `bytes`, though perhaps into a shard that is not yet published."""
+    bytes: int = 0
+    padding: int = 0
+    published: list[tuple[int, int]] = field(default_factory=list)
+    """Each shard's tokens and bytes."""
+    capture_began: float | None = None
+    capture_ended: float | None = None
+    _seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _activity: tuple[str, float] = field(default_factory=lambda: ("start_up", time.monotonic()))
+
+    def turn_to(self, activity: str) -> None:
+        """From now on, the main thread's time counts towards this."""
+        (previous, since), now = self._activity, time.monotonic()
+        self._seconds[previous] += now - since
+        self._activity = activity, now
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        activity, since = self._activity
+        seconds = dict.fromkeys(("start_up", "waiting_for_data", "forward", "waiting_for_writer"), 0.0)
+        seconds |= self._seconds.copy()
+        seconds[activity] += time.monotonic() - since
+        return seconds
+
+    @property
+    def capture_seconds(self) -> float:
+        return (self.capture_ended or time.monotonic()) - self.capture_began if self.capture_began else 0.0
+
+    @property
+    def rate(self) -> float:
+        """Tokens a second."""
+        return self.tokens / self.capture_seconds if self.tokens else 0.0

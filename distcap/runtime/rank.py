@@ -1,0 +1,106 @@
+"""One rank's run, from the job to its share of the shards, and the manifest if it is the last."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from distcap.errors import DistcapError, FailureError
+from distcap.job.schema import Job, parse_job
+from distcap.runtime import claim
+from distcap.runtime.engine import Engine
+from distcap.runtime.feed import Feed
+from distcap.runtime.identity import Identity, identify
+from distcap.runtime.journal import Journal
+from distcap.runtime.progress import Progress
+from distcap.runtime.signals import StopSignal, stop_on_signals
+from distcap.runtime.stages import Stages
+from distcap.store.manifest import Manifest, find_manifest
+from distcap.store.merge import merge
+from distcap.store.plan import Plan, find_plan
+
+_log = logging.getLogger(__name__)
+
+_CROWDED_LANE = 8
+
+
+def run(job: Job | Mapping[str, Any]) -> bool:
+    """Write this process's share of a job, and say whether the whole job is now complete.
+
+    The share comes from the launcher or from SLURM; with neither, it is the whole job. A refusal raises
+    DistcapError. SIGTERM, SIGUSR1 and Ctrl-C raise KeyboardInterrupt once the finished shards are published.
+    """
+    with stop_on_signals() as stop:
+        return Rank(parse_job(job), identify(os.environ), stop).run() is not None
+
+
+class Rank:
+    def __init__(self, job: Job, identity: Identity, stop: StopSignal, arguments: Sequence[str] = ()) -> None:
+        """`arguments` are kept in the output, so that `distcap status` can give the command that goes on."""
+        self._job, self._identity, self._stop = job, identity, stop
+        self.folder = claim.output_folder(job)
+        self.progress = Progress()
+        self._journal = Journal(identity, arguments, self.progress)
+        self._engine = Engine(job, identity.seat, self._journal.note)
+
+    def run(self, announce: Callable[[Plan], None] = lambda plan: None) -> Manifest | None:
+        """The manifest, if the whole job is complete. `announce` gets the plan before any weights load."""
+        folder = self.folder
+        found = find_plan(folder)
+        if found is not None:
+            claim.require_job(folder, found, self._job)
+            if manifest := find_manifest(folder):
+                return manifest
+        claim.require_writable(folder)
+        with self._journal.listening(), closing(self._engine):
+            plan = self._new_plan(announce) if found is None else self._checked(found, announce)
+            try:
+                with self._journal.saved_in(folder):
+                    return self._write_share(plan)
+            except DistcapError as error:
+                # So that the corrected job runs in the same folder, unless another rank may be at work there.
+                alone = found is None and self._identity.shares == 1
+                if alone and not isinstance(error, FailureError) and not claim.has_shards(folder):
+                    claim.withdraw(folder)
+                raise
+
+    def _new_plan(self, announce: Callable[[Plan], None]) -> Plan:
+        from distcap.runtime.planning import make_plan  # Slow to import, and a rerun has its plan.
+
+        proposed, first = make_plan(self._job)
+        self._engine.load(self._checked(proposed, announce), first)
+        plan = claim.claim(self.folder, proposed, self._job)
+        if (plan.model, plan.hooks) != (proposed.model, proposed.hooks):
+            self._engine.close()
+        return plan
+
+    def _checked(self, plan: Plan, announce: Callable[[Plan], None]) -> Plan:
+        announce(plan)
+        claim.require_room(self.folder, plan)
+        shares = self._identity.shares
+        if not self.folder.exclusive:
+            _log.warning(
+                "%s has no exclusive create: do not let two launches run one share at once", self.folder.name
+            )
+        if self._identity.share == 0 and shares > max(plan.estimate.shards, 1):
+            _log.warning(
+                "there are %d shares for about %d shards, so some will be idle", shares, plan.estimate.shards
+            )
+        elif self._identity.share == 0 and shares >= _CROWDED_LANE * plan.lane_count:
+            _log.warning(
+                "%d ranks share %d lanes, and each reads its whole lane. If they wait for data, raise "
+                "data.lanes, or tokenise once in a job without a model and capture from its output",
+                shares,
+                plan.lane_count,
+            )
+        return plan
+
+    def _write_share(self, plan: Plan) -> Manifest | None:
+        feed = Feed(self._job, self.folder, plan, self._identity)
+        left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
+        self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
+        Stages(self.folder, plan, feed, self.progress, self._stop).run(partial(self._engine.load, plan))
+        self._engine.close()
+        return merge(self.folder, plan, feed.lanes)

@@ -1,0 +1,70 @@
+"""Runs stored samples through the plain model again, to see that their rows are right."""
+
+import random
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate
+
+import numpy as np
+
+from distcap.data.lanes import Lanes
+from distcap.errors import DistcapError
+from distcap.job.schema import Job, parse_job
+from distcap.model.plain import PlainModel
+from distcap.runtime.claim import require_job
+from distcap.store.folders.base import Folder
+from distcap.store.merge import assemble
+from distcap.store.output import Output, StoredSample
+from distcap.store.plan import Plan
+from distcap.store.receipt import Receipt, ShardEntry
+from distcap.store.sample import Sample
+from distcap.store.verify import Problem
+
+
+def recompute_samples(
+    folder: Folder, plan: Plan, job: Job | None, shards: Sequence[ShardEntry], count: int
+) -> Iterator[Problem | None]:
+    """For each of `count` random samples of these shards, what is wrong with it."""
+    if plan.model is None:
+        raise DistcapError(f"--recompute: no model made {folder.name}, so there is nothing to run again.")
+    if job is None:
+        job = _stored_job(plan, folder.name)
+    require_job(folder, plan, job)
+    output = Output(
+        folder, assemble(plan, [])[0]
+    )  # The hooks are all that it needs; the manifest may be damaged.
+    model = PlainModel(job, plan.model, plan.hooks)
+    starts = [0, *accumulate(entry.sequences for entry in shards)]
+    for place in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):
+        number = bisect_right(starts, place) - 1
+        entry = shards[number]
+        receipt = output.receipt(entry)
+        (stored,) = output.samples(entry, list(plan.hooks), [place - starts[number]], receipt)
+        mismatch = model.mismatch(_input_of(stored, receipt, plan, job), stored.members)
+        yield Problem(entry.path, f"{entry.shard.lane.key(stored.ordinal)}: {mismatch}") if mismatch else None
+
+
+def _stored_job(plan: Plan, output: str) -> Job:
+    job = parse_job(plan.job | {"output": output})
+    model = job.model
+    assert model is not None
+    names_code = model.loader or model.trust_remote_code or model.kwargs or "/" in (model.attention or "")
+    if names_code or (model.splice and model.splice.loader) or job.data.kind == "arrays":
+        raise DistcapError(
+            f"--recompute: the job in {output} may name code or files to load, and an output is not trusted "
+            "with that. Give its job file and overrides after the output."
+        )
+    return job
+
+
+def _input_of(stored: StoredSample, receipt: Receipt, plan: Plan, job: Job) -> Sample:
+    assert plan.data is not None
+    if stored.tokens is not None and plan.data.tokens is not None:
+        special = np.isin(stored.tokens, plan.data.tokens.special_ids)
+        positions = None if stored.positions is None else stored.positions.copy()
+        return Sample(stored.ordinal, stored.tokens.copy(), stored.json, special, positions)
+    # Arrays are not stored, so they are read from the source again.
+    lane = receipt.shard.shard.lane
+    with closing(Lanes(job, plan.data).open(lane.split, lane.number, receipt.cursor)) as reader:
+        return next(sample for sample in reader if sample.ordinal == stored.ordinal)

@@ -1,0 +1,113 @@
+"""The third stage: puts captured batches back in order, writes them, and commits each finished shard."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from distcap.runtime.feed import ShardWork
+from distcap.runtime.progress import Progress
+from distcap.store.folders.base import Folder
+from distcap.store.plan import Plan
+from distcap.store.shard_writer import Members, ShardWriter
+from distcap.store.statistics import Statistics, combined
+
+# A commit mostly waits for fsync or for the last parts of an upload, so the next shard starts beside it.
+_COMMITS_AT_ONCE = 3
+
+Spawn = Callable[[Callable[[], None]], Future[None]]
+
+
+class Batch(Protocol):
+    """Some of a shard's samples, on their way from the model."""
+
+    @property
+    def indices(self) -> list[int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def padding(self) -> int: ...
+    def wait(self) -> tuple[list[dict[str, NDArray[Any]]], Statistics]: ...
+
+
+class _OpenShard:
+    def __init__(self, folder: Folder, plan: Plan, work: ShardWork) -> None:
+        self.work = work
+        self.writer = ShardWriter(folder, plan, work.shard, work.cursor, work.bytes)
+        self.statistics: Statistics = {}
+        self.tokens = 0
+        self._early: dict[int, Members] = {}
+        self._written = 0
+
+    def add(self, batch: Batch) -> None:
+        members, statistics = batch.wait()
+        self.statistics = combined([self.statistics, statistics])
+        self.tokens += sum(self.work.samples[index].length for index in batch.indices)
+        self._early.update(zip(batch.indices, members, strict=True))
+        ready = []
+        while self._written in self._early:
+            ready.append((self.work.samples[self._written], self._early.pop(self._written)))
+            self._written += 1
+        self.writer.add(ready)
+
+    @property
+    def whole(self) -> bool:
+        return self._written == len(self.work.samples)
+
+
+class Writing:
+    def __init__(self, folder: Folder, plan: Plan, progress: Progress, spawn: Spawn) -> None:
+        self._folder, self._plan, self._progress, self._spawn = folder, plan, progress, spawn
+        self._unpublished: set[_OpenShard] = set()
+        self._lock = threading.Lock()
+
+    def write(self, batches: Iterable[tuple[ShardWork, Batch]]) -> None:
+        """When the batches end or fail, whole shards are still published, and a partial one is discarded."""
+        commits: deque[Future[None]] = deque()
+        shard = None
+        try:
+            for work, batch in batches:
+                shard = shard or self._open(work)
+                assert shard.work is work, "a shard's batches must cover its samples"
+                tokens, size = shard.tokens, shard.writer.bytes
+                shard.add(batch)
+                self._progress.tokens += shard.tokens - tokens
+                self._progress.bytes += shard.writer.bytes - size
+                self._progress.padding += batch.padding
+                if shard.whole:
+                    if len(commits) == _COMMITS_AT_ONCE:
+                        commits.popleft().result()
+                    commits.append(self._spawn(partial(self._commit, shard)))
+                    shard = None
+        finally:
+            if shard is not None:
+                self._discard(shard)
+
+    def _open(self, work: ShardWork) -> _OpenShard:
+        shard = _OpenShard(self._folder, self._plan, work)
+        with self._lock:
+            self._unpublished.add(shard)
+        return shard
+
+    def _commit(self, shard: _OpenShard) -> None:
+        try:
+            shard.writer.commit(shard.statistics)
+            self._progress.published.append((shard.tokens, shard.writer.bytes))
+        finally:
+            self._discard(shard)
+
+    def _discard(self, shard: _OpenShard) -> None:
+        shard.writer.discard()
+        with self._lock:
+            self._unpublished.discard(shard)
+
+    def abandon(self) -> None:
+        """Give up the shards that the storage is too slow to take, so that no upload is left behind."""
+        with self._lock:
+            shards = list(self._unpublished)
+        for shard in shards:
+            self._spawn(partial(self._discard, shard))

@@ -1,0 +1,138 @@
+"""Checks every shard and record of an output, and lists all that is wrong with it."""
+
+import io
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from distcap.store.background import map_ahead
+from distcap.store.folders.base import Entry, Folder
+from distcap.store.inventory import LaneInventory, list_checksums, list_lane_records, list_tars, read_lane_end
+from distcap.store.manifest import find_manifest
+from distcap.store.names import MANIFEST_PATH, SHARDS, LaneId, ShardId, parse_shard_name
+from distcap.store.plan import Plan
+from distcap.store.receipt import ShardEntry, read_required, read_statistics
+from distcap.store.records import DamageError
+from distcap.store.shard_check import tar_fault
+from distcap.store.statistics import STATISTICS_PATH
+from distcap.store.summary import read_summary, require_same_job
+
+_SHARDS_AT_ONCE = 4
+
+
+class Problem(NamedTuple):
+    path: str
+    problem: str
+
+
+@dataclass
+class Verdict:
+    complete: bool = False
+    sound: list[ShardEntry] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def verify_output(folder: Folder, plan: Plan) -> Verdict:
+    """A shard that is not there is damage only if a summary or the manifest says that it was."""
+    verdict = Verdict()
+    promised: dict[str, ShardEntry] = {}
+    # Records before shards: beside live ranks, whatever they promise is then sure to be listed.
+    records = list_lane_records(folder)
+    with _noting(verdict, folder, MANIFEST_PATH):
+        if manifest := find_manifest(folder):
+            require_same_job(folder, plan, MANIFEST_PATH, manifest.fingerprint)
+            verdict.complete = True
+            promised = {entry.path: entry for entry in manifest.shards}
+    if verdict.complete:
+        with _noting(verdict, folder, STATISTICS_PATH):
+            _check_archive(folder)
+    for lane in plan.lanes:
+        if lane.summary_path in records:
+            with _noting(verdict, folder, lane.summary_path):
+                for entry in read_summary(folder, plan, lane).summary.shards:
+                    if promised.setdefault(entry.path, entry) != entry:
+                        raise DamageError(f"contradicts the manifest about {entry.path}")
+    tars = list_tars(folder)
+    for lane in plan.lanes:
+        _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict)
+    verdict.problems += [Problem(path, "is missing") for path in promised]
+    strays = [ShardId(lane, number).path for lane, numbers in tars.items() for number in numbers]
+    strays += [f"{SHARDS}/{name}" for name in folder.names(SHARDS) if not parse_shard_name(name)]
+    verdict.problems += [Problem(path, "is not one of this job's shards") for path in strays]
+    verdict.problems.sort()
+    return verdict
+
+
+def _verify_lane(
+    folder: Folder,
+    plan: Plan,
+    lane: LaneId,
+    tars: Mapping[int, Entry],
+    promised: dict[str, ShardEntry],
+    verdict: Verdict,
+) -> None:
+    end = None
+    with _noting(verdict, folder, lane.end_path):
+        if found := read_lane_end(folder, lane):
+            require_same_job(folder, plan, lane.end_path, found.fingerprint)
+            end = found
+    inventory = LaneInventory(folder, lane, tars, list_checksums(folder, lane), end)
+    numbers = sorted(tars)
+    for number, result in zip(
+        numbers, map_ahead(partial(_verify_shard, plan, inventory), numbers, _SHARDS_AT_ONCE), strict=True
+    ):
+        path = ShardId(lane, number).path
+        listed = promised.pop(path, None)
+        if isinstance(result, str):
+            verdict.problems.append(Problem(path, result))
+        elif listed != result and (listed or verdict.complete):
+            verdict.problems.append(
+                Problem(MANIFEST_PATH if verdict.complete else lane.summary_path, f"is wrong about {path}")
+            )
+        else:
+            verdict.sound.append(result)
+
+
+def _verify_shard(plan: Plan, inventory: LaneInventory, number: int) -> ShardEntry | str:
+    """The shard's entry, or what is wrong with it."""
+    folder, shard = inventory.folder, ShardId(inventory.lane, number)
+    if inventory.end and number >= inventory.end.shards:
+        return "lies past the end of its lane"
+    try:
+        receipt = inventory.receipt(number)
+        require_same_job(folder, plan, shard.path, receipt.fingerprint)
+        if plan.hooks:
+            read_statistics(folder, shard.statistics_path(receipt.shard.xxh3_128))
+    except DamageError as error:
+        return _briefly(error, folder, shard.path)
+    return tar_fault(folder, plan, receipt) or receipt.shard
+
+
+def _check_archive(folder: Folder) -> None:
+    try:
+        bad = zipfile.ZipFile(io.BytesIO(read_required(folder, STATISTICS_PATH))).testzip()
+    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+        raise DamageError(f"is damaged ({error})") from None
+    if bad:
+        raise DamageError(f"is damaged ({bad})")
+
+
+@contextmanager
+def _noting(verdict: Verdict, folder: Folder, path: str) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        verdict.problems.append(Problem(path, _briefly(error, folder, path)))
+
+
+def _briefly(error: DamageError, folder: Folder, path: str) -> str:
+    """Without the path and the advice, which the list gives once."""
+    return (
+        str(error)
+        .partition(". Run `")[0]
+        .removeprefix(f"{folder.where(path)} ")
+        .removeprefix(f"{folder.name}/")
+    )
