@@ -1,15 +1,50 @@
 """The `data` and `tokens` sections of a job."""
 
+import json
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from distcap.job.fields import AUTO_OR_COUNT, Count, Location, Options, PositiveCount, Section, Size, listed
 
 
 def _as_texts(value: object) -> list[str]:
     items = value if isinstance(value, list | tuple) else [value]
-    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
+    if any(isinstance(item, dict | list | tuple) for item in items):
+        raise ValueError("expected a value or a list of values. Write a nested column as meta.name: VALUE")
+    return [json.dumps(item) if isinstance(item, bool | None) else str(item) for item in items]
+
+
+def _known_steps(steps: list[str]) -> list[str]:
+    number = r"(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?"
+    for step in steps:
+        if not re.fullmatch(rf"(clip|gaussian|sparsify):{number}|quantize:(1|8|16)", step):
+            raise ValueError(
+                f"{step!r} is not a step. Use clip:B, gaussian:S, sparsify:P or quantize:1, 8 or 16"
+            )
+        if step.startswith("sparsify") and float(step.partition(":")[2]) > 100:
+            raise ValueError(f"{step!r} keeps more than everything. Give a percentage from 0 to 100")
+    if any(step.startswith("quantize") for step in steps[:-1]):
+        raise ValueError("quantize leaves no numbers for a later step. Put it last")
+    return steps
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"{name!r} is not a text encoding. Use a name such as utf-8, utf-16 or cp1251"
+        ) from None
+    return name
+
+
+def _one_character(delimiter: str) -> str:
+    delimiter = "\t" if delimiter.lower() in ("tab", "\\t") else delimiter
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError(f"{delimiter!r} is not a delimiter. Give one character, such as ';', or tab")
+    return delimiter
 
 
 class BytesKeys(Section):
@@ -25,7 +60,9 @@ class BytesKeys(Section):
     """Keep 7 bits of each byte, and account for the lost one."""
     sample_files: PositiveCount | None = None
     """Read only this many files, chosen by the seed."""
-    preprocess: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    preprocess: Annotated[list[str], BeforeValidator(listed), AfterValidator(_known_steps)] = Field(
+        default_factory=list
+    )
     """Applied in order: `clip:B`, `gaussian:S`, `sparsify:P`, `quantize:BITS`."""
 
 
@@ -58,9 +95,9 @@ class DataKeys(Section):
     """The size of a validation split that shares no document with training."""
     lanes: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """How many independent streams the source is dealt into."""
-    encoding: str | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The encoding of text files. Default: detected."""
-    delimiter: str | None = None
+    delimiter: Annotated[str, AfterValidator(_one_character)] | None = None
     """The delimiter of CSV files. Default: detected."""
     text_unit: Literal["line", "file"] = "line"
     """What one document of plain text is."""

@@ -1,10 +1,15 @@
 """The part of a plan that says which sequences a job reads, and what a lane reports at its end."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from distcap.store.records import Natural, Record, Split
+
+Kind = Literal["text", "chat", "ids", "bytes", "arrays", "sequences"]
+"""What a document is. `sequences` are those of another job's output."""
+
+Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes", "shard"]
 
 
 class TokenPlan(Record):
@@ -19,6 +24,13 @@ class TokenPlan(Record):
     special_ids: list[Natural]
     length: Natural
     mode: Literal["pack", "truncate", "chunk"]
+    overflow: Literal["keep_start", "keep_end", "drop", "error"] = "keep_start"
+    prefix: list[Natural] = Field(default_factory=list)
+    """The tokens that every sequence starts with."""
+    suffix: list[Natural] = Field(default_factory=list)
+    """The tokens that every sequence ends with."""
+    separator: Natural | None = None
+    """The token between packed documents."""
 
 
 class Volume(Record):
@@ -34,11 +46,56 @@ class Volume(Record):
     """False where the figures are extrapolated from a sample of the source."""
 
 
+class SourceFile(Record):
+    name: str
+    """Relative to its folder, so the same wherever the job runs."""
+    folder: Natural = 0
+    """An index into `Source.folders`."""
+    format: Format
+    size: Natural
+    version: str | None = None
+    """An ETag or a modification time."""
+    digest: str | None = None
+    """Of a small local file's content, by which a copy with another modification time is recognised."""
+
+
+class Source(Record):
+    """The files that `data.source` named when the job was planned."""
+
+    folders: list[str] = Field(default_factory=list)
+    """Absolute paths or URLs, without credentials. A file's location is its folder followed by its name."""
+    files: list[SourceFile] = Field(default_factory=list)
+    repository: str | None = None
+    """The Hub dataset that holds the files."""
+    revision: str | None = None
+    """Its commit, or the fingerprint of the job whose output is the source."""
+
+
+class Piece(NamedTuple):
+    file: Natural
+    """An index into `Source.files`."""
+    size: Natural
+    """In stored bytes."""
+    start: Natural = 0
+    """In bytes of a text file, row groups of a Parquet file, or rows of an array."""
+    end: Natural | None = None
+    """None is the end of the file."""
+
+
 class Lane(Record):
-    pass
+    pieces: list[Piece] = Field(default_factory=list)
+    budgets: dict[Split, Natural] = Field(default_factory=dict)
+    """In the unit of `LaneCounts.budget_used`. A split without one takes the rest of the lane."""
 
 
 class DataPlan(Record):
+    algorithm: Literal[1] = 1
+    """The version of the interleaving, the shuffle and the modes."""
+    source: Source = Field(default_factory=Source)
+    kind: Kind = "text"
+    column: str | None = None
+    window: Natural = 0
+    """The bytes of documents that are shuffled together."""
     lanes: list[Lane] = Field(min_length=1)
     tokens: TokenPlan | None
     """None where the input is not tokens."""

@@ -1,0 +1,135 @@
+"""Puts conversations through the tokenizer's chat template, and finds the assistant's turns in the result."""
+
+import json
+import os
+import re
+from datetime import datetime
+from typing import Any
+
+from distcap.data.formats.encodings import Malformed
+from distcap.job.data_keys import ChatKeys
+
+Message = dict[str, Any]
+Span = tuple[int, int]
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}
+_PLACEHOLDER = "\ue000\U000f0000"
+_DATE = datetime(2024, 7, 26)
+_NAMES = {
+    "a": "Fri",
+    "A": "Friday",
+    "b": "Jul",
+    "B": "July",
+    "p": "AM",
+    "-d": "26",
+    "-m": "7",
+    "Z": "",
+    "z": "",
+}
+_DIRECTIVES = _NAMES | {letter: _DATE.strftime(f"%{letter}") for letter in "deFHIjmMSTwyY"}
+# A macro in the template hides the function of the same name that tells the real date.
+_FIXED_DATE = "{%- macro strftime_now(format) -%}{{ format" + "".join(
+    f" | replace('%{letter}', '{text}')" for letter, text in _DIRECTIVES.items()
+) + " }}{%- endmacro %}"  # fmt: skip
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role") or value.get("from"), str)
+
+
+def as_messages(value: Any, keys: ChatKeys) -> list[Message]:
+    if isinstance(value, str):  # A CSV's cell.
+        try:
+            value = json.loads(value) if value.strip() else []
+        except (ValueError, RecursionError):
+            raise Malformed("the column holds text, not a list of messages") from None
+    if isinstance(value, list) and not value:
+        return []
+    if not is_chat(value):
+        raise Malformed("not a list of messages, each with role and content, or from and value")
+    return _with_system([_message(message) for message in value], keys)
+
+
+def _message(given: Message) -> Message:
+    # Parquet gives every message every key.
+    message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message:
+        speaker = message.pop("from").lower()
+        message |= {"role": _ROLES.get(speaker, speaker), "content": message.pop("value", None)}
+    if message.get("content") is None and "tool_calls" not in message:
+        raise Malformed(f"a message of the {message['role'][:40]!r} role has no content")
+    return message
+
+
+def wrapped(turns: list[str], keys: ChatKeys) -> list[Message]:
+    """The conversation that plain columns stand for: the user's turn, and perhaps the assistant's."""
+    roles = ("user", "assistant")
+    return _with_system(
+        [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)], keys
+    )
+
+
+def _with_system(messages: list[Message], keys: ChatKeys) -> list[Message]:
+    if keys.system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": keys.system}, *messages]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, keys: ChatKeys) -> None:
+        self._tokenizer = tokenizer
+        self._keys = keys
+        self._options = dict(keys.kwargs)
+        template = tokenizer.get_chat_template(
+            self._options.pop("chat_template", None), self._options.get("tools")
+        )
+        self.has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
+        if "strftime_now" in template:
+            # The line break that follows a block is trimmed, so one that starts the template survives.
+            template = f"{_FIXED_DATE}\n{template}"
+        self._options["chat_template"] = template
+
+    def _apply(self, messages: list[Message], **options: Any) -> Any:
+        prompt = self._keys.generation_prompt
+        prompt = messages[-1]["role"] == "user" if prompt == "auto" else prompt
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, **(self._options | options | {"add_generation_prompt": prompt})
+            )
+        except Exception as error:  # A template may raise anything.
+            raise Malformed(f"the chat template refuses it ({str(error)[:200]})") from None
+
+    def render(self, messages: list[Message]) -> str:
+        return str(self._apply(messages, tokenize=False))
+
+    def marked_tokens(self, messages: list[Message]) -> list[int]:
+        """For each token, whether the template's generation marks enclose it."""
+        encoded = self._apply(messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+        return list(encoded["assistant_masks"])
+
+    def assistant_spans(self, messages: list[Message], text: str) -> list[Span]:
+        """Where the text changes when a turn's words are replaced, which holds however a template treats them."""
+        spans = []
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not (content := message.get("content")):
+                continue
+            stand_in = _PLACEHOLDER if isinstance(content, str) else [{"type": "text", "text": _PLACEHOLDER}]
+            other = self.render([*messages[:index], message | {"content": stand_in}, *messages[index + 1 :]])
+            before, found, after = other.partition(_PLACEHOLDER)
+            if found:
+                spans.append((_shared(text, before), len(text) - _shared(text[::-1], after[::-1])))
+        return spans
+
+
+def _shared(text: str, start: str) -> int:
+    return len(start) if text.startswith(start) else len(os.path.commonprefix([text, start]))

@@ -1,0 +1,65 @@
+"""Refuses keys that a job's kind of data would ignore or contradict."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from distcap.errors import DistcapError
+from distcap.job.fields import Section
+from distcap.job.schema import Job
+from distcap.store.data_plan import Kind, Source
+
+_TEXT_FORMATS = {"json", "csv", "tsv", "text"}
+
+
+def given_keys(section: Section) -> dict[str, Any]:
+    """The keys that are not at their defaults."""
+    return section.model_dump(exclude_defaults=True)
+
+
+def refuse_given(section: Section, prefix: str, keys: Iterable[str], reason: str) -> None:
+    given = given_keys(section)
+    for key in keys:
+        if key in given:
+            raise DistcapError(f"{prefix}.{key} does not apply: {reason}. Remove it.")
+
+
+def check_keys(job: Job) -> None:
+    """What can be refused before the source is looked at."""
+    data, chat = job.data, job.tokens.chat
+    if data.kind == "bytes":
+        keys = ("column", "keep", "where", "text_unit")
+        refuse_given(data, "data", keys, "data.kind=bytes reads files, which have no columns or lines")
+    else:
+        refuse_given(data, "data", ["bytes"], "it needs data.kind=bytes")
+    if data.kind == "arrays":
+        reason = "data.kind=arrays has no tokens"
+        refuse_given(job.tokens, "tokens", given_keys(job.tokens), reason)
+        refuse_given(data, "data", ("max_tokens", "validation_tokens", "text_unit"), reason)
+        refuse_given(job.capture, "capture", ["positions"], reason)
+    if data.kind != "auto":
+        refuse_given(job.tokens, "tokens", ["chat"], f"data.kind={data.kind} holds no conversations")
+    if chat.assistant and not chat.user:
+        raise DistcapError(
+            "tokens.chat.assistant needs a turn to answer. Name its column in tokens.chat.user."
+        )
+    if chat.user:
+        refuse_given(data, "data", ["column"], "tokens.chat.user names the column")
+
+
+def check_source(job: Job, source: Source) -> None:
+    formats = {file.format for file in source.files}
+    if not formats & {"csv", "tsv"}:
+        refuse_given(job.data, "data", ["delimiter"], "the source has no .csv or .tsv file")
+    if not formats & _TEXT_FORMATS:
+        refuse_given(job.data, "data", ["encoding"], "the source has no text file")
+
+
+def check_kind(job: Job, kind: Kind, column: str | None) -> None:
+    if kind == "chat":
+        return
+    advice = "Name a column of messages in data.column, or wrap plain columns with tokens.chat.user."
+    holds = f"column {column!r} holds {kind}, not conversations"
+    if "chat" in given_keys(job.tokens):
+        raise DistcapError(f"tokens.chat does not apply: {holds}. {advice}")
+    if job.capture.positions == "assistant":
+        raise DistcapError(f"capture.positions=assistant is for chats, and {holds}. {advice}")

@@ -1,0 +1,82 @@
+"""What the readers of all formats have in common."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distcap.data.sources.stored import Stored
+from distcap.errors import DistcapError
+from distcap.job.data_keys import DataKeys
+from distcap.store.data_plan import Piece
+
+PLAIN_COLUMN = "text"
+"""The column of a format that has none."""
+
+Fields = dict[str, Any]
+Record = tuple[Fields | str, int]
+"""A record's columns, or a phrase that says why it is malformed; and its size in bytes."""
+Mark = Sequence[int]
+"""`[row, at, line]`: the next record's number, and what the format needs to find it."""
+
+START: Mark = (0, 0, 0)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    data: DataKeys
+    seed: int
+    needed: tuple[str, ...] = ()
+    """The columns that hold the document. Empty until the plan has chosen them."""
+    from_chat_keys: bool = False
+    """`tokens.chat` names those columns, rather than `data.column`."""
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return (*self.needed, *self.data.keep, *self.data.where)
+
+
+class PieceReader(ABC):
+    """Reads a piece from a mark. Once a record is yielded, the attributes describe the place after it."""
+
+    def __init__(self, stored: Stored, piece: Piece, options: ReadOptions, mark: Mark = START) -> None:
+        self.stored = stored
+        self.piece = piece
+        self.options = options
+        self.row, self.at, self.line = mark
+        self.byte = 0
+        """Where the piece starts in a text file that was split."""
+        self.first_line = 0
+        """The line on which the last record began, in a format that has lines."""
+
+    @abstractmethod
+    def records(self) -> Iterator[Record]: ...
+
+    @abstractmethod
+    def progress(self) -> float:
+        """About what part of the piece's stored bytes the records so far took."""
+
+    def split(self, size: int) -> list[Piece]:
+        """The file as pieces of about this size, where the format can be read from the middle."""
+        return [self.piece]
+
+    def mark(self) -> Mark:
+        return [self.row, self.at, self.line]
+
+    def damaged(self, what: str, error: BaseException) -> DistcapError:
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        return DistcapError(
+            f"{self.stored.location} is not a whole {what} ({cause}). Save or download it again."
+        )
+
+    def _even_pieces(self, units: int, size: int) -> list[Piece]:
+        parts = max(1, min(units, math.ceil(self.piece.size / size)))
+        if parts == 1:
+            return [self.piece]
+        edges = [units * part // parts for part in range(parts + 1)]
+        return [
+            Piece(self.piece.file, self.piece.size * (end - start) // units, start, end)
+            for start, end in itertools.pairwise(edges)
+        ]

@@ -1,0 +1,138 @@
+"""Reads Parquet and Arrow files, on the calling thread alone: pyarrow's own threads can hang at exit."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distcap.data.columns import wanted_columns
+from distcap.data.formats.reader import PieceReader, Record
+from distcap.data.sources.stored import Seekable
+from distcap.store.data_plan import Piece
+
+_BATCH_BYTES = 256_000
+_BATCH_ROWS = 1024
+_BUFFER_BYTES = 1 << 20
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def _holds_lists_of_numbers(kind: Any) -> bool:
+    leaf = kind
+    while isinstance(leaf, _LISTS):
+        leaf = leaf.value_type
+    is_number = pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf)
+    return leaf is not kind and bool(is_number)
+
+
+def _arrays(column: Any) -> list[Any] | None:
+    """Each cell as an array, or as nested lists of arrays; None if a null is among them."""
+    if column.null_count:
+        return None
+    if not isinstance(column.type, _LISTS):
+        return column.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+    values = _arrays(column.flatten())
+    ends = np.cumsum(column.value_lengths().to_numpy()).tolist()
+    return None if values is None else [values[start:end] for start, end in itertools.pairwise([0, *ends])]
+
+
+def _cells(column: Any) -> list[Any]:
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if _holds_lists_of_numbers(column.type):
+        if (arrays := _arrays(column)) is not None:
+            return arrays
+        if len(column) > 1:
+            return [cell for row in range(len(column)) for cell in _cells(column[row : row + 1])]
+    try:
+        return list(column.to_pylist())
+    except UnicodeDecodeError:
+        return list(column.cast(pa.large_binary()).to_pylist())
+
+
+class _TableReader(PieceReader):
+    def _rows_after(self, batch: Any, start: int) -> Iterator[Record]:
+        """Those rows of a batch, whose first is row `start`, that have not been read yet."""
+        if start + batch.num_rows <= self.row:
+            return
+        names = batch.schema.names
+        size = batch.nbytes // batch.num_rows
+        for cells in zip(*map(_cells, batch.slice(self.row - start).columns), strict=True):
+            self.row += 1
+            yield dict(zip(names, cells, strict=True)), size
+
+    @contextlib.contextmanager
+    def _whole(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise self.damaged(what, error) from None
+
+
+class ParquetReader(_TableReader):
+    """Rows are numbered from the start of the file, also in a later piece."""
+
+    _rows_here = range(0)
+
+    def _open(self) -> Any:
+        return pq.ParquetFile(Seekable(self.stored), buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+    def records(self) -> Iterator[Record]:
+        with self._whole("Parquet file"):
+            file = self._open()
+            columns = wanted_columns(file.schema_arrow.names, self.options, self.stored.location)
+            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+            starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
+            indices = range(len(groups))[self.piece.start : self.piece.end]
+            self._rows_here = range(starts[indices.start], starts[indices.stop])
+            self.row = max(self.row, self._rows_here.start)
+            for index in indices:
+                start, group = starts[index], groups[index]
+                if start + group.num_rows <= self.row:
+                    continue
+                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+                for batch in file.iter_batches(rows, [index], columns, use_threads=False):
+                    yield from self._rows_after(batch, start)
+                    start += batch.num_rows
+
+    def progress(self) -> float:
+        return (self.row - self._rows_here.start) / max(1, len(self._rows_here))
+
+    def split(self, size: int) -> list[Piece]:
+        with self._whole("Parquet file"):
+            metadata = self._open().metadata
+        rows = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        return [
+            piece._replace(size=self.piece.size * sum(rows[piece.start : piece.end]) // max(1, sum(rows)))
+            for piece in self._even_pieces(len(rows), size)
+        ]
+
+
+class ArrowReader(_TableReader):
+    """Reads the stream layout that `save_to_disk` writes, and the file layout."""
+
+    _progress = 0.0
+
+    def records(self) -> Iterator[Record]:
+        source = Seekable(self.stored)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        with self._whole("Arrow file"):
+            if self.stored.read(0, 6) == b"ARROW1":
+                file = pa.ipc.open_file(source, options=options)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            else:
+                file = batches = pa.ipc.open_stream(source, options=options)
+            columns = wanted_columns(file.schema.names, self.options, self.stored.location)
+            start = 0
+            for batch in batches:
+                self._progress = source.tell() / self.piece.size / max(1, start + batch.num_rows)
+                for offset in range(0, batch.num_rows, _BATCH_ROWS):
+                    yield from self._rows_after(
+                        batch.select(columns).slice(offset, _BATCH_ROWS), start + offset
+                    )
+                start += batch.num_rows
+
+    def progress(self) -> float:
+        return self.row * self._progress

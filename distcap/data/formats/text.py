@@ -1,0 +1,49 @@
+"""Reads plain text: a document a line, or a document a file."""
+
+from collections.abc import Iterator
+
+from distcap.data.formats.blocks import gathered
+from distcap.data.formats.encodings import Malformed
+from distcap.data.formats.lines import LineReader, NotTextError
+from distcap.data.formats.reader import PLAIN_COLUMN, Record
+from distcap.store.data_plan import Piece
+
+
+class TextReader(LineReader):
+    def records(self) -> Iterator[Record]:
+        if self.options.data.text_unit == "file":
+            if self.row == 0:
+                self.row = 1
+                yield self._whole_file()
+            return
+        self.open()
+        for line in self.lines():
+            self.row += 1
+            self.first_line = self.line
+            yield self._record(line)
+
+    def _whole_file(self) -> Record:
+        limit = self.options.data.max_doc_bytes
+        try:
+            self.open()
+        except NotTextError:
+            return "not a text file", 0
+        if self._is_plain and self.piece.size > limit:
+            return self._record(None)
+        raw = gathered(self.blocks(), limit + 1)
+        self.at = len(raw)
+        return self._record(raw.replace(b"\r\n", b"\n") if len(raw) <= limit else None)
+
+    def _record(self, raw: bytes | None) -> Record:
+        if raw is None:
+            return self.too_large(), 0
+        try:
+            return {PLAIN_COLUMN: self.decode(raw)}, len(raw)
+        except Malformed as problem:
+            return str(problem), 0
+
+    def split(self, size: int) -> list[Piece]:
+        if self.options.data.text_unit == "file":
+            return [self.piece]
+        self.open()
+        return self.split_at_lines(size)

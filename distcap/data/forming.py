@@ -1,0 +1,57 @@
+"""Turns a lane's entries into its samples, up to a budget."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distcap.data.modes import Progress, form
+from distcap.data.samples import Finisher, cursor_at, doc_span
+from distcap.data.tokenising import Encoder
+from distcap.data.tokenizer import Tokenizer
+from distcap.data.windows import Entry
+from distcap.job.schema import Job
+from distcap.store.data_plan import Kind, TokenPlan
+from distcap.store.sample import Sample
+
+
+class Budget(NamedTuple):
+    docs: int | None = None
+    tokens: int | None = None
+
+    def is_spent(self, progress: Progress) -> bool:
+        docs, tokens = (math.inf if limit is None else limit for limit in self)
+        return progress.finished_docs >= docs or progress.tokens >= tokens
+
+
+class TokenFormer:
+    def __init__(self, job: Job, kind: Kind, plan: TokenPlan, tokenizer: Tokenizer) -> None:
+        self._plan = plan
+        self._min_length = job.tokens.min_length
+        self._encoder = Encoder(job, kind, tokenizer)
+        self._finisher = Finisher(job, plan)
+
+    def samples(self, entries: Iterator[Entry], progress: Progress, budget: Budget) -> Iterator[Sample]:
+        cuts = form(self._encoder.stream(entries), self._plan, self._min_length, progress, budget.docs)
+        tokens = math.inf if budget.tokens is None else budget.tokens
+        while progress.tokens < tokens and (cut := next(cuts, None)):
+            if sample := self._finisher.of_cut(cut, progress):
+                yield sample
+
+
+class ArrayFormer:
+    def samples(self, entries: Iterator[Entry], progress: Progress, budget: Budget) -> Iterator[Sample]:
+        while not budget.is_spent(progress):
+            entry = next(entries, None)
+            if entry is None:
+                progress.at_end = True
+                return
+            progress.leave(entry)
+            if isinstance(doc := entry.item, str):
+                progress.drop(doc)
+                continue
+            length = max(doc.content.shape, default=1)
+            progress.ordinal = progress.stored_docs = progress.finished_docs = progress.ordinal + 1
+            progress.tokens += length
+            progress.source_bytes += doc.size
+            docs = [doc_span(doc, 0, 0, length)]
+            yield Sample(progress.ordinal - 1, doc.content, {"docs": docs}, cursor=cursor_at(progress))

@@ -1,0 +1,209 @@
+"""Resolves `data.source` to a list of pinned files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distcap.data.hashing import permutation
+from distcap.data.sources.demo import DEMO, demo_source
+from distcap.data.sources.names import data_files, extension, format_of
+from distcap.data.sources.opening import SourceFiles, is_web
+from distcap.data.sources.stored import content_digest, unreadable
+from distcap.errors import DistcapError, suggestion
+from distcap.job.data_keys import DataKeys
+from distcap.job.schema import Job
+from distcap.job.secrets import redacted
+from distcap.store.data_plan import Format, Source, SourceFile
+
+_DIGESTED_BYTES = 256_000_000
+_MAGIC: dict[bytes, Format] = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"\x93NUMPY": "npy",
+    b"\x89HDF": "hdf5",
+    b'{"': "json",
+    b"[{": "json",
+}
+
+
+class _Found(NamedTuple):
+    location: str
+    size: int
+    version: str | None
+
+
+def find_source(job: Job) -> Source:
+    """Each entry's files are sorted by name, and entries keep the order in which they were given."""
+    data = job.data
+    if len(data.source) == 1 and _is_on_the_hub(data.source[0], data):
+        from distcap.data.sources.hub import hub_source
+
+        source = hub_source(job)
+    else:
+        for key in ("config", "files", "revision"):
+            if getattr(data, key):
+                raise DistcapError(f"data.{key} is for Hub datasets, and data.source is not one. Remove it.")
+        source = demo_source() if data.source == [DEMO] else _files_source(job)
+    files = _sampled(source.files, job)
+    source = source.model_copy(
+        update={"files": [file for file in files if file.size or data.text_unit == "file"]}
+    )
+    if not source.files:
+        raise DistcapError(f"data.source: {shown(data)} is empty. Name a source that holds documents.")
+    return _with_sniffed_formats(source, job)
+
+
+def shown(data: DataKeys) -> str:
+    others = f" and {len(data.source) - 1:,} more" if len(data.source) > 1 else ""
+    return redacted(data.source[0]) + others
+
+
+def _is_on_the_hub(given: str, data: DataKeys) -> bool:
+    if given.startswith("hf://datasets/"):
+        return True
+    is_an_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and given != DEMO
+    is_a_file = format_of(given, DataKeys(source=[given])) or extension(given) in ("safetensors", "pt", "bin")
+    if not is_an_id or is_a_file or os.path.exists(given):
+        return False
+    return bool(data.config or data.files or data.revision) or not os.path.isdir(os.path.dirname(given))
+
+
+def _files_source(job: Job) -> Source:
+    found = [file for given in job.data.source for file in _entry(given, job)]
+    seen: set[str] = set()
+    sites: dict[str, list[str]] = {}
+    for file in found:
+        if file.location in seen:
+            raise DistcapError(
+                f"data.source names {file.location} twice. Data is never repeated: name it once."
+            )
+        seen.add(file.location)
+        sites.setdefault(_site(file.location), []).append(file.location.partition("?")[0])
+    folders = {site: os.path.commonprefix(group).rpartition("/")[0] + "/" for site, group in sites.items()}
+    is_small = sum(file.size for file in found) <= _DIGESTED_BYTES
+    files = []
+    for file in found:
+        site = _site(file.location)
+        files.append(
+            SourceFile(
+                name=file.location.removeprefix(folders[site]),
+                folder=list(folders).index(site),
+                format=format_of(file.location, job.data) or "text",
+                size=file.size,
+                version=file.version,
+                digest=_digest(file.location) if is_small and not site else None,
+            )
+        )
+    return Source(folders=list(folders.values()), files=files)
+
+
+def _site(location: str) -> str:
+    return "/".join(location.split("/")[:3]) if "://" in location else ""
+
+
+def _digest(path: str) -> str:
+    try:
+        return content_digest(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _entry(given: str, job: Job) -> list[_Found]:
+    given = given.removeprefix("file://")
+    is_local = "://" not in given
+    root = os.path.abspath(os.path.expanduser(given)) if is_local else redacted(given).rstrip("/")
+    found = sorted(_local(root) if is_local else _remote(given, job))
+    if not found:
+        raise _missing(given, root)
+    if all(file.location.startswith(root + "/") for file in found):
+        by_name = {file.location.removeprefix(root + "/"): file for file in found}
+        return [by_name[name] for name in data_files(list(by_name), job.data, redacted(given))]
+    if job.data.split != "train":
+        raise DistcapError(
+            f"data.split is for Hub datasets and folders, and {redacted(given)} names files. Remove data.split."
+        )
+    return found
+
+
+def _missing(given: str, root: str) -> DistcapError:
+    folder, name = os.path.split(root)
+    near = (
+        suggestion(name, os.listdir(folder)) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ""
+    )
+    problem = (
+        "matches no file" if "*" in given else "holds no file" if os.path.isdir(root) else "does not exist"
+    )
+    return DistcapError(f"data.source: {redacted(given)} {problem}.{near or ' Check the path.'}")
+
+
+def _local(root: str) -> Iterator[_Found]:
+    if os.path.isdir(root):
+        paths = [os.path.join(folder, name) for folder, _, names in _walk(root) for name in names]
+    else:
+        paths = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        if os.path.isfile(path):
+            yield _Found(path, status.st_size, str(status.st_mtime_ns))
+        elif path == root:
+            raise DistcapError(f"data.source: {path} is not a regular file. Save its content to one first.")
+
+
+def _walk(root: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    def refuse(error: OSError) -> None:
+        raise unreadable(error.filename, error)
+
+    visited = set()
+    for folder, below, names in os.walk(root, onerror=refuse, followlinks=True):
+        is_new = os.path.realpath(folder) not in visited  # Links may form a loop.
+        visited.add(os.path.realpath(folder))
+        below[:] = sorted(name for name in below if is_new and not name.startswith("."))
+        if is_new:
+            yield folder, below, names
+
+
+def _remote(url: str, job: Job) -> Iterator[_Found]:
+    if is_web(url):
+        from distcap.data.sources.web import describe_url
+
+        if "*" in url.partition("?")[0]:
+            raise DistcapError(
+                f"data.source: HTTP cannot list the files of {redacted(url)}. Give a list of URLs."
+            )
+        if described := describe_url(url, job.run):
+            yield _Found(redacted(url), *described)
+        return
+    from distcap.data.sources.remote import list_remote
+
+    for location, (size, version) in list_remote(url, glob.has_magic(url), job.run).items():
+        yield _Found(redacted(location), size, version)
+
+
+def _sampled(files: list[SourceFile], job: Job) -> list[SourceFile]:
+    count = job.data.bytes.sample_files
+    if count is None:
+        return files
+    if count > len(files):
+        raise DistcapError(
+            f"data.bytes.sample_files is {count}, and the source has {len(files)} files. Lower it."
+        )
+    return [files[index] for index in sorted(permutation(len(files), job.seed, "sample_files")[:count])]
+
+
+def _with_sniffed_formats(source: Source, job: Job) -> Source:
+    """Files whose names do not tell their format are plain text, unless their first bytes say otherwise."""
+    opened = SourceFiles(job, source)
+    files = list(source.files)
+    for index, file in enumerate(files):
+        if format_of(file.name, job.data) is None:
+            stored = opened.open(index)
+            head = stored.read(0, 8)
+            stored.close()
+            sniffed = next((format_ for magic, format_ in _MAGIC.items() if head.startswith(magic)), "text")
+            files[index] = file.model_copy(update={"format": sniffed})
+    return source.model_copy(update={"files": files})

@@ -1,0 +1,89 @@
+"""What a file's name says: its format, its split, and whether it is data at all."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from distcap.errors import DistcapError
+from distcap.job.data_keys import DataKeys
+from distcap.store.data_plan import Format
+
+_log = logging.getLogger(__name__)
+
+_EXTENSIONS: dict[Format, str] = {
+    "json": "jsonl json ndjson jsonlines",
+    "csv": "csv",
+    "tsv": "tsv tab",
+    "text": "txt text",
+    "parquet": "parquet pq",
+    "arrow": "arrow feather",
+    "npy": "npy",
+    "hdf5": "h5 hdf5",
+}
+_FORMATS = {extension: format_ for format_, names in _EXTENSIONS.items() for extension in names.split()}
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e)(\.\w+)?|(state|config|dataset_info|dataset_infos|dataset_dict)\.json|cache-\w+\.arrow",
+    re.I,
+)
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval",
+}
+
+
+def extension(name: str) -> str:
+    """In lower case, without a URL's query or the extension of a compression."""
+    base = re.sub(r"\?[^/]*=.*", "", name).rpartition("/")[2].lower()
+    base = re.sub(r"\.(gz|gzip|zst|zstd)$", "", base)
+    return base.rpartition(".")[2] if "." in base else ""
+
+
+def format_of(name: str, data: DataKeys) -> Format | None:
+    if data.kind == "bytes":
+        return "bytes"
+    return "text" if data.text_unit == "file" else _FORMATS.get(extension(name))
+
+
+def data_files(names: Sequence[str], data: DataKeys, where: str) -> list[str]:
+    """Those of a folder's files that hold the split's data. Names are relative to the folder."""
+    visible = [name for name in names if not re.search(r"(^|/)(\.|__\w+/|~\$)", name)]
+    candidates = [name for name in visible if not _PAPERWORK.fullmatch(name.rpartition("/")[2])]
+    chosen = [name for name in candidates if format_of(name, data)]
+    if not chosen:
+        raise DistcapError(
+            f"data.source: {where} holds no data file. The extensions are {', '.join(_FORMATS)}; name other "
+            "files by a glob, or set data.text_unit=file or data.kind=bytes."
+        )
+    # In a folder of code or checkpoints, `test` and `train` in a name mean something else.
+    if data.split != "train" or (data.text_unit == "line" and data.kind != "bytes"):
+        chosen = _of_split(chosen, data.split, where)
+    if left_out := sorted(set(candidates) - set(chosen)):
+        _log.warning(
+            "%s: leaving out files of another split or of no known format (%s of them, such as %s). "
+            "A glob reads exactly the files that it matches.",
+            where,
+            f"{len(left_out):,}",
+            left_out[0],
+        )
+    return chosen
+
+
+def _named(names: Sequence[str], split: str) -> list[str]:
+    words = _SPLIT_WORDS.get(split, re.escape(split))
+    return [name for name in names if re.search(rf"(^|[-._ /\d])({words})[-._ /\d]", name, re.I)]
+
+
+def _of_split(names: list[str], split: str, where: str) -> list[str]:
+    if chosen := _named(names, split):
+        return chosen
+    others = [other for other in _SPLIT_WORDS if _named(names, other)]
+    is_divided = {name for other in others for name in _named(names, other)} == set(names)
+    if split == "train" and not is_divided:
+        return names
+    has = (
+        f"It has {', '.join(others)}; set data.split"
+        if others
+        else "Its files name no split; remove data.split"
+    )
+    raise DistcapError(f"data.split: {where} has no split {split!r}. {has}.")

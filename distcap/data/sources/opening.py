@@ -1,0 +1,52 @@
+"""Opens the files that a plan pins, with the credentials of the live job."""
+
+import re
+
+from distcap.data.sources.demo import DEMO, open_demo
+from distcap.data.sources.stored import LocalFile, Stored
+from distcap.job.schema import Job
+from distcap.job.secrets import redacted
+from distcap.store.data_plan import Source
+
+_SITE = re.compile(r"[^/]*://[^/]*")
+
+
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+class SourceFiles:
+    def __init__(self, job: Job, source: Source) -> None:
+        self.source = source
+        self._job = job
+        self._live = {redacted(given): given for given in job.data.source if "://" in given}
+
+    def open(self, index: int) -> Stored:
+        file, run = self.source.files[index], self._job.run
+        location = self.source.folders[file.folder] + file.name
+        # aiohttp and the Hub's client take time to import, and most sources need neither.
+        if self.source.repository:
+            from distcap.data.sources.hub import HubFile
+
+            return HubFile(self.source, file, run)
+        if location == DEMO:
+            return open_demo(file)
+        if "://" not in location:
+            return LocalFile(location, file, run.retry_seconds)
+        if is_web(location):
+            from distcap.data.sources.web import WebFile
+
+            return WebFile(self._with_credentials(location), file, run)
+        from distcap.data.sources.remote import RemoteFile
+
+        return RemoteFile(self._with_credentials(location), file, run)
+
+    def _with_credentials(self, location: str) -> str:
+        if location in self._live:
+            return self._live[location]
+        for given in self._live.values():
+            site = _SITE.match(given)
+            public = redacted(site[0]) + "/" if site else None
+            if site and public and location.startswith(public):
+                return f"{site[0]}/{location.removeprefix(public)}"
+        return location

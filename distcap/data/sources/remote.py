@@ -1,0 +1,86 @@
+"""Lists and fetches files on S3 and fsspec's other filesystems."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from distcap.data.sources.stored import Stored, unreadable
+from distcap.errors import DistcapError
+from distcap.extras import require_extra
+from distcap.job.run_keys import RunKeys
+from distcap.job.secrets import redacted
+from distcap.store.data_plan import SourceFile
+from distcap.store.retry import describe, retrying
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
+
+
+def stall_seconds(run: RunKeys) -> float:
+    """How long a silent connection is waited for: short enough to leave time for other tries."""
+    return min(30.0, max(1.0, run.retry_seconds / 8))
+
+
+def _filesystem(url: str, run: RunKeys) -> tuple[Any, str]:
+    options = {"use_listings_cache": False} | run.source_options
+    if url.startswith(("s3://", "s3a://")):
+        require_extra("s3", "Reading a source on S3")
+        waits = {"read_timeout": stall_seconds(run), "retries": {"total_max_attempts": 1}}
+        options["config_kwargs"] = waits | run.source_options.get("config_kwargs", {})
+    try:
+        filesystem, path = fsspec.url_to_fs(url, **options)
+    except (ImportError, TypeError, ValueError) as error:
+        raise DistcapError(
+            f"data.source: cannot open {redacted(url)} ({describe(error)}). Check the URL and run.source_options."
+        ) from None
+    return filesystem, path
+
+
+def _version(info: Mapping[str, Any]) -> str | None:
+    return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
+
+
+def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, str | None]]:
+    """The size and version of each file that a URL names, by URL. A folder names all files below it."""
+    filesystem, path = _filesystem(url, run)
+
+    def listing() -> dict[str, Any]:
+        if is_glob and not filesystem.exists(path):
+            return dict(filesystem.glob(path, detail=True))
+        info = filesystem.info(path)
+        return {path: info} if info["type"] == "file" else dict(filesystem.find(path, detail=True))
+
+    try:
+        found = retrying(f"listing {url}", listing, run.retry_seconds)
+    except FileNotFoundError:
+        return {}
+    except DistcapError:
+        raise
+    except Exception as error:  # Each filesystem has errors of its own, as for missing credentials.
+        raise unreadable(redacted(url), error) from None
+    # What the filesystem strips from a URL: its protocol, and perhaps a host.
+    stripped = url.rstrip("/").removesuffix(path.strip("/"))
+    return {
+        stripped + name.lstrip("/"): (int(info["size"]), _version(info))
+        for name, info in found.items()
+        if info["type"] == "file"
+    }
+
+
+class RemoteFile(Stored):
+    def __init__(self, url: str, file: SourceFile, run: RunKeys) -> None:
+        super().__init__(redacted(url), file, run.retry_seconds)
+        self._filesystem, self._path = _filesystem(url, run)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        try:
+            raw: bytes = self._filesystem.cat_file(self._path, start=start, end=end)
+        except OSError:
+            self._check_now()  # A file that shrank refuses the range.
+            raise
+        self._check_now()
+        return raw
+
+    def _check_now(self) -> None:
+        info = self._filesystem.info(self._path)
+        self.check(info["size"], _version(info))

@@ -1,0 +1,143 @@
+"""Settles every `auto` of the `tokens` section, and checks the result against the model."""
+
+import os
+from typing import Literal
+
+from distcap.data.chats import ChatTemplate
+from distcap.data.conflicts import refuse_given
+from distcap.data.formats.encodings import Malformed
+from distcap.data.tokenizer import Tokenizer, pinned
+from distcap.errors import DistcapError
+from distcap.job.schema import Job
+from distcap.store.data_plan import Kind, TokenPlan
+from distcap.store.model_plan import ModelPlan
+
+_DEFAULT_LENGTH = 1024
+
+
+def choose_tokenizer(job: Job, model: ModelPlan | None) -> tuple[str, str | None] | None:
+    """The tokenizer's pinned name and revision; None where the job names none and its model has none."""
+    name = job.tokens.tokenizer
+    has_its_own = model is not None and job.model is not None and job.model.loader is None
+    if model is not None and has_its_own and name in (None, model.name):
+        return model.name, model.revision
+    return None if name is None else pinned(name, job)
+
+
+def plan_tokens(
+    job: Job, model: ModelPlan | None, kind: Kind, tokenizer: Tokenizer, revision: str | None
+) -> TokenPlan:
+    keys = job.tokens
+    length = keys.length or min(_DEFAULT_LENGTH, (model and model.context) or _DEFAULT_LENGTH)
+    one_a_document = kind == "chat" or job.capture.positions in ("last", "mean")
+    mode = keys.mode or ("truncate" if one_a_document else "pack")
+    _refuse_keys_of_other_modes(job, mode)
+    if kind == "chat":
+        _check_chat(job, tokenizer)
+    prefix, suffix = _frame(job, kind, mode, tokenizer)
+    if length <= len(prefix) + len(suffix):
+        raise DistcapError(f"tokens.length: {length} leaves no room beside the special tokens. Raise it.")
+    if keys.min_length > length:
+        raise DistcapError(
+            f"tokens.min_length: {keys.min_length} is above tokens.length ({length}). Lower it."
+        )
+    safe: Literal["error", "keep_start"] = "error" if job.capture.positions == "last" else "keep_start"
+    plan = TokenPlan(
+        tokenizer=tokenizer.name,
+        revision=revision,
+        vocabulary=tokenizer.vocabulary,
+        vocab_size=tokenizer.vocab_size,
+        special_ids=tokenizer.special_ids(),
+        length=length,
+        mode=mode,
+        overflow=safe if keys.overflow == "auto" else keys.overflow,
+        prefix=prefix,
+        suffix=suffix,
+        separator=_separator(job, kind, tokenizer) if mode == "pack" else None,
+    )
+    check_fits(plan, model)
+    return plan
+
+
+def check_fits(plan: TokenPlan, model: ModelPlan | None) -> None:
+    if model is None:
+        return
+    if model.context and plan.length > model.context:
+        raise DistcapError(
+            f"tokens.length: {plan.length:,} is above the context of {model.name} ({model.context:,}). Lower it."
+        )
+    # Some tokenizers list special tokens that their model never takes; one that does turn up is refused there.
+    ordinary = plan.vocab_size - sum(index >= (model.vocab_size or 0) for index in plan.special_ids)
+    framing = [*plan.prefix, *plan.suffix, plan.separator or 0]
+    if model.vocab_size and max(ordinary - 1, *framing) >= model.vocab_size:
+        raise DistcapError(
+            f"tokens.tokenizer: {os.path.basename(plan.tokenizer)} has {plan.vocab_size:,} tokens, and "
+            f"{model.name} takes only {model.vocab_size:,}. Use the model's own tokenizer."
+        )
+
+
+def _refuse_keys_of_other_modes(job: Job, mode: str) -> None:
+    reason = f"tokens.mode is {mode}"
+    if mode != "truncate":
+        refuse_given(job.tokens, "tokens", ["overflow"], f"{reason}, which cuts nothing off")
+    if mode == "pack":
+        refuse_given(job.tokens, "tokens", ["min_length"], f"{reason}, which fills every sequence")
+    elif job.tokens.separator != "none":
+        refuse_given(job.tokens, "tokens", ["separator"], f"{reason}, which puts one document in a sequence")
+
+
+def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
+    if not tokenizer.loaded.chat_template and "chat_template" not in job.tokens.chat.kwargs:
+        raise DistcapError(
+            f"the source holds conversations, and {tokenizer.name} has no chat template. Use a chat model or "
+            "its tokenizer, or give a template in tokens.chat.kwargs.chat_template."
+        )
+    if job.capture.positions == "assistant" and not tokenizer.has_offsets:
+        raise DistcapError(
+            f"capture.positions=assistant needs the place of each token in the text, which {tokenizer.name} "
+            "does not give. Use a tokenizer that has a tokenizer.json."
+        )
+
+
+def _bos(tokenizer: Tokenizer, key: str, remedy: str) -> int:
+    if tokenizer.bos is None:
+        raise DistcapError(f"tokens.{key}: {tokenizer.name} has no BOS, EOS or CLS token. Set {remedy}.")
+    return tokenizer.bos
+
+
+def _frame(job: Job, kind: Kind, mode: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens before and after a sequence's own."""
+    wanted = job.tokens.bos
+    if wanted is False:
+        return [], []
+    if mode == "pack":
+        return [_bos(tokenizer, "bos", "tokens.bos=false")], []
+    prefix, suffix = tokenizer.own_specials()
+    if kind == "chat":
+        # The template decides. Where it starts with BOS, so do a chat's later chunks and its kept end.
+        prefix, suffix = prefix if _template_start(job, tokenizer)[: len(prefix)] == prefix else [], []
+    if wanted is True and prefix[:1] != [bos := _bos(tokenizer, "bos", "tokens.bos=auto")]:
+        prefix = [bos, *prefix]
+    return prefix, suffix
+
+
+def _template_start(job: Job, tokenizer: Tokenizer) -> list[int]:
+    try:
+        text = ChatTemplate(tokenizer.loaded, job.tokens.chat).render([{"role": "user", "content": "a"}])
+    except Malformed:
+        return []
+    return tokenizer.encode([text])[0]
+
+
+def _separator(job: Job, kind: Kind, tokenizer: Tokenizer) -> int | None:
+    separator = job.tokens.separator
+    if separator == "none" or (separator == "auto" and kind == "bytes"):
+        return None
+    if separator == "auto":
+        return _bos(tokenizer, "separator", "tokens.separator to none or to a token id")
+    if separator >= tokenizer.vocab_size:
+        raise DistcapError(
+            f"tokens.separator: {separator} is outside the vocabulary (0 to {tokenizer.vocab_size - 1}). "
+            "Give a token id, auto or none."
+        )
+    return separator
