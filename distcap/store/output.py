@@ -17,7 +17,7 @@ from distcap.store.merge import assemble_so_far
 from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.store.plan import read_plan
 from distcap.store.receipt import REPAIR, Receipt, ShardEntry, read_receipt, read_required
-from distcap.store.records import DamageError, Split
+from distcap.store.records import DamageError
 from distcap.store.retry import DEFAULT_RETRY_SECONDS
 from distcap.store.sample import SampleJson
 from distcap.store.statistics import STATISTICS_PATH, statistics_archive
@@ -66,7 +66,7 @@ class Output:
             raise DistcapError(f"{self.folder.name} has no split {split!r}, only {splits}.")
         return [entry for entry in self.manifest.shards if entry.split == split]
 
-    def statistics(self, split: Split, hook: str, rows: str = "all") -> dict[str, NDArray[Any]]:
+    def statistics(self, split: str, hook: str, rows: str = "all") -> dict[str, NDArray[Any]]:
         """The fields of `statistics.summarised`, over `all` or `content` rows. Empty if there are none."""
         if self._archive is None:
             self._archive = read_required(self.folder, STATISTICS_PATH)
@@ -96,14 +96,17 @@ class Output:
             for member in hook.layout
         )
 
+    def damaged(self, entry: ShardEntry, state: str) -> DamageError:
+        return DamageError(f"{self.folder.where(entry.path)} {state}. {REPAIR}")
+
     def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
         """Exactly these bytes of a shard."""
         try:
             content = self.folder.read(entry.path, start, end)
         except FileNotFoundError:
-            raise DamageError(f"{self.folder.where(entry.path)} is missing. {REPAIR}") from None
+            raise self.damaged(entry, "is missing") from None
         if len(content) != end - start:
-            raise DamageError(f"{self.folder.where(entry.path)} is cut short. {REPAIR}")
+            raise self.damaged(entry, "is cut short")
         return content
 
     def samples(
@@ -130,7 +133,7 @@ class Output:
                 }
                 notes = json.loads(bytes(raw[JSON_MEMBER]))
             except (ValueError, RecursionError):
-                raise DamageError(f"{self.folder.where(entry.path)} is damaged. {REPAIR}") from None
+                raise self.damaged(entry, "is damaged") from None
             yield StoredSample(
                 receipt.ordinals[i], notes, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
             )

@@ -54,7 +54,7 @@ def make_samples(lengths, positions="all", seed=0, columns=lambda i: {"label": i
     """Random tokens after a BOS. A sequence of eight or more holds two documents, with a BOS between."""
     rng = np.random.default_rng(seed)
     samples = []
-    for i, length in enumerate(lengths):
+    for i, length in enumerate(map(int, lengths)):
         tokens = rng.integers(1, VOCABULARY, length, dtype=np.int32)
         starts = [0, length // 2] if length >= 8 and positions != "mean" else [0]
         tokens[starts] = BOS

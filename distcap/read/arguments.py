@@ -1,0 +1,54 @@
+"""Checks what callers pass to the reader, so that a mistake is refused at the call that makes it."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from distcap.errors import DistcapError
+from distcap.job.launcher import launcher_rank
+from distcap.job.quantities import parse_size
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (number := operator.index(value)):
+            return number
+    raise DistcapError(f"{name}={value!r} is not allowed. It should be a whole number, {least} or more.")
+
+
+def buffer_bytes(buffer: int | str) -> int:
+    try:
+        return parse_size(buffer)
+    except ValueError as error:
+        raise DistcapError(f"buffer: {error}.") from None
+
+
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        return launcher_rank(os.environ)
+    if rank is None and world_size == 1:
+        return 0, 1
+    if rank is None or world_size is None:
+        raise DistcapError("rank and world_size go together. Give both, or neither to use the launcher's.")
+    rank, world_size = whole("rank", rank, 0), whole("world_size", world_size, 1)
+    if rank >= world_size:
+        raise DistcapError(f"rank={rank} is not one of world_size={world_size}. Ranks count from 0.")
+    return rank, world_size
+
+
+def position_in(count: int, index: Any, noun: str) -> int:
+    """As a list takes an index."""
+    index = operator.index(index)
+    if not -count <= index < count:
+        raise IndexError(f"{noun} {index:,} is out of range: there are {count:,}")
+    return int(index % count)
+
+
+@contextlib.contextmanager
+def enough_memory(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise DistcapError(f"there is not enough memory for {what} ({error}). {remedy}") from None

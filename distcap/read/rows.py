@@ -1,0 +1,113 @@
+"""Reads any rows of some hooks of a split, and none of the other hooks' bytes unless that is cheaper."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import call, itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.read.index import RowIndex, index_bytes, index_of
+from distcap.read.spans import Span, fetch_local, fetch_remote, requests_for
+from distcap.read.split import Numbers, StoredSplit, by_part, part_at
+from distcap.store.background import map_ahead
+from distcap.store.folders.local import LocalFolder
+
+Encoded = Mapping[str, NDArray[Any]]
+"""By member, `[rows, columns]` as stored."""
+
+_INDEX_BYTES = 64_000_000
+_FEWEST_INDEXES = 32
+_NEAR = 32_000  # Reading across such a gap is cheaper than another request.
+_NEAR_FOR_TINY = 256_000
+_TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
+_LONG_RUN = 128_000  # Threads that read shorter runs spend their time passing the GIL around.
+_LOCAL_THREADS = 4
+_TASK_BYTES = 16_000_000
+
+
+class RowReader:
+    """For hooks whose rows are aligned. It reads a shard's receipt when it first needs that shard."""
+
+    def __init__(self, split: StoredSplit, hooks: Sequence[str], memory: int = _INDEX_BYTES) -> None:
+        """`memory` is for the shards' indexes."""
+        self.split, self.hooks, self._memory = split, hooks, memory
+        self.members = [member for hook in hooks for member in split.hooks[hook].layout]
+        self.row_starts = split.row_starts(hooks[0])
+        self.is_local = isinstance(split.output.folder, LocalFolder)
+        self.widest_row = max(member.row_bytes for member in self.members)
+        largest = max((index_bytes(entry, len(self.members)) for entry in split.entries), default=1)
+        self.indexes_kept = max(_FEWEST_INDEXES, memory // largest)
+        self.index: Callable[[int], RowIndex] = functools.lru_cache(self.indexes_kept)(
+            lambda shard: index_of(split.output, split.output.receipt(split.entries[shard]), hooks)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowReader, (self.split, self.hooks, self._memory)
+
+    def rows_of(self, sequence: int) -> range:
+        shard, place = part_at(self.split.sequence_starts, sequence)
+        return range(*(self.row_starts[shard] + self.index(shard).starts[place : place + 2]))
+
+    def sequence_at(self, row: int) -> tuple[int, int]:
+        """The sequence that holds a row, and the row's place among that sequence's rows."""
+        shard, row_in_shard = part_at(self.row_starts, row)
+        sequence, place = part_at(self.index(shard).starts, row_in_shard)
+        return int(self.split.sequence_starts[shard]) + sequence, place
+
+    def stored_rows(self, content_rows: Numbers) -> Numbers:
+        """Rising rows that were counted without the special ones, counted with them."""
+        starts, rows = self.split.row_starts(self.hooks[0], skip_special=True), np.empty_like(content_rows)
+        for shard, which, index in self._by_shard(starts, content_rows):
+            rows[which] = self.row_starts[shard] + index.stored_rows(content_rows[which] - starts[shard])
+        return rows
+
+    def allocate(self, rows: int) -> Encoded:
+        return {member.name: np.empty((rows, member.columns), member.dtype) for member in self.members}
+
+    def read(self, rows: Numbers, into: Encoded, stop: threading.Event | None = None) -> Encoded:
+        """Put rising rows at the top of `into`. Once `stop` is set, the rest is left unread."""
+        if self.is_local:
+            runs = 1 + np.count_nonzero(np.diff(rows) != 1)
+            threads = _LOCAL_THREADS if len(rows) * self.widest_row > (runs + 8) * _LONG_RUN else 1
+        else:
+            threads = self.split.output.folder.requests_at_once
+        for _ in map_ahead(call, self._tasks(rows, into), threads):
+            if stop and stop.is_set():
+                break
+        return into
+
+    def _by_shard(self, starts: Numbers, rows: Numbers) -> Iterator[tuple[int, slice, RowIndex]]:
+        parts = list(by_part(starts, rows))
+        ahead = min(len(parts), self.split.output.folder.requests_at_once)
+        return map_ahead(lambda part: (*part, self.index(part[0])), parts, ahead)
+
+    def _tasks(self, rows: Numbers, into: Encoded) -> Iterator[Callable[[], None]]:
+        output, step = self.split.output, max(1, _TASK_BYTES // self.widest_row)
+        for shard, which, index in self._by_shard(self.row_starts, rows):
+            entry = self.split.entries[shard]
+            member_bytes = self.widest_row * int(index.starts[-1]) // entry.sequences
+            for first in range(which.start, which.stop, step):
+                spans = self._spans(
+                    index, rows[first : min(first + step, which.stop)] - self.row_starts[shard], into, first
+                )
+                if self.is_local:
+                    gap = _NEAR if member_bytes < _TINY_LOCAL else None
+                    yield functools.partial(fetch_local, output, entry, spans, gap)
+                else:
+                    for request in requests_for(
+                        spans, _NEAR_FOR_TINY if member_bytes < _TINY_REMOTE else _NEAR
+                    ):
+                        yield functools.partial(fetch_remote, output, entry, request)
+
+    def _spans(self, index: RowIndex, rows: Numbers, into: Encoded, first: int) -> list[Span]:
+        places, sequences = index.runs(rows)
+        spans: list[Span] = []
+        for member in self.members:
+            target = into[member.name][first : first + len(rows)].data.cast("B")
+            cuts = [*(places * member.row_bytes).tolist(), len(target)]
+            offsets = index.bytes_at(member, sequences, rows[places]).tolist()
+            spans += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
+        return sorted(spans, key=itemgetter(0)) if len(self.members) > 1 else spans

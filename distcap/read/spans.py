@@ -1,0 +1,82 @@
+"""Copies spans of a shard into memory, in few requests.
+
+A memory map would save a copy, but a shard that is cut under it kills the process with SIGBUS.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from distcap.store.folders.local import LocalFolder
+from distcap.store.output import Output
+from distcap.store.receipt import ShardEntry
+
+REQUEST_BYTES = 4_000_000
+
+Span = tuple[int, memoryview]
+"""An offset in the tar, and the memory that its bytes go to."""
+
+
+@dataclass(slots=True)
+class Request:
+    start: int
+    end: int
+    spans: list[Span]
+
+    def deliver(self, content: memoryview) -> None:
+        for offset, target in self.spans:
+            target[:] = content[offset - self.start : offset - self.start + len(target)]
+
+
+def requests_for(spans: Iterable[Span], gap: int) -> Iterator[Request]:
+    """Long spans are cut up, and rising ones at most `gap` bytes apart are fetched together."""
+    request = None
+    for offset, target in spans:
+        for at in range(0, len(target), REQUEST_BYTES):
+            part = target[at : at + REQUEST_BYTES]
+            start, end = offset + at, offset + at + len(part)
+            if request and 0 <= start - request.end <= gap and end - request.start <= REQUEST_BYTES:
+                request.end = end
+                request.spans.append((start, part))
+                continue
+            if request:
+                yield request
+            request = Request(start, end, [(start, part)])
+    if request:
+        yield request
+
+
+def fetch_remote(output: Output, entry: ShardEntry, request: Request) -> None:
+    request.deliver(memoryview(output.read(entry, request.start, request.end)))
+
+
+def fetch_local(output: Output, entry: ShardEntry, spans: Sequence[Span], gap: int | None) -> None:
+    """With no `gap`, each span goes straight from the kernel to its target."""
+    folder = output.folder
+    assert isinstance(folder, LocalFolder)
+
+    def fill(descriptor: int, offset: int, target: memoryview) -> None:
+        while (count := os.preadv(descriptor, [target], offset)) < len(target):
+            if not count:
+                raise output.damaged(entry, "is cut short")
+            offset, target = offset + count, target[count:]
+
+    def read() -> None:
+        with open(f"{folder.root}/{entry.path}", "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            if (size := os.fstat(descriptor).st_size) != entry.bytes:
+                state = "is cut short" if size < entry.bytes else "is too long"
+                raise output.damaged(entry, f"{state}: it has {size:,} bytes, not {entry.bytes:,}")
+            if gap is None:
+                for offset, target in spans:
+                    fill(descriptor, offset, target)
+                return
+            for request in requests_for(spans, gap):
+                content = memoryview(bytearray(request.end - request.start))
+                fill(descriptor, request.start, content)
+                request.deliver(content)
+
+    try:
+        folder.request("reading", entry.path, read)
+    except FileNotFoundError:
+        raise output.damaged(entry, "is missing") from None

@@ -1,0 +1,30 @@
+"""A map-style dataset of equal parts of each sequence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from distcap.read.arguments import position_in
+from distcap.read.hook import Decoder, Rows
+from distcap.read.rows import RowReader
+
+
+class Windows(Dataset[Any]):
+    """Item `i` is part `i % parts` of sequence `i // parts`. It can be forked or pickled into workers."""
+
+    def __init__(self, decoder: Decoder, parts: int, transform: Callable[[Rows], Any] | None) -> None:
+        self._decoder, self._parts, self._transform = decoder, parts, transform
+        self._reader = RowReader(decoder.hook.split, [decoder.hook.name])
+
+    def __len__(self) -> int:
+        return self._reader.split.sequences * self._parts
+
+    def __getitem__(self, index: int) -> Any:
+        sequence, part = divmod(position_in(len(self), index, "window"), self._parts)
+        rows = self._reader.rows_of(sequence)
+        size = len(rows) // self._parts
+        encoded = self._reader.read(rows.start + part * size + np.arange(size), self._reader.allocate(size))
+        window = self._decoder(list(encoded.values()), item_axes=(0, 1))
+        return self._transform(window) if self._transform else window
