@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 
 # Without --multi_gpu, accelerate starts one process on a machine that has no GPU, whatever it is told.
 ACCELERATE := $(BIN)/accelerate launch --multi_gpu --num_processes $(RANKS) --num_machines 1 \
-	--mixed_precision no --dynamo_backend no --main_process_port 0
+	--mixed_precision no --dynamo_backend no
 LAUNCH := $(if $(filter 1,$(RANKS)),$(BIN)/python,$(ACCELERATE))
 
 .PHONY: help shards slurm test lint chaos interop bench bench-gpu docs tools
@@ -21,6 +21,18 @@ help: ## List these targets
 
 shards: $(VENV)/.installed ## Run a job here: CONFIG=job.yaml RANKS=2 ARGS="key.path=value ..."
 	$(LAUNCH) -m distcap.generate "$(CONFIG)" $(ARGS)
+
+# A variable's text as one shell word, whatever it holds.
+quoted = '$(subst ','\'',$(value $1))'
+
+slurm: $(VENV)/.installed ## Submit a job as a SLURM array: CONFIG=job.yaml TASKS=8 [ONLY=2,5 RANKS=2 ARGS="..." SBATCH="..."]
+	@PATH="$$(cd $(BIN) && pwd):$$PATH" launch/submit.sh $(if $(value TASKS),--tasks $(call quoted,TASKS)) \
+		$(if $(value ONLY),--only $(call quoted,ONLY)) \
+		$(if $(filter-out file,$(origin RANKS)),--ranks $(call quoted,RANKS)) \
+		$(call quoted,CONFIG) $(value ARGS) -- $(value SBATCH)
+
+chaos: $(VENV)/.installed-dev ## Kill ranks at random for 100 rounds, on disk and on MinIO (make test runs a few)
+	DISTCAP_CHAOS_ROUNDS=100 $(BIN)/python -m pytest tests/cluster/test_chaos.py $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests: ARGS are passed to pytest
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
