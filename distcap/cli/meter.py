@@ -1,0 +1,16 @@
+"""A progress bar for the commands that go through an output once. Only a terminal shows it."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def meter(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Call what it yields with how much is done, and of how much."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

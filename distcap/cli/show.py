@@ -1,0 +1,44 @@
+"""`distcap show`: a sample's tokens with a value each, or the contexts of a channel's largest values."""
+
+from typing import Annotated
+
+import typer
+
+from distcap.cli.arguments import OutputArgument
+from distcap.cli.meter import meter
+from distcap.errors import DistcapError
+
+
+def show(
+    output: OutputArgument,
+    sample: Annotated[int | None, typer.Option(help="The sample's place in its split. Default: 0.")] = None,
+    hook: Annotated[str | None, typer.Option(help="Default: the first.")] = None,
+    channel: Annotated[int | None, typer.Option(help="Show this channel, not the row's norm.")] = None,
+    top: Annotated[int | None, typer.Option(min=1, help="Find this many largest values.")] = None,
+    skip_special: Annotated[
+        bool, typer.Option("--skip-special", help="With --top: pass over BOS and other special tokens.")
+    ] = False,
+    split: Annotated[str, typer.Option(help="train or validation.")] = "train",
+) -> None:
+    """Print a sample's text with a value for each token, or the contexts of the largest values."""
+    from distcap.cli.token_printing import say_hits, say_sample
+    from distcap.read.choosing import chosen_hooks, chosen_split
+    from distcap.read.views.values import Gauge, top_hits
+    from distcap.store.output import Output
+
+    if top is not None and sample is not None:
+        raise DistcapError("--top searches all samples, and --sample shows one. Give only one of them.")
+    if top is None and skip_special:
+        raise DistcapError("--skip-special narrows a search. Add --top 10, or leave it out.")
+    opened = Output.open(output)
+    chosen = chosen_split(opened, split)
+    hooks = chosen_hooks(opened, [hook]) if hook is not None else list(opened.manifest.hooks)
+    gauge = Gauge(opened, hooks[0], channel) if hooks else None
+    if gauge is None and (top is not None or channel is not None):
+        raise DistcapError(f"{opened.folder.name} has only tokens. Leave out --top and --channel.")
+    if gauge is None or top is None:
+        say_sample(opened, chosen, sample or 0, gauge)
+        return
+    with meter("searching") as progress:
+        hits = top_hits(gauge, chosen, top, skip_special=skip_special, progress=progress)
+    say_hits(gauge, chosen, hits)

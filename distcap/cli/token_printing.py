@@ -1,0 +1,105 @@
+"""Prints tokens with their values, shaded where the terminal has colours."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from distcap.cli.printing import printable, say
+from distcap.job.quantities import counted
+from distcap.read.views.token_texts import speller
+from distcap.read.views.values import Gauge, Hit, find_sample, shades
+from distcap.store.output import Output, StoredSample
+from distcap.store.records import Split
+from distcap.store.sample import Sample
+
+_BEFORE, _AFTER = 16, 6
+_SHOWN_DOCUMENTS = 5
+_MARGIN = 7
+
+
+def say_sample(output: Output, split: Split, number: int, gauge: Gauge | None) -> None:
+    key, sample = find_sample(output, split, number, [gauge.hook] if gauge else [])
+    values = gauge.by_token(sample) if gauge else {}
+    if sample.tokens is None:
+        texts = [f"#{position}" for position in range(max(values, default=-1) + 1)]
+    else:
+        texts = speller(output.manifest.tokens)(sample.tokens.tolist())
+    say(f"sample {number} ({key}): {counted(len(texts), 'position' if sample.tokens is None else 'token')}")
+    starts = [doc["start"] for doc in sample.json["docs"]]
+    for start in starts[:_SHOWN_DOCUMENTS]:
+        say(f"  from position {start}: {_origin(sample, start)}")
+    if len(starts) > _SHOWN_DOCUMENTS:
+        say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
+    if gauge and output.manifest.positions == "mean":
+        say(f"{_one_line(gauge.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
+        values = {}
+    elif gauge:
+        say(f"under each token: {gauge.label}")
+    console = Console(file=sys.stdout)
+    for line in _lines([_one_line(text) for text in texts], values, console.width):
+        console.print(line, soft_wrap=True)
+
+
+def say_hits(gauge: Gauge, split: Split, hits: Sequence[Hit]) -> None:
+    output = gauge.output
+    spell, console = speller(output.manifest.tokens), Console(file=sys.stdout)
+    say(f"{gauge.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
+    for hit in hits:
+        _, sample = find_sample(output, split, hit.number, [gauge.hook])
+        whole = output.manifest.positions == "mean"
+        place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
+        say(f"\n{_figure(hit.value):>{_MARGIN + 2}}  {place} ({_origin(sample, hit.position)})")
+        if sample.tokens is None:
+            continue
+        first = max(0, hit.position - _BEFORE)
+        texts = spell(
+            sample.tokens[first : hit.position + 1 + (_BEFORE + _AFTER if whole else _AFTER)].tolist()
+        )
+        shade = {} if whole else shades(gauge.by_token(sample))
+        context = Text(" " * (_MARGIN + 4))
+        for position, text in enumerate(map(_one_line, texts), first):
+            marked = position == hit.position and not whole
+            context.append(f"«{text}»" if marked else text, _style(shade.get(position)))
+        console.print(context, soft_wrap=True)
+
+
+def _lines(texts: Sequence[str], values: Mapping[int, float], width: int) -> Iterator[Text]:
+    """Lines of tokens, each led by its first position, and under it the line of their values."""
+    shade = shades(values)
+    position = 0
+    while position < len(texts):
+        tokens, figures = Text(f"{position:>{_MARGIN - 2}}  "), " " * _MARGIN
+        while position < len(texts):
+            text, figure = texts[position], _figure(values[position]) if position in values else ""
+            cells = max(cell_len(text), len(figure), 1)
+            if len(figures) > _MARGIN and len(figures) + cells >= width:
+                break
+            tokens.append(" " * (cells - cell_len(text)) + text, _style(shade.get(position))).append(" ")
+            figures += figure.rjust(cells) + " "
+            position += 1
+        yield Text()
+        yield tokens
+        if values:
+            yield Text(figures.rstrip(), "dim")
+
+
+def _style(shade: float | None) -> str:
+    return (
+        "" if shade is None else f"#000000 on rgb(255,{255 - round(96 * shade)},{255 - round(215 * shade)})"
+    )
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+
+
+def _origin(sample: StoredSample, position: int) -> str:
+    return _one_line(Sample(sample.ordinal, np.empty(0), sample.json).origin(position))

@@ -1,0 +1,1 @@
+"""An output in other tools' formats, and on the Hub."""

@@ -1,0 +1,168 @@
+"""Fills the report: one HTML page that needs no other file, no script and no network."""
+
+import base64
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import yaml
+
+from distcap.errors import DistcapError
+from distcap.job.quantities import counted, format_duration, format_size
+from distcap.read.exports.destination import local_path
+from distcap.read.views.plots import draw_plots
+from distcap.read.views.survey import Survey, survey
+from distcap.read.views.token_texts import speller
+from distcap.read.views.values import Gauge, find_sample, shades
+from distcap.store.output import Output
+from distcap.store.rank_record import RankRecord, read_rank_records
+from distcap.store.records import DamageError, Split
+
+SHOWN_RANKS = 24
+READ_RANK_RECORDS = 4096
+SHOWN_TOKENS = 256
+
+_MARK = b'<meta name="generator" content="distcap report">'
+_log = logging.getLogger(__name__)
+
+
+class RankTime(NamedTuple):
+    """All launches of one share."""
+
+    name: str
+    seconds: dict[str, float]
+    shards: int
+    tokens: int
+    outcome: str
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+
+def write_report(output: Output, split: Split, to: str) -> Path:
+    """It replaces an earlier report, and no other file."""
+    target = local_path(to)
+    part = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        if os.path.lexists(target) and not _is_report(target):
+            raise DistcapError(
+                f"{target} exists and is not a report. Choose another --to, such as report.html."
+            )
+        page = render(output, split)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # A lone surrogate in a dataset's text has no UTF-8.
+            part.write_bytes(page.encode(errors="backslashreplace"))
+            part.replace(target)
+        finally:
+            part.unlink(missing_ok=True)
+    except OSError as error:
+        raise DistcapError(f"cannot write {target}: {error}. Choose another --to.") from None
+    return target
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return _MARK in file.read(1000)
+
+
+def render(output: Output, split: Split) -> str:
+    manifest, found = output.manifest, survey(output, split)
+    totals = manifest.totals[split]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "count": lambda value: f"{value:,}",
+        "figure": lambda value: f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}",
+        "size": format_size,
+        "duration": format_duration,
+        "counted": counted,
+        "words": lambda name: name.replace("_", " "),
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
+    ranks = _rank_times(output)
+    return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
+        name=output.folder.name,
+        manifest=manifest,
+        split=split,
+        totals=totals,
+        shards=len(output.shards(split)),
+        source=_source(manifest.job),
+        hooks=found.hooks,
+        outliers={hook.name: np.argsort(-hook.rms, kind="stable")[:3].tolist() for hook in found.hooks},
+        plots=draw_plots(found, "tokens" if manifest.tokens else "rows", totals.sequences),
+        example=_example(output, split, found),
+        rank_count=len(ranks),
+        ranks=sorted(ranks, key=lambda rank: -rank.total)[:SHOWN_RANKS]
+        if len(ranks) > SHOWN_RANKS
+        else ranks,
+        job=yaml.safe_dump(_without_blanks(manifest.job), sort_keys=False, allow_unicode=True),
+    )
+
+
+def _source(job: dict[str, Any]) -> str:
+    if "import" in job:
+        return counted(len(job["import"]["files"]), "imported file")
+    source = job.get("data", {}).get("source", "")
+    return counted(len(source), "file") if isinstance(source, list) else str(source)
+
+
+def _without_blanks(settings: Any) -> Any:
+    if isinstance(settings, list):
+        return [_without_blanks(item) for item in settings]
+    if isinstance(settings, dict):
+        return {key: _without_blanks(item) for key, item in settings.items() if item not in (None, {}, [])}
+    return settings
+
+
+def _example(output: Output, split: Split, found: Survey) -> dict[str, Any] | None:
+    """The start of the first sequence, each token with its value and its shade."""
+    manifest = output.manifest
+    if manifest.tokens is None:
+        return None
+    hooks = [] if manifest.positions == "mean" else [hook.name for hook in found.plotted or found.hooks]
+    gauge = Gauge(output, hooks[len(hooks) // 2]) if hooks else None
+    key, sample = find_sample(output, split, 0, [gauge.hook] if gauge else [])
+    assert sample.tokens is not None
+    values = gauge.by_token(sample) if gauge else {}
+    shade = shades(values)
+    texts = speller(manifest.tokens)(sample.tokens[:SHOWN_TOKENS].tolist())
+    return {
+        "key": key,
+        "label": gauge.label if gauge else None,
+        "tokens": [(text, values.get(at), shade.get(at, 0.0)) for at, text in enumerate(texts)],
+        "more": len(sample.tokens) - len(texts),
+    }
+
+
+def _rank_times(output: Output) -> list[RankTime]:
+    try:
+        records = read_rank_records(output.folder, READ_RANK_RECORDS)
+    except DamageError as error:
+        _log.warning("the report has no times: %s", error)
+        return []
+    by_share: dict[tuple[int, int], list[RankRecord]] = defaultdict(list)
+    for record in records:
+        by_share[record.shares, record.share].append(record)
+    return [_summed(by_share[share]) for share in sorted(by_share)]
+
+
+def _summed(launches: Sequence[RankRecord]) -> RankTime:
+    last = launches[-1]
+    return RankTime(
+        name=f"{last.share} of {last.shares}",
+        seconds={stage: sum(launch.seconds.get(stage, 0.0) for launch in launches) for stage in last.seconds},
+        shards=sum(launch.shards for launch in launches),
+        tokens=sum(launch.tokens for launch in launches),
+        outcome=last.outcome + (f" after {len(launches)} launches" if len(launches) > 1 else ""),
+    )

@@ -1,0 +1,128 @@
+"""The numbers behind the report: from the statistics where they suffice, else from a bounded sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.read.scanning import is_pair, row_counts
+from distcap.read.views.values import Gauge
+from distcap.store.background import map_ahead
+from distcap.store.hooks import HookRecord
+from distcap.store.names import TOKENS_MEMBER
+from distcap.store.output import Output
+from distcap.store.receipt import Receipt
+from distcap.store.records import Split
+
+T = TypeVar("T")
+
+SAMPLED_SHARDS = 32
+SAMPLED_SEQUENCES = 512
+SAMPLED_BYTES = 200_000_000
+PLOTTED_HOOKS = 6
+
+
+class HookSurvey(NamedTuple):
+    """Over content rows, or over all where there are no others."""
+
+    name: str
+    record: HookRecord
+    mean_norm: float
+    special_norm: float | None
+    """The mean norm of special tokens' rows."""
+    rms: NDArray[np.float64]
+    """Each channel's root mean square."""
+    share_positive: NDArray[np.float64]
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether norms and outliers mean anything."""
+        return self.record.store != "sign" and self.record.width > 1 and not is_pair(self.record)
+
+    @property
+    def relative_rms(self) -> NDArray[np.float64]:
+        """As multiples of the median channel's. Channels that are always zero do not count towards it."""
+        return self.rms / np.median(self.rms[self.rms > 0]) if self.rms.any() else self.rms
+
+
+@dataclass(frozen=True)
+class Survey:
+    hooks: list[HookSurvey]
+    plotted: list[HookSurvey]
+    """Few enough to tell apart, among those that have sizes."""
+    lengths: NDArray[np.int64]
+    """Of the sequences in the sampled shards."""
+    norms_by_position: dict[str, NDArray[np.float64]]
+    """Mean norms. NaN at positions that no sampled sequence has."""
+    sampled: int
+    """The sequences behind those norms."""
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly, from the first to the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def survey(output: Output, split: Split) -> Survey:
+    hooks = [found for name in output.manifest.hooks if (found := _of_hook(output, split, name))]
+    plotted = spread([hook for hook in hooks if hook.has_sizes], PLOTTED_HOOKS)
+    entries = spread(output.shards(split), SAMPLED_SHARDS)
+    receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
+    lengths = np.concatenate([_lengths(output, receipt) for receipt in receipts])
+    by_position = [] if output.manifest.positions == "mean" else [hook.name for hook in plotted]
+    return Survey(hooks, plotted, lengths, *_norms_by_position(output, receipts, by_position))
+
+
+def _of_hook(output: Output, split: Split, name: str) -> HookSurvey | None:
+    every = output.statistics(split, name)
+    if not every:
+        return None
+    content = output.statistics(split, name, "content") or every
+    special = int(every["count"] - content["count"])
+    special_sum = float(every["mean_norm"] * every["count"] - content["mean_norm"] * content["count"])
+    return HookSurvey(
+        name,
+        output.manifest.hooks[name],
+        mean_norm=float(content["mean_norm"]),
+        special_norm=special_sum / special if special else None,
+        rms=np.hypot(content["mean"], content["std"]),
+        share_positive=content["share_positive"],
+    )
+
+
+def _lengths(output: Output, receipt: Receipt) -> NDArray[np.int64]:
+    if TOKENS_MEMBER in receipt.members:
+        return np.array(receipt.members[TOKENS_MEMBER].sizes, np.int64) // 4
+    return row_counts(receipt, next(iter(output.manifest.hooks.values())))
+
+
+def _norms_by_position(
+    output: Output, receipts: Sequence[Receipt], hooks: Sequence[str]
+) -> tuple[dict[str, NDArray[np.float64]], int]:
+    if not hooks:
+        return {}, 0
+    records = [output.manifest.hooks[name] for name in hooks]
+    size = sum(
+        r.shard.rows_of(n) * h.row_bytes for r in receipts for n, h in zip(hooks, records, strict=True)
+    )
+    sequences = sum(receipt.shard.sequences for receipt in receipts)
+    count = max(1, min(SAMPLED_SEQUENCES, SAMPLED_BYTES * sequences // max(size, 1)))
+    receipts = spread(receipts, count)
+
+    def read(receipt: Receipt) -> list[list[tuple[NDArray[Any], NDArray[Any]]]]:
+        places = spread(range(receipt.shard.sequences), count // len(receipts))
+        gauges = [Gauge(output, name) for name in hooks]
+        samples = output.samples(receipt.shard, hooks, places, receipt)
+        return [[(gauge.positions(sample), gauge.values(sample)) for gauge in gauges] for sample in samples]
+
+    found = [
+        one for part in map_ahead(read, receipts, min(output.folder.requests_at_once, 4)) for one in part
+    ]
+    means = {}
+    for name, pairs in zip(hooks, zip(*found, strict=True), strict=True):
+        positions, norms = map(np.concatenate, zip(*pairs, strict=True))
+        with np.errstate(invalid="ignore"):
+            means[name] = np.bincount(positions, norms) / np.bincount(positions)
+    return means, len(found)
