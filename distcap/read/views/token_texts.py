@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distcap.store.data_plan import TokenPlan
+from distcap.store.vocabulary import vocabulary_digest
 
 Speller = Callable[[Sequence[int]], list[str]]
 
 _LONGEST_WAIT = 12  # Tokens. Bytes that are not text never complete a character.
+_JSON = "tokenizer.json"
 _BROKEN = "\ufffd"
 _log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ def speller(tokens: TokenPlan | None) -> Speller:
         tokenizer = _load(tokens)
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
-        _log.warning("showing token ids, since the tokenizer %s did not load (%s)", tokens.tokenizer, cause)
+        _log.warning("showing token ids, since the tokenizer %s cannot be used (%s)", tokens.tokenizer, cause)
         return _as_ids
     return lambda ids: token_texts(lambda run: tokenizer.decode(list(run), skip_special_tokens=False), ids)
 
@@ -48,25 +50,29 @@ def _as_ids(ids: Sequence[int]) -> list[str]:
 
 
 def _load(tokens: TokenPlan) -> Any:
+    if os.path.isabs(tokens.tokenizer) and not os.path.isdir(tokens.tokenizer):
+        raise FileNotFoundError("there is no such folder")
+    for load in (_from_json, _through_transformers):
+        tokenizer = load(tokens.tokenizer, tokens.revision)
+        if tokenizer is not None and vocabulary_digest(tokenizer.get_vocab()) == tokens.vocabulary:
+            return tokenizer
+    raise ValueError("its vocabulary is no longer the job's")
+
+
+def _from_json(name: str, revision: str | None) -> Any:
+    """In a fraction of the seconds that importing transformers takes. None if there is no tokenizer.json."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
     from tokenizers import Tokenizer
 
-    name = tokens.tokenizer
-    if os.path.isabs(name) and not os.path.isdir(name):
-        raise FileNotFoundError("there is no such folder")
     try:
-        # tokenizer.json is data, and loads in a fraction of the seconds that importing transformers takes.
-        local = os.path.isabs(name)
-        path = (
-            f"{name}/tokenizer.json"
-            if local
-            else hf_hub_download(name, "tokenizer.json", revision=tokens.revision)
-        )
-        if os.path.isfile(path):
-            return Tokenizer.from_file(path)
+        path = f"{name}/{_JSON}" if os.path.isabs(name) else hf_hub_download(name, _JSON, revision=revision)
     except RemoteEntryNotFoundError:
-        pass
+        return None
+    return Tokenizer.from_file(path) if os.path.isfile(path) else None
+
+
+def _through_transformers(name: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name, revision=tokens.revision, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
