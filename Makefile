@@ -7,6 +7,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
 TOOLS := .tools
+WITH_PEERS := DISTCAP_PEERS_PYTHON="$(abspath $(PEERS))/bin/python"
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
 # Without --multi_gpu, accelerate starts one process on a machine that has no GPU, whatever it is told.
@@ -14,10 +15,10 @@ ACCELERATE := $(BIN)/accelerate launch --multi_gpu --num_processes $(RANKS) --nu
 	--mixed_precision no --dynamo_backend no
 LAUNCH := $(if $(filter 1,$(RANKS)),$(BIN)/python,$(ACCELERATE))
 
-.PHONY: help shards slurm test lint chaos interop bench bench-gpu docs tools
+.PHONY: help shards slurm test lint chaos interop bench bench-gpu check-wheel docs tools
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 shards: $(VENV)/.installed ## Run a job here: CONFIG=job.yaml RANKS=2 ARGS="key.path=value ..."
 	$(LAUNCH) -m distcap.generate "$(CONFIG)" $(ARGS)
@@ -43,6 +44,21 @@ lint: $(VENV)/.installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+interop: $(VENV)/.installed-dev $(PEERS)/.installed ## Test against the real SAELens and sparsify
+	$(WITH_PEERS) $(BIN)/python -m pytest -m interop tests/interop $(ARGS)
+
+bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Run the benchmarks: ARGS names some, as in ARGS=gpt2
+	$(WITH_PEERS) $(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.installed-dev ## Run the GPU benchmark
+	$(BIN)/python -m benchmarks gpu
+
+check-wheel: ## Build the wheel, and try it in a new environment
+	PYTHON=$(PYTHON) .ci/check-wheel
+
+docs: $(VENV)/.installed-dev ## Write docs/job-file.md's tables from the schema
+	$(BIN)/python -m tests.support.job_page
+
 tools: $(TOOLS)/bin/minio ## Install MinIO, for the S3 tests (needs micromamba)
 
 $(BIN)/python:
@@ -56,6 +72,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	@touch $@
+
+$(PEERS)/.installed: benchmarks/peers.txt pyproject.toml
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --constraint benchmarks/peers.txt torch
+	$(PEERS)/bin/python -m pip install --quiet --requirement benchmarks/peers.txt --editable .
 	@touch $@
 
 $(TOOLS)/bin/minio:
