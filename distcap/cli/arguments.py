@@ -1,8 +1,9 @@
 """Arguments that several commands share."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -15,6 +16,13 @@ JobArguments = Annotated[
     typer.Argument(metavar="[JOB.yaml] [KEY.PATH=VALUE]...", help="A job file, then overrides."),
 ]
 OutputArgument = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output: a folder or URL.")]
+OutputOrJob = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="OUTPUT | JOB.yaml [KEY.PATH=VALUE]...",
+        help="A job's output, or the job itself, whose run.output_options then apply.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -23,11 +31,25 @@ def split_job_arguments(arguments: Sequence[str] | None) -> tuple[dict[str, Any]
     if not arguments:
         return {}, []
     first, *rest = arguments
-    if is_override(first) and not Path(first[:200]).is_file():
+    if is_override(first) and not os.path.isfile(first):
         return {}, [first, *rest]
-    if Path(first).is_dir():
+    if os.path.isdir(first):
         raise DistcapError(f"{first} is a folder. Name a job file, or give every key as key.path=value.")
     return read_settings(Path(first)), rest
+
+
+class Target(NamedTuple):
+    output: str
+    options: dict[str, Any]
+    job: Job | None
+
+
+def target_from(arguments: Sequence[str]) -> Target:
+    """An output is never a file, so the two forms cannot be confused."""
+    if len(arguments) == 1 and not os.path.isfile(arguments[0]):
+        return Target(arguments[0], {}, None)
+    job = job_from(arguments)
+    return Target(job.output, job.run.output_options, job)
 
 
 def job_from(arguments: Sequence[str] | None) -> Job:

@@ -1,11 +1,11 @@
 """`distcap merge`: writes the manifest of a job whose shards are all there."""
 
-from distcap.cli.arguments import OutputArgument
+from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.status import say_unfinished
 from distcap.errors import FailureError
 
 
-def merge(output: OutputArgument) -> None:
+def merge(arguments: OutputOrJob) -> None:
     """Write the manifest, or say what is missing. Needs no model."""
     from distcap.cli.outcome import say_complete
     from distcap.runtime.status import job_status
@@ -13,7 +13,8 @@ def merge(output: OutputArgument) -> None:
     from distcap.store.folder import open_folder
     from distcap.store.plan import read_plan
 
-    folder = open_folder(output)
+    output, options, _ = target_from(arguments)
+    folder = open_folder(output, options)
     plan = read_plan(folder)
     manifest = merging.merge(folder, plan)
     if manifest is None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from distcap.cli.arguments import JsonOption, OutputArgument
+from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, say_table
 from distcap.job.quantities import format_size
 
@@ -22,11 +22,12 @@ _MEASURES = {
 }
 
 
-def stats(output: OutputArgument, as_json: JsonOption = False) -> None:
+def stats(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     """Print what a complete output holds."""
     from distcap.store.output import Output
 
-    manifest = Output.open(output).manifest
+    output, options, _ = target_from(arguments)
+    manifest = Output.open(output, options).manifest
     if as_json:
         fields: dict[str, Any] = manifest.model_dump(mode="json", exclude={"shards"})
         say_json(fields | {"shards": len(manifest.shards)})

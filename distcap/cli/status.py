@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from distcap.cli.arguments import JsonOption, OutputArgument
+from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, say_table
 from distcap.job.quantities import counted, format_duration, format_size
 
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
 _NAMED = 5
 
 
-def status(output: OutputArgument, as_json: JsonOption = False) -> None:
+def status(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     """Show a job's progress, what is missing, and the command that finishes it."""
     from distcap.runtime.status import job_status
     from distcap.store.folder import open_folder
     from distcap.store.plan import read_plan
 
-    folder = open_folder(output)
+    output, options, _ = target_from(arguments)
+    folder = open_folder(output, options)
     found = job_status(folder, read_plan(folder))
     if as_json:
         say_json(asdict(found))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import JobArguments, JsonOption, OutputArgument, job_from
+from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, warn
 from distcap.errors import FailureError
 from distcap.job.quantities import counted, format_size
@@ -14,8 +14,7 @@ _REPAIR_HELP = "Move bad shards aside and clear stale temporary files. Never use
 
 
 def verify(
-    output: OutputArgument,
-    arguments: JobArguments = None,
+    arguments: OutputOrJob,
     recompute: Annotated[
         int,
         typer.Option(
@@ -27,15 +26,15 @@ def verify(
 ) -> None:
     """Check the size, checksum and structure of every shard.
 
-    The job file is needed only for its run section, and to recompute a job that names code to load.
+    Name the job, not its output, to recompute with its run section, or if it names code to load.
     """
     from distcap.store.folder import open_folder
     from distcap.store.plan import read_plan
     from distcap.store.repair import repair_output
     from distcap.store.verify import verify_output
 
-    job = job_from(arguments) if arguments else None
-    folder = open_folder(output, job.run.output_options if job else None)
+    output, options, job = target_from(arguments)
+    folder = open_folder(output, options)
     plan = read_plan(folder)
     if repair:
         warn(

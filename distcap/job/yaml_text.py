@@ -70,6 +70,9 @@ def parse_yaml(text: str, where: str) -> Any:
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
+        # PyYAML stumbles over a tab at the end of a line, which YAML allows and editors do not show.
+        if (trimmed := "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))) != text:
+            return parse_yaml(trimmed, where)
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "Indent with spaces, and quote a value that holds ': ' or starts with one of * & ! % @."
         raise DistcapError(f"{where}, line {line}: not valid YAML ({error.problem}). {advice}") from None

@@ -4,8 +4,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
@@ -19,9 +18,6 @@ from distcap.store.plan import Plan
 from distcap.store.receipt import REPAIR, Receipt, input_digest
 from distcap.store.records import DamageError
 from distcap.store.sample import Cursor, Sample
-
-if TYPE_CHECKING:
-    from distcap.data.lanes import Lanes
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
 _WORTH_SKIPPING = 16
@@ -37,11 +33,18 @@ class ShardWork(NamedTuple):
 
 class Feed:
     def __init__(self, job: Job, folder: Folder, plan: Plan, identity: Identity) -> None:
-        self._job, self._folder, self._plan, self._identity = job, folder, plan, identity
+        self._folder, self._plan, self._identity = folder, plan, identity
         self._sizes = SampleSizes(plan.hooks, plan.positions)
         numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
         # Validation first: it is small, and training can then start on a job that is still running.
         self.lanes = [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]
+        records = list_lane_records(folder)
+        self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
+        if self._unfinished:
+            from distcap.data.lanes import Lanes  # Slow to import, and loads the tokenizer.
+
+            assert plan.data is not None
+            self._source = Lanes(job, plan.data)
 
     def _is_mine(self, lane: LaneId, number: int) -> bool:
         return (
@@ -59,19 +62,10 @@ class Feed:
             if self._is_mine(lane, number)
         )
 
-    @cached_property
-    def _source(self) -> "Lanes":
-        from distcap.data.lanes import Lanes  # A rank with nothing left to do loads no tokenizer.
-
-        assert self._plan.data is not None
-        return Lanes(self._job, self._plan.data)
-
     def shards(self, check: Callable[[], None]) -> Iterator[ShardWork]:
         """`check` is called for each sequence, and raises when the rank has to stop."""
-        records = list_lane_records(self._folder)
-        for lane in self.lanes:
-            if lane.summary_path not in records:
-                yield from self._lane_shards(take_inventory(self._folder, lane), check)
+        for lane in self._unfinished:
+            yield from self._lane_shards(take_inventory(self._folder, lane), check)
 
     def _lane_shards(self, inventory: LaneInventory, check: Callable[[], None]) -> Iterator[ShardWork]:
         lane, finished = inventory.lane, inventory.finished

@@ -53,7 +53,7 @@ def _stored_job(plan: Plan, output: str) -> Job:
     if names_code or (model.splice and model.splice.loader) or job.data.kind == "arrays":
         raise DistcapError(
             f"--recompute: the job in {output} may name code or files to load, and an output is not trusted "
-            "with that. Give its job file and overrides after the output."
+            "with that. Give its job file and overrides in place of the output."
         )
     return job
 
