@@ -1,7 +1,6 @@
 """Puts conversations through the tokenizer's chat template, and finds the assistant's turns in the result."""
 
 import json
-import os
 import re
 from datetime import datetime
 from typing import Any
@@ -118,7 +117,7 @@ class ChatTemplate:
         return list(encoded["assistant_masks"])
 
     def assistant_spans(self, messages: list[Message], text: str) -> list[Span]:
-        """Where the text changes when a turn's words are replaced, which holds however a template treats them."""
+        """Where the text changes when a turn's words are replaced: a template may trim or rewrite them."""
         spans = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not (content := message.get("content")):
@@ -132,4 +131,8 @@ class ChatTemplate:
 
 
 def _shared(text: str, start: str) -> int:
-    return len(start) if text.startswith(start) else len(os.path.commonprefix([text, start]))
+    if text.startswith(start):
+        return len(start)
+    return next(
+        (at for at, pair in enumerate(zip(text, start, strict=False)) if pair[0] != pair[1]), len(text)
+    )

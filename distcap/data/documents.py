@@ -1,6 +1,7 @@
 """Turns records into documents, or into the reason why they are dropped."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +70,7 @@ class Sieve:
         self._keep = job.data.keep
         self._limit = job.data.max_doc_bytes
         contents = {"text": self._text, "chat": self._chat, "ids": self._ids, "bytes": self._chunk}
-        self._content = contents.get(kind, self._array)
+        self._content: Callable[[Any, Fields, int], tuple[Any, int]] = contents.get(kind, self._array)
 
     def __call__(self, fields: Fields | str, size: int, reader: PieceReader) -> Document | Reason:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from distcap.data.documents import Sieve
 from distcap.data.forming import ArrayFormer, Budget, TokenFormer
 from distcap.data.modes import Progress
+from distcap.data.replay import Replay
 from distcap.data.samples import counts_at, progress_at
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.tokenizer import Tokenizer
@@ -43,8 +44,6 @@ class Lanes:
         self._job = job
         self._plan = plan
         if plan.kind == "sequences":
-            from distcap.data.replay import Replay
-
             self._replay = Replay(job, plan)
             return
         self._files = SourceFiles(job, plan.source)
@@ -69,7 +68,7 @@ class Lanes:
             if split == "train" and not cursor and (held_out := budgets.get("validation")):
                 progress = self._after_validation(lane, held_out)
             yield from self._samples(lane, progress, budget)
-        return counts_at(progress, in_docs, self._job)
+        return counts_at(progress, in_docs, self._plan.seven_bit)
 
     def _after_validation(self, lane: int, tokens: int) -> Progress:
         """The rest of a document that validation began is used by neither split."""

@@ -97,7 +97,7 @@ def _pack(documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, progres
             separate = progress.separate and ids[0] != separator
             if filled == 0 and bos is not None and (separator if separate else ids[offset]) != bos:
                 tokens[0], filled = bos, 1
-            if separate:
+            if separate and separator is not None:
                 tokens[filled], filled = separator, filled + 1
             progress.separate = False
             if count := min(length - filled, len(ids) - offset):
@@ -164,8 +164,8 @@ def _truncate(
         if _used(cut) < len(doc.ids):
             if plan.overflow == "error":
                 raise DistcapError(
-                    f"{doc.doc.origin()}: its {len(doc.ids):,} tokens do not fit a sequence of {plan.length:,}. "
-                    "Raise tokens.length, or set tokens.overflow to keep_end, keep_start or drop."
+                    f"{doc.doc.origin()}: its {len(doc.ids):,} tokens do not fit a sequence of "
+                    f"{plan.length:,}. Raise tokens.length, or set tokens.overflow to keep_end, keep_start or drop."
                 )
             if plan.overflow == "drop":
                 progress.drop("too_long")

@@ -14,6 +14,7 @@ from distcap.data.estimate import TOKENISED_BYTES, Yield, may_run_dry, measure, 
 from distcap.data.formats.choosing import split_files
 from distcap.data.forming import ArrayFormer, TokenFormer
 from distcap.data.lanes import Lanes
+from distcap.data.replay_plan import output_location, plan_replay
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.survey import Survey, find_column, survey
@@ -32,6 +33,8 @@ _log = logging.getLogger(__name__)
 def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
     """A pure function of the job and its source. It refuses whatever can be known to be wrong."""
     check_keys(job)
+    if location := output_location(job):
+        return plan_replay(job, model, location)
     source = find_source(job)
     check_source(job, source)
     files = SourceFiles(job, source)
@@ -56,6 +59,7 @@ def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
         source=source,
         kind=kind,
         column=column,
+        seven_bit=job.data.bytes.ascii,
         window=dealing.window_bytes(total, job.data.shuffle),
         lanes=_with_budgets(_deal(job, files, sieve, found, sum(fractions.values())), job, tokens),
         tokens=tokens,
@@ -108,8 +112,8 @@ def _deal(job: Job, files: SourceFiles, sieve: Sieve, found: Survey, fraction: f
         count = min(count, dealing.lanes_that_even_out(len(pieces))) if data.shuffle else 1
     if data.lanes != "auto" and count < wanted:
         _log.warning(
-            "data.lanes is %d, but the source can be cut into only %s, so there are that many lanes. Only "
-            "Parquet row groups, arrays, and uncompressed JSONL and text can be read from the middle.",
+            "data.lanes is %d, but the source can be cut into only %s, so there are that many lanes. "
+            "Only Parquet row groups, arrays, and uncompressed JSONL and text can be read from the middle.",
             wanted,
             counted(len(pieces), "piece"),
         )
@@ -150,7 +154,7 @@ def _counted(job: Job, plan: DataPlan, tokenizer: Tokenizer | None, found: Surve
         return volumes
     if any(volume.sequences for volume in volumes.values()):
         raise DistcapError(
-            f"data.validation_tokens takes all of {shown(job.data)}, and leaves no training sequence. Lower it."
+            f"data.validation_tokens leaves no training sequence in {shown(job.data)}. Lower it."
         )
     raise DistcapError(f"data.source: {shown(job.data)} yields no sequence{_why(dropped, job, found)}")
 

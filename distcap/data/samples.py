@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from distcap.data.documents import Document
 from distcap.data.modes import Cut, Progress
+from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import LaneCounts, TokenPlan
 from distcap.store.sample import Cursor, DocSpan, Sample, SampleJson
@@ -28,13 +29,13 @@ def progress_at(cursor: Cursor | None) -> Progress:
     return Progress(*cursor["lane"]) if cursor else Progress()
 
 
-def counts_at(progress: Progress, in_docs: bool, job: Job) -> LaneCounts:
+def counts_at(progress: Progress, in_docs: bool, seven_bit: bool) -> LaneCounts:
     return LaneCounts(
         docs=progress.stored_docs,
         dropped=dict(sorted(progress.dropped.items())),
         truncated=progress.truncated,
         source_bytes=progress.source_bytes,
-        lost_bits=progress.source_bytes * job.data.bytes.ascii,
+        lost_bits=progress.source_bytes * seven_bit,
         budget_used=progress.finished_docs if in_docs else progress.tokens,
         exhausted=progress.at_end,
     )
@@ -87,7 +88,13 @@ class Finisher:
         """None for a sequence that has no position to store. It still takes its ordinal and its budget."""
         progress.ordinal += 1
         progress.tokens += len(tokens)
-        special = self._is_special.take(tokens)
+        try:
+            special = self._is_special.take(tokens)
+        except IndexError:
+            raise DistcapError(
+                f"{Sample(0, tokens, json).origin(int(tokens.argmax()))}: token {tokens.max()} is outside "
+                f"the model's vocabulary (0 to {len(self._is_special) - 1}). Remove it, or use another model."
+            ) from None
         positions = None
         if self._positions == "last":
             positions = np.array([len(tokens) - 1], np.int32)

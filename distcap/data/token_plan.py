@@ -1,10 +1,10 @@
 """Settles every `auto` of the `tokens` section, and checks the result against the model."""
 
-import os
 from typing import Literal
 
 from distcap.data.chats import ChatTemplate
 from distcap.data.conflicts import refuse_given
+from distcap.data.formats.chunks import spelt
 from distcap.data.formats.encodings import Malformed
 from distcap.data.tokenizer import Tokenizer, pinned
 from distcap.errors import DistcapError
@@ -34,6 +34,8 @@ def plan_tokens(
     _refuse_keys_of_other_modes(job, mode)
     if kind == "chat":
         _check_chat(job, tokenizer)
+    if kind == "bytes":
+        _check_lossless(job, tokenizer)
     prefix, suffix = _frame(job, kind, mode, tokenizer)
     if length <= len(prefix) + len(suffix):
         raise DistcapError(f"tokens.length: {length} leaves no room beside the special tokens. Raise it.")
@@ -55,25 +57,27 @@ def plan_tokens(
         suffix=suffix,
         separator=_separator(job, kind, tokenizer) if mode == "pack" else None,
     )
-    check_fits(plan, model)
-    return plan
+    return fitted(plan, model)
 
 
-def check_fits(plan: TokenPlan, model: ModelPlan | None) -> None:
+def fitted(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
+    """The plan with only the ids that the model takes; it is refused if it needs others."""
     if model is None:
-        return
+        return plan
     if model.context and plan.length > model.context:
         raise DistcapError(
             f"tokens.length: {plan.length:,} is above the context of {model.name} ({model.context:,}). Lower it."
         )
-    # Some tokenizers list special tokens that their model never takes; one that does turn up is refused there.
-    ordinary = plan.vocab_size - sum(index >= (model.vocab_size or 0) for index in plan.special_ids)
-    framing = [*plan.prefix, *plan.suffix, plan.separator or 0]
-    if model.vocab_size and max(ordinary - 1, *framing) >= model.vocab_size:
+    size = min(plan.vocab_size, model.vocab_size or plan.vocab_size)
+    # Some tokenizers list special tokens that their own model lacks, as Gemma 3's does for images.
+    special_ids = [index for index in plan.special_ids if index < size]
+    spare = len(plan.special_ids) - len(special_ids)
+    if plan.vocab_size - spare > size or max(*plan.prefix, *plan.suffix, plan.separator or 0, 0) >= size:
         raise DistcapError(
-            f"tokens.tokenizer: {os.path.basename(plan.tokenizer)} has {plan.vocab_size:,} tokens, and "
-            f"{model.name} takes only {model.vocab_size:,}. Use the model's own tokenizer."
+            f"tokens.tokenizer: {plan.tokenizer} has {plan.vocab_size:,} tokens, and {model.name} takes "
+            f"only {size:,}. Use the model's own tokenizer."
         )
+    return plan.model_copy(update={"vocab_size": size, "special_ids": special_ids})
 
 
 def _refuse_keys_of_other_modes(job: Job, mode: str) -> None:
@@ -96,6 +100,17 @@ def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
         raise DistcapError(
             f"capture.positions=assistant needs the place of each token in the text, which {tokenizer.name} "
             "does not give. Use a tokenizer that has a tokenizer.json."
+        )
+
+
+def _check_lossless(job: Job, tokenizer: Tokenizer) -> None:
+    keys = job.data.bytes
+    tokenizer.take_text_literally()
+    text = spelt(bytes(range(255, -1, -1)) + b"  ", keys, keys.group or 4)
+    if tokenizer.decode(tokenizer.encode([text])[0]) != text:
+        raise DistcapError(
+            f"data.bytes.codec: {tokenizer.name} does not give {keys.codec} text back as it was, so the "
+            "tokens would not hold the bytes. Use another codec or separator, or a byte-level tokenizer."
         )
 
 

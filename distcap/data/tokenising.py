@@ -56,8 +56,9 @@ class Encoder:
         texts = [text or "" for text, _ in rendered]
         wants_turns = self._job.capture.positions == "assistant"
         encode = self._tokenizer.encode_with_offsets if wants_turns else self._tokenizer.encode
+        encodings: list[Any] = encode(texts) if texts else []
         results: list[Tokenised | Reason] = []
-        for doc, (text, size), encoded in zip(docs, rendered, encode(texts) if texts else [], strict=True):
+        for doc, (text, size), encoded in zip(docs, rendered, encodings, strict=True):
             if text is None:
                 results.append("malformed")
             elif wants_turns:

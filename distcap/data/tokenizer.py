@@ -107,8 +107,8 @@ def _from_the_hub(name: str, job: Job, request: Any) -> Any:
         raise
     except Exception as error:  # The library raises many kinds for a folder that is not a tokenizer.
         raise DistcapError(
-            f"tokens.tokenizer: cannot load a tokenizer from {name} ({describe(error)}). Name a Hub id or a folder "
-            "that holds one. For a gated one, accept its terms on the Hub and run `hf auth login`."
+            f"tokens.tokenizer: cannot load a tokenizer from {name} ({describe(error)}). Name a Hub id or "
+            "a folder that holds one. For a gated one, accept its terms on the Hub and run `hf auth login`."
         ) from None
 
 

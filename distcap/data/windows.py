@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class _Active(NamedTuple):
-    index: int
+    piece: int
     reader: PieceReader
     records: Iterator[Record]
 
@@ -62,7 +62,7 @@ class Windows:
             stack.callback(self._close)
             self._active += [self._open(index, mark) for index, *mark in marks]
             while not self._is_dry():
-                window = [number, self._next, [[slot.index, *slot.reader.mark()] for slot in self._active]]
+                window = [number, self._next, [[slot.piece, *slot.reader.mark()] for slot in self._active]]
                 items = self._shuffled(self._read(), number)
                 last = len(items) - 1 if self._is_dry() else None
                 for index in range(place, len(items)):

@@ -9,7 +9,7 @@ from distcap.store.records import Natural, Record, Split
 Kind = Literal["text", "chat", "ids", "bytes", "arrays", "sequences"]
 """What a document is. `sequences` are those of another job's output."""
 
-Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes", "shard"]
+Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes"]
 
 
 class TokenPlan(Record):
@@ -68,7 +68,7 @@ class Source(Record):
     repository: str | None = None
     """The Hub dataset that holds the files."""
     revision: str | None = None
-    """Its commit, or the fingerprint of the job whose output is the source."""
+    """Its commit, or a digest of the sequences of the output that is the source."""
 
 
 class Piece(NamedTuple):
@@ -94,6 +94,8 @@ class DataPlan(Record):
     source: Source = Field(default_factory=Source)
     kind: Kind = "text"
     column: str | None = None
+    seven_bit: bool = False
+    """The tokens carry only 7 bits of each source byte."""
     window: Natural = 0
     """The bytes of documents that are shuffled together."""
     lanes: list[Lane] = Field(min_length=1)

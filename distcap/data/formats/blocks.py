@@ -22,7 +22,7 @@ _SIP = 1 << 10
 
 
 def raw_blocks(stored: Stored, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-    """From `start` to the end of the file. Reads grow, but are small again past `end`, where little is used."""
+    """To the end of the file. Reads grow, but are small again past `end`, where little is used."""
     size = FIRST_READ
     while start < stored.file.size:
         if start == end:

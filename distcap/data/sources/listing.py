@@ -1,6 +1,7 @@
 """Resolves `data.source` to a list of pinned files."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -81,7 +82,7 @@ def _files_source(job: Job) -> Source:
             )
         seen.add(file.location)
         sites.setdefault(_site(file.location), []).append(file.location.partition("?")[0])
-    folders = {site: os.path.commonprefix(group).rpartition("/")[0] + "/" for site, group in sites.items()}
+    folders = {site: _common_folder(group) for site, group in sites.items()}
     is_small = sum(file.size for file in found) <= _DIGESTED_BYTES
     files = []
     for file in found:
@@ -97,6 +98,12 @@ def _files_source(job: Job) -> Source:
             )
         )
     return Source(folders=list(folders.values()), files=files)
+
+
+def _common_folder(locations: list[str]) -> str:
+    first, last = (location.split("/")[:-1] for location in (min(locations), max(locations)))
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    return "".join(f"{part}/" for part, _ in shared)
 
 
 def _site(location: str) -> str:
@@ -122,7 +129,7 @@ def _entry(given: str, job: Job) -> list[_Found]:
         return [by_name[name] for name in data_files(list(by_name), job.data, redacted(given))]
     if job.data.split != "train":
         raise DistcapError(
-            f"data.split is for Hub datasets and folders, and {redacted(given)} names files. Remove data.split."
+            f"data.split is for Hub datasets and folders, and {redacted(given)} names files. Remove it."
         )
     return found
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from distcap.errors import DistcapError
 from distcap.job.data_keys import DataKeys
 from distcap.store.data_plan import Format
+from distcap.store.names import PLAN_PATH
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ def format_of(name: str, data: DataKeys) -> Format | None:
 
 def data_files(names: Sequence[str], data: DataKeys, where: str) -> list[str]:
     """Those of a folder's files that hold the split's data. Names are relative to the folder."""
+    outputs = tuple(name.removesuffix(PLAN_PATH) for name in names if name.endswith(f"/{PLAN_PATH}"))
+    names = [name for name in names if not name.startswith(outputs)]
     visible = [name for name in names if not re.search(r"(^|/)(\.|__\w+/|~\$)", name)]
     candidates = [name for name in visible if not _PAPERWORK.fullmatch(name.rpartition("/")[2])]
     chosen = [name for name in candidates if format_of(name, data)]

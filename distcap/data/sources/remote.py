@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
-
 from distcap.data.sources.stored import Stored, unreadable
 from distcap.errors import DistcapError
-from distcap.extras import require_extra
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.store.data_plan import SourceFile
-from distcap.store.retry import describe, retrying
+from distcap.store.filesystems import S3_SCHEMES, filesystem
+from distcap.store.retry import retrying
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 
@@ -22,18 +20,10 @@ def stall_seconds(run: RunKeys) -> float:
 
 
 def _filesystem(url: str, run: RunKeys) -> tuple[Any, str]:
-    options = {"use_listings_cache": False} | run.source_options
-    if url.startswith(("s3://", "s3a://")):
-        require_extra("s3", "Reading a source on S3")
-        waits = {"read_timeout": stall_seconds(run), "retries": {"total_max_attempts": 1}}
-        options["config_kwargs"] = waits | run.source_options.get("config_kwargs", {})
-    try:
-        filesystem, path = fsspec.url_to_fs(url, **options)
-    except (ImportError, TypeError, ValueError) as error:
-        raise DistcapError(
-            f"data.source: cannot open {redacted(url)} ({describe(error)}). Check the URL and run.source_options."
-        ) from None
-    return filesystem, path
+    options: dict[str, Any] = {"use_listings_cache": False} | run.source_options
+    if url.startswith(S3_SCHEMES):
+        options["config_kwargs"] = {"read_timeout": stall_seconds(run)} | options.get("config_kwargs", {})
+    return filesystem(url, options)
 
 
 def _version(info: Mapping[str, Any]) -> str | None:
@@ -42,13 +32,13 @@ def _version(info: Mapping[str, Any]) -> str | None:
 
 def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, str | None]]:
     """The size and version of each file that a URL names, by URL. A folder names all files below it."""
-    filesystem, path = _filesystem(url, run)
+    store, path = _filesystem(url, run)
 
     def listing() -> dict[str, Any]:
-        if is_glob and not filesystem.exists(path):
-            return dict(filesystem.glob(path, detail=True))
-        info = filesystem.info(path)
-        return {path: info} if info["type"] == "file" else dict(filesystem.find(path, detail=True))
+        if is_glob and not store.exists(path):
+            return dict(store.glob(path, detail=True))
+        info = store.info(path)
+        return {path: info} if info["type"] == "file" else dict(store.find(path, detail=True))
 
     try:
         found = retrying(f"listing {url}", listing, run.retry_seconds)

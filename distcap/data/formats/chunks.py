@@ -1,0 +1,99 @@
+"""Reads any file as chunks of bytes, each spelt as text."""
+
+import collections
+import logging
+import math
+from collections.abc import Iterator
+
+from distcap.data.formats.blocks import skipping
+from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
+from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, Record
+from distcap.data.formats.tensors import Tensor, tensors_of
+from distcap.errors import DistcapError
+from distcap.job.data_keys import BytesKeys
+
+_log = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 1 << 18
+_SEVEN_BITS = bytes(range(128)) * 2
+
+
+def spelt(chunk: bytes, keys: BytesKeys, group: int) -> str:
+    chunk = chunk.translate(_SEVEN_BITS) if keys.ascii else chunk
+    text, width = (chunk.hex(), 2 * group) if keys.codec == "hex" else (chunk.decode("latin1"), group)
+    if keys.separator in ("", "none"):
+        return text
+    return keys.separator.join([text[start : start + width] for start in range(0, len(text), width)])
+
+
+class ChunkReader(PieceReader):
+    _size = 0
+
+    def records(self) -> Iterator[Record]:
+        keys = self.options.data.bytes
+        tensors = tensors_of(self.stored)
+        try:
+            itemsize, blocks = self._preprocessed(tensors) if keys.preprocess else self._as_stored(tensors)
+            for chunk in _chunks(blocks, keys.chunk):
+                self.row += 1
+                yield {PLAIN_COLUMN: spelt(chunk, keys, keys.group or itemsize)}, len(chunk)
+        except FloatingPointError:
+            raise DistcapError(
+                f"data.bytes.preprocess: {self.stored.location} has values that are NaN or infinite, or "
+                "become so in their dtype. Mend the file, or clip before quantising."
+            ) from None
+
+    def _as_stored(self, tensors: list[Tensor]) -> tuple[int, Iterator[bytes]]:
+        self._size = sum(tensor.size for tensor in tensors)
+        return _usual_itemsize(tensors), _blocks(tensors, self.row * self.options.data.bytes.chunk)
+
+    def _preprocessed(self, tensors: list[Tensor]) -> tuple[int, Iterator[bytes]]:
+        keys, location = self.options.data.bytes, self.stored.location
+        floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
+        if not floats:
+            raise DistcapError(
+                f"data.bytes.preprocess: {location} holds no floating-point tensor. "
+                "Use .safetensors, .npy or .pt files, or remove the key."
+            )
+        if len(floats) < len(tensors):
+            _log.warning(
+                "%s: data.bytes.preprocess leaves out tensors that are not floating-point.", location
+            )
+        bits = quantised_bits(keys.preprocess)
+        self._size = sum(
+            tensor.size * (bits or 8 * tensor.itemsize) // (8 * tensor.itemsize) for tensor in floats
+        )
+        blocks = Preprocessed(floats, keys.preprocess, (self.options.seed, self.stored.file.name)).blocks()
+        return math.ceil(bits / 8) if bits else _usual_itemsize(floats), skipping(
+            blocks, self.row * keys.chunk
+        )
+
+    def progress(self) -> float:
+        return self.row * self.options.data.bytes.chunk / max(1, self._size)
+
+
+def _usual_itemsize(tensors: list[Tensor]) -> int:
+    """That of most of the bytes: a checkpoint of floats may have a few counters too."""
+    sizes: collections.Counter[int] = collections.Counter()
+    for tensor in tensors:
+        sizes[tensor.itemsize] += tensor.size
+    return max(sizes, key=sizes.__getitem__, default=1)
+
+
+def _blocks(tensors: list[Tensor], skip: int) -> Iterator[bytes]:
+    for tensor in tensors:
+        for start in range(skip - skip % tensor.itemsize, tensor.size, _BLOCK_BYTES):
+            yield tensor.read(start, min(start + _BLOCK_BYTES, tensor.size))[max(0, skip - start) :]
+        skip = max(0, skip - tensor.size)
+
+
+def _chunks(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
+    held = bytearray()
+    for block in blocks:
+        held += block
+        whole = len(held) - len(held) % size
+        for start in range(0, whole, size):
+            yield bytes(held[start : start + size])
+        del held[:whole]
+    if held:
+        yield bytes(held)

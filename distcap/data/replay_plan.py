@@ -1,0 +1,150 @@
+"""Plans a job whose source is another job's output."""
+
+import contextlib
+import itertools
+import os
+from typing import Any
+
+from distcap.data import dealing
+from distcap.data.conflicts import given_keys
+from distcap.data.estimate import measure
+from distcap.data.lanes import Lanes
+from distcap.data.replay import open_source, sequences_digest
+from distcap.data.sources.names import extension
+from distcap.data.token_plan import choose_tokenizer, fitted
+from distcap.data.tokenizer import Tokenizer
+from distcap.errors import DistcapError
+from distcap.job.fingerprint import stored_settings
+from distcap.job.schema import Job
+from distcap.job.secrets import redacted
+from distcap.store.data_plan import DataPlan, Lane, Source, TokenPlan, Volume
+from distcap.store.folder import open_folder
+from distcap.store.manifest import Manifest
+from distcap.store.model_plan import ModelPlan
+from distcap.store.names import PLAN_PATH
+from distcap.store.plan import read_plan
+from distcap.store.records import Split
+
+_MEASURED_SAMPLES = 256
+_OWN_KEYS = {"source", "max_tokens", "max_docs", "shuffle", "tokenizer", "gzip_ratio"}
+
+
+def output_location(job: Job) -> str | None:
+    """Where the source is, without credentials, if it is a distcap output."""
+    given = job.data.source[0].removeprefix("file://")
+    if len(job.data.source) > 1 or given.startswith("hf://"):
+        return None
+    if "://" not in given:
+        folder = os.path.abspath(os.path.expanduser(given))
+        return folder if os.path.isfile(os.path.join(folder, PLAN_PATH)) else None
+    if extension(given.rstrip("/")).isalpha() or "*" in given or "?" in given:
+        return None
+    with contextlib.suppress(DistcapError):  # Listing it as files tells what is wrong.
+        if open_folder(given, job.run.source_options, job.run.retry_seconds).exists(PLAN_PATH):
+            return redacted(given)
+    return None
+
+
+def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
+    output = open_source(job, location)
+    manifest, theirs = output.manifest, read_plan(output.folder)
+    if manifest.tokens is None or theirs.data is None:
+        raise DistcapError(
+            f"data.source: {location} holds no tokenised sequences. Name that job's own source."
+        )
+    _check_settings(job, manifest, manifest.tokens, location)
+    _check_positions(job, manifest, manifest.tokens, location)
+    chosen = choose_tokenizer(job, model)
+    if chosen and Tokenizer(*chosen, job).vocabulary != manifest.tokens.vocabulary:
+        raise DistcapError(
+            f"data.source: {location} was tokenised with {manifest.tokens.tokenizer}, and {chosen[0]} has "
+            "another vocabulary. Tokenise the original source again for it."
+        )
+    plan = DataPlan(
+        source=Source(folders=[location], revision=sequences_digest(manifest)),
+        kind="sequences",
+        seven_bit=theirs.data.seven_bit,
+        lanes=_lanes(job, manifest, manifest.tokens, theirs.lane_count),
+        tokens=fitted(manifest.tokens, model),
+        volumes={},
+    )
+    lanes = Lanes(job, plan)
+    volumes = {split: _volume(job, manifest, plan, lanes, split) for split in manifest.totals}
+    return plan.model_copy(update={"volumes": volumes})
+
+
+def _check_settings(job: Job, manifest: Manifest, tokens: TokenPlan, location: str) -> None:
+    """A key may repeat what the source was made with, so that one job file serves both jobs."""
+    separator = "none" if tokens.separator is None else tokens.separator
+    settled: dict[str, Any] = tokens.model_dump() | {"separator": separator, "bos": bool(tokens.prefix)}
+    settings = stored_settings(job)
+    for name, section in (("data", job.data), ("tokens", job.tokens)):
+        for key in sorted(given_keys(section).keys() - _OWN_KEYS):
+            here, there = settings[name][key], manifest.job.get(name, {}).get(key)
+            if here not in (there, settled.get(key, there)):
+                raise DistcapError(
+                    f"{name}.{key} is {here}, but {location} holds finished sequences, made with "
+                    f"{settled.get(key, there)}. Remove the key, or start from that job's own source."
+                )
+    if job.data.max_docs and job.data.max_docs < manifest.totals["train"].docs and tokens.mode != "truncate":
+        raise DistcapError(
+            f"data.max_docs: the sequences of {location} do not end where documents do. Use data.max_tokens."
+        )
+
+
+def _check_positions(job: Job, manifest: Manifest, tokens: TokenPlan, location: str) -> None:
+    positions = job.capture.positions
+    if positions == "assistant" and manifest.positions != "assistant":
+        raise DistcapError(
+            f"capture.positions: {location} does not record the assistant's turns. "
+            "Make it with capture.positions=assistant too."
+        )
+    if positions in ("last", "mean") and tokens.mode != "truncate" and job.tokens.mode is None:
+        raise DistcapError(
+            f"capture.positions={positions} is meant for one document a sequence, and {location} was made "
+            f"in {tokens.mode} mode. Make it with truncate, or set tokens.mode={tokens.mode} to go on."
+        )
+    lost_their_end = manifest.truncated and tokens.overflow == "keep_start"
+    if positions == "last" and lost_their_end and job.tokens.overflow == "auto":
+        raise DistcapError(
+            f"capture.positions=last: {manifest.truncated:,} documents of {location} lost their last token. "
+            "Make it with another tokens.overflow, or set tokens.overflow=keep_start to go on."
+        )
+
+
+def _lanes(job: Job, manifest: Manifest, tokens: TokenPlan, count: int) -> list[Lane]:
+    data, totals = job.data, manifest.totals["train"]
+    in_docs = data.max_docs is not None
+    budget = data.max_docs or data.max_tokens
+    repeats_theirs = not in_docs and budget == manifest.job["data"].get("max_tokens")
+    if budget is None or repeats_theirs or budget >= (totals.docs if in_docs else totals.tokens):
+        return [Lane()] * count
+    sizes = [0] * count
+    for entry in manifest.shards:
+        if entry.split == "train":
+            sizes[entry.shard.lane.number] += entry.sequences if in_docs else entry.tokens
+    unit = tokens.length if tokens.mode == "pack" else 1
+    return [Lane(budgets={"train": share}) for share in dealing.token_budgets(budget, unit, sizes)]
+
+
+def _volume(job: Job, manifest: Manifest, plan: DataPlan, lanes: Lanes, split: Split) -> Volume:
+    totals = manifest.totals[split]
+    samples = itertools.chain.from_iterable(lanes.open(split, lane) for lane in range(len(plan.lanes)))
+    part = measure(itertools.islice(samples, _MEASURED_SAMPLES), job.capture.positions)
+    if part.sequences < _MEASURED_SAMPLES:
+        if split == "train" and not part.sequences:
+            raise DistcapError(
+                f"data.source: {plan.source.folders[0]} yields no sequence. Check capture.positions."
+            )
+        return part.volume(exact=True)
+    budget = sum(lane.budgets.get(split, 0) for lane in plan.lanes)
+    fraction = min(1.0, budget / (totals.docs if job.data.max_docs else totals.tokens)) if budget else 1.0
+    sequences, tokens = totals.sequences * fraction, totals.tokens * fraction
+    rows = sequences if job.capture.positions in ("last", "mean") else tokens * part.rows / part.tokens
+    return Volume(
+        sequences=round(sequences),
+        tokens=round(tokens),
+        rows=round(rows),
+        json_bytes=round(sequences * part.json_bytes / part.sequences),
+        exact=not budget and job.capture.positions in ("all", "last"),
+    )
