@@ -79,7 +79,7 @@ class Journal(logging.Handler):
             last = self._ended.is_set()
             try:
                 self._save(folder)
-            except DistcapError as error:
+            except (DistcapError, OSError) as error:
                 # The work goes on without its log. If the storage is gone, the next shard will say so.
                 self.note(f"could not save this log: {error}")
             if last:

@@ -27,6 +27,8 @@ class StopSignal:
         """For code that shares locks with other threads, where an exception at any line would not be safe."""
         before, self._deferred = self._deferred, defer
         try:
+            if not defer:
+                self.check()
             yield
         finally:
             self._deferred = before

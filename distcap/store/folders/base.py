@@ -2,11 +2,13 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.secrets import redacted
+from distcap.store.names import SHARDS
 from distcap.store.retry import describe, retrying, s3_code
 
 T = TypeVar("T")
@@ -14,6 +16,7 @@ T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 STAGING = ".staging"
+PROBE = f"{SHARDS}/probe.tar"  # Named like a shard, so that the merge clears it if a rank dies holding it.
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _S3_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
@@ -41,7 +44,10 @@ class Staged(ABC):
 
     @abstractmethod
     def discard(self) -> None:
-        """Free what is left of the staging. Safe at any time, also twice, and never raises."""
+        """Free what is left of the staging. Safe at any time and from any thread, and never raises.
+
+        Whatever another thread goes on to do with this file, no part of it is published.
+        """
 
 
 class Folder(ABC):
@@ -100,6 +106,10 @@ class Folder(ABC):
     def remove_tree(self, path: str) -> None:
         """Remove a folder and all that is in it, if it is there."""
 
+    def require_writable(self) -> None:
+        """Raise what the first write would, and leave nothing that could stand in another job's way."""
+        self.stage(PROBE, 0).discard()
+
     def free_bytes(self) -> int | None:
         return None
 
@@ -121,15 +131,20 @@ class Folder(ABC):
 
     def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
         """Do something that is safe to repeat. Passing faults are retried; lasting ones name their cause."""
-        what = f"{verb} {self.where(path)}"
+        with self.explaining(verb, path):
+            return retrying(f"{verb} {self.where(path)}", action, self.retry_seconds)
+
+    @contextmanager
+    def explaining(self, verb: str, path: str) -> Iterator[None]:
+        """Like `request`, for what must not be repeated."""
         try:
-            return retrying(what, action, self.retry_seconds)
+            yield
         except DistcapError:
             raise
         except Exception as error:
             if isinstance(error, FileNotFoundError | FileExistsError) and s3_code(error) != "NoSuchBucket":
                 raise
-            raise _explained(what, error) from error
+            raise _explained(f"{verb} {self.where(path)}", error) from error
 
 
 def _explained(what: str, error: Exception) -> DistcapError:

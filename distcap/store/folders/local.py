@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -88,17 +89,19 @@ class LocalFolder(Folder):
 
 
 class _StagedFile(Staged):
+    """Writes are never retried: the kernel reports lost bytes once, and a second fsync would succeed."""
+
     def __init__(self, folder: LocalFolder, path: str) -> None:
         self._folder, self._path = folder, path
         self._target = folder.root / path
         self.temporary = folder.root / STAGING / f"{uuid.uuid4().hex}-{self._target.name}.part"
         self.temporary.parent.mkdir(parents=True, exist_ok=True)
         self._file = open(self.temporary, "xb", buffering=0)  # noqa: SIM115
+        self._in_use = threading.Lock()  # A descriptor closed in mid-write could be reused for another file.
 
     def write(self, buffers: Sequence[Buffer]) -> None:
         pending = [buffer for buffer in reversed(buffers) if len(buffer)]
-
-        def action() -> None:
+        with self._in_use, self._folder.explaining("writing", self._path):
             while pending:
                 written = os.writev(self._file.fileno(), pending[: -_MAX_BUFFERS - 1 : -1])
                 while pending and written >= len(pending[-1]):
@@ -106,11 +109,10 @@ class _StagedFile(Staged):
                 if written:
                     pending[-1] = memoryview(pending[-1])[written:]
 
-        self._folder.request("writing", self._path, action)
-
     def sync(self) -> None:
-        self._folder.request("writing", self._path, lambda: os.fsync(self._file.fileno()))
-        self._file.close()
+        with self._in_use, self._folder.explaining("writing", self._path):
+            os.fsync(self._file.fileno())
+            self._file.close()
 
     def publish(self) -> bool:
         return self._folder.request("publishing", self._path, self._link)
@@ -132,9 +134,9 @@ class _StagedFile(Staged):
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
-            self._file.close()
-        with contextlib.suppress(OSError):
             self.temporary.unlink()
+        with self._in_use, contextlib.suppress(OSError):
+            self._file.close()
 
 
 @functools.cache

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from fsspec import AbstractFileSystem
+
 from distcap.store.filesystems import filesystem
 from distcap.store.folders.base import STAGING, Buffer, Entry, Folder, Staged
 
@@ -84,7 +86,13 @@ class RemoteFolder(Folder):
 
     def move(self, path: str, target: str) -> None:
         self.make_parent(target)
-        self.request("writing", target, lambda: self.fs.mv(self.full(path), self.full(target)))
+        ends = self.full(path), self.full(target)
+        if type(self.fs).mv is AbstractFileSystem.mv:
+            # That one only copies and removes, and would read a `*` or `[` in the output's name as a glob.
+            self.request("writing", target, lambda: self.fs.cp_file(*ends))
+            self.remove(path)
+        else:
+            self.request("writing", target, lambda: self.fs.mv(*ends))
 
     def make_parent(self, path: str) -> None:
         parent = self.full(path).rpartition("/")[0]
@@ -107,11 +115,13 @@ class _StagedCopy(Staged):
         self._file = tempfile.NamedTemporaryFile(prefix="distcap-")  # noqa: SIM115
 
     def write(self, buffers: Sequence[Buffer]) -> None:
-        self._folder.request("staging", self._path, lambda: self._file.writelines(buffers))
+        with self._folder.explaining("staging", self._path):
+            self._file.writelines(buffers)
 
     def sync(self) -> None:
         folder = self._folder
-        folder.request("staging", self._path, self._file.flush)
+        with folder.explaining("staging", self._path):
+            self._file.flush()
         folder.make_parent(self._hidden)
         folder.request(
             "writing", self._path, lambda: folder.fs.put_file(self._file.name, folder.full(self._hidden))

@@ -6,15 +6,15 @@ sends one part at a time, and creates a mistyped bucket.
 
 import contextlib
 import math
-import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from distcap.errors import FailureError
 from distcap.store.background import in_background
-from distcap.store.folders.base import Buffer, Entry, Staged
+from distcap.store.folders.base import PROBE, Buffer, Entry, Staged
 from distcap.store.folders.remote import RemoteFolder
 from distcap.store.retry import s3_code
 
@@ -22,6 +22,8 @@ _PART_BYTES = 16 * 2**20
 _MAX_PARTS = 9_000  # S3 allows 10,000, and a shard's size is known only roughly when it begins.
 _PARTS_IN_FLIGHT = 6
 _ABORT_SECONDS = 2
+# The client's read timeout starts once a body is sent, which is never if the server has stopped reading.
+_REQUEST_SECONDS = 600
 
 
 class S3Folder(RemoteFolder):
@@ -32,7 +34,8 @@ class S3Folder(RemoteFolder):
         return {"Bucket": bucket, "Key": key}
 
     def call(self, verb: str, path: str, method: str, **arguments: Any) -> Any:
-        return self.request(verb, path, lambda: self.fs.call_s3(method, **self.address(path), **arguments))
+        arguments |= self.address(path)
+        return self.request(verb, path, lambda: self.fs.call_s3(method, timeout=_REQUEST_SECONDS, **arguments))
 
     def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
         try:
@@ -80,6 +83,18 @@ class S3Folder(RemoteFolder):
     def stage(self, path: str, expected_bytes: int) -> Staged:
         return _Upload(self, path, max(_PART_BYTES, math.ceil(expected_bytes / _MAX_PARTS)))
 
+    def require_writable(self) -> None:
+        self.abort_upload(PROBE, self.begin_upload(PROBE))
+
+    def begin_upload(self, path: str) -> str:
+        return str(self.call("writing", path, "create_multipart_upload")["UploadId"])
+
+    def abort_upload(self, path: str, upload_id: str) -> None:
+        """One short try, since a stopping rank is in a hurry. The merge clears what is left."""
+        with contextlib.suppress(Exception):
+            upload = self.address(path) | {"UploadId": upload_id}
+            self.fs.call_s3("abort_multipart_upload", timeout=_ABORT_SECONDS, **upload)
+
     def replace(self, path: str, content: bytes) -> None:
         self.call("writing", path, "put_object", Body=content)
 
@@ -115,7 +130,7 @@ class _Upload(Staged):
         self._upload_id: str | None = None
         self._in_flight: deque[Future[str]] = deque()
         self._etags: list[str] = []
-        self._discarded = threading.Event()
+        self._discarded = self._completed = False
 
     def write(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
@@ -126,9 +141,14 @@ class _Upload(Staged):
                 self._send_part()
             self._part += rest
 
+    def _require_live(self) -> None:
+        if self._discarded:
+            raise FailureError(f"the upload of {self._folder.where(self._path)} was given up.")
+
     def _send_part(self) -> None:
+        self._require_live()
         if self._upload_id is None:
-            self._upload_id = self._folder.call("writing", self._path, "create_multipart_upload")["UploadId"]
+            self._upload_id = self._folder.begin_upload(self._path)
         if len(self._in_flight) == _PARTS_IN_FLIGHT:
             self._etags.append(self._in_flight.popleft().result())
         body, self._part = self._part, bytearray()
@@ -141,7 +161,7 @@ class _Upload(Staged):
             return str(self._folder.call("writing", self._path, "upload_part", **part)["ETag"])
         except FileNotFoundError:
             # The job's merge has cleared the upload under a rank that came too late; publish will say so.
-            if self._discarded.is_set() or self._folder.exists(self._path):
+            if self._discarded or self._folder.exists(self._path):
                 return "cleared"
             raise
 
@@ -152,6 +172,7 @@ class _Upload(Staged):
             self._etags.append(self._in_flight.popleft().result())
 
     def publish(self) -> bool:
+        self._require_live()
         try:
             if self._upload_id is None:
                 self._folder.call("publishing", self._path, "put_object", Body=self._part, IfNoneMatch="*")
@@ -161,7 +182,7 @@ class _Upload(Staged):
                 self._folder.call(
                     "publishing", self._path, "complete_multipart_upload", IfNoneMatch="*", **whole
                 )
-                self._upload_id = None
+                self._completed = True
         except Exception as error:
             # Stores word a lost race differently, and so does a retry after our own reply went missing.
             if s3_code(error) in ("PreconditionFailed", "NoSuchUpload") and self._folder.exists(self._path):
@@ -170,12 +191,7 @@ class _Upload(Staged):
         return True
 
     def discard(self) -> None:
-        self._discarded.set()
-        upload_id, self._upload_id, self._part = self._upload_id, None, bytearray()
-        if upload_id is not None:
-            # One short try, since a stopping rank is in a hurry. The merge clears what is left.
-            with contextlib.suppress(Exception):
-                address = self._folder.address(self._path)
-                self._folder.fs.call_s3(
-                    "abort_multipart_upload", **address, UploadId=upload_id, timeout=_ABORT_SECONDS
-                )
+        # The bytes and the id stay as they are: a thread that is in `publish` must send all or nothing.
+        self._discarded = True
+        if self._upload_id is not None and not self._completed:
+            self._folder.abort_upload(self._path, self._upload_id)
