@@ -2,15 +2,27 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from distcap.store.records import Natural, Record
 
+ComputeDtype = Literal["float32", "float16", "bfloat16"]
 
-class ModelPlan(Record):
+
+class Pinned(Record):
+    """A Hub repository at one commit, or a folder with the files that it held."""
+
     name: str
     """A Hub id, an absolute path, or the loader."""
     revision: str | None
-    dtype: Literal["float32", "float16", "bfloat16"]
+    files: dict[str, str] = Field(default_factory=dict)
+    """A digest of each local file that decides the weights; for a loader, one of the weights themselves."""
+
+
+class ModelPlan(Pinned):
+    dtype: ComputeDtype
     """The compute dtype."""
     context: Natural | None
     """The most tokens that the model takes."""
     vocab_size: Natural | None
+    adapter: Pinned | None = None

@@ -1,0 +1,63 @@
+"""Runs a model as far as its last hook, and no further."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from distcap.errors import DistcapError
+from distcap.job.secrets import redacted
+from distcap.model.sites.points import Point, attach
+
+
+class _Finished(BaseException):
+    """Every hook has fired. No `except Exception` in a model's code may swallow that."""
+
+
+def takes_mask(model: nn.Module) -> bool:
+    """Whether it follows transformers' conventions for token input."""
+    return getattr(model, "main_input_name", None) == "input_ids"
+
+
+def call_model(model: nn.Module, batch: Tensor, mask: Tensor | None = None) -> Any:
+    if takes_mask(model):
+        return model(input_ids=batch, attention_mask=mask, use_cache=False)
+    return model(batch)
+
+
+def run_to_hooks(
+    model: nn.Module,
+    batch: Tensor,
+    mask: Tensor | None,
+    points: Mapping[str, Point],
+    visit: Callable[[str, Tensor], None],
+) -> None:
+    """`visit` must copy what it keeps: the model may overwrite the tensor as soon as it goes on."""
+    waiting = set(points)
+
+    def fire(name: str, tensor: Tensor) -> None:
+        if name not in waiting:
+            raise DistcapError(
+                f"capture.hooks: {name!r} fires more than once in a pass. Hook another module."
+            )
+        waiting.remove(name)
+        visit(name, tensor)
+        if not waiting:
+            raise _Finished
+
+    with ExitStack() as hooks, suppress(_Finished):
+        for name, point in points.items():
+            hooks.enter_context(attach(model, point, partial(fire, name)))
+        call_model(model, batch, mask)
+    if waiting:
+        raise DistcapError(f"capture.hooks: {min(waiting)!r} did not fire in a pass. Hook another module.")
+
+
+def one_line(error: BaseException) -> str:
+    return redacted(f"{type(error).__name__}: {' '.join(str(error).split())}")[:400].rstrip(".")
+
+
+def model_failure(name: str, given: str, error: BaseException) -> str:
+    return f"{name} failed on {given} ({one_line(error)})."

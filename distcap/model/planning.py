@@ -1,0 +1,163 @@
+"""The model's part of a plan: which weights, and which hooks of what width. It loads no checkpoint."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from distcap.errors import DistcapError
+from distcap.job.model_keys import CaptureKeys
+from distcap.job.schema import Job
+from distcap.model.forward import call_model, model_failure
+from distcap.model.rows.selection import stacked_arrays
+from distcap.model.sites.choosing import Hook, choose_hooks, refuse
+from distcap.model.sites.points import is_within
+from distcap.model.sites.trace import Trace
+from distcap.model.subject import array_dtype, unneeded_modules
+from distcap.model.weights.adapters import adapter_config
+from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
+from distcap.model.weights.loader import call_loader, weights_digest
+from distcap.model.weights.pinning import hub_options, pin
+from distcap.model.weights.skeleton import (
+    DTYPES,
+    build_skeleton,
+    checkpoint_dtype,
+    context_of,
+    dtype_name,
+    vocab_size_of,
+)
+from distcap.store.hooks import HookRecord
+from distcap.store.model_plan import ModelPlan, Pinned
+from distcap.store.sample import Sample
+
+
+class HookPlan(NamedTuple):
+    hooks: dict[str, HookRecord]
+    weight_bytes: int
+    """What a rank will load."""
+
+
+def pin_model(job: Job) -> ModelPlan:
+    keys, seconds = model_keys(job), job.run.retry_seconds
+    options = hub_options(keys.kwargs)
+    if keys.loader is not None:
+        module = call_loader("model.loader", keys.loader, keys.kwargs, job.seed)
+        pinned = Pinned(name=keys.loader, revision=None, files=weights_digest(module))
+        own_dtype = dtype_name(next((w.dtype for w in module.parameters() if w.is_floating_point()), None))
+        dtype = own_dtype if keys.dtype == "auto" else keys.dtype
+    else:
+        pinned = pin("model.name", keys.name or "", keys.revision, "config.json", options, seconds)
+        module = build_skeleton(keys, pinned)
+        dtype = checkpoint_dtype(module, keys, pinned) if keys.dtype == "auto" else keys.dtype
+    adapter = None
+    if keys.adapter is not None:
+        options.pop("subfolder", None)
+        adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
+        adapter_config(adapter, options)
+    limits = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
+    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, **limits)
+
+
+def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
+    blueprint = draw_blueprint(job, model)
+    hooks = choose_hooks(job.capture, blueprint.module, blueprint.structure, blueprint.name)
+    trace = blueprint.structure.trace if blueprint.structure else _trace_arrays(job, blueprint, example)
+    records = {}
+    for name, hook in hooks.items():
+        _check_fires_once(name, hook, trace)
+        if blueprint.structure is None:
+            rows, width = _array_shape(name, hook, trace)
+            rows = 1 if job.capture.positions == "mean" else rows
+        else:
+            rows, width = None, _token_width(name, hook, blueprint)
+        records[name] = HookRecord.named(
+            name,
+            module=hook.point.module,
+            side=hook.point.side,
+            width=width,
+            store=_store(name, hook, width, job.capture, model),
+            site=hook.site,
+            layer=hook.layer,
+            rows=rows,
+        )
+    members = [member for record in records.values() for member in record.members]
+    if len(set(members)) < len(members):
+        twice = next(member for member in members if members.count(member) > 1)
+        refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
+    return HookPlan(records, _weight_bytes(job, blueprint, unneeded_modules(job, blueprint, hooks)))
+
+
+def _trace_arrays(job: Job, blueprint: Blueprint, example: Sample) -> Trace:
+    if job.capture.positions not in ("all", "mean"):
+        raise DistcapError(f"capture.positions: {job.capture.positions} needs tokens. Use all or mean.")
+    weight = next((weight for weight in blueprint.module.parameters()), torch.empty(0))
+    # A skeleton computes in float32, whatever the job's dtype.
+    dtype = torch.float32 if weight.is_meta else array_dtype(job, blueprint.plan)
+    batch = stacked_arrays([example, example], dtype).to("cpu" if weight.is_meta else weight.device)
+    try:
+        return Trace.of(blueprint.module, lambda: call_model(blueprint.module, batch))
+    except Exception as error:
+        given = f"a batch of {example.input.dtype} arrays of shape {list(example.input.shape)}"
+        advice = "Arrays are passed as stored; convert them in the module's forward."
+        raise DistcapError(f"{model_failure(blueprint.name, given, error)} {advice}") from error
+
+
+def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
+    point = hook.point
+    calls = trace.calls_of.get(point.module, [])
+    if len(calls) != 1:
+        often = f"{len(calls)} times" if calls else "never"
+        refuse(f"{name!r} cannot be stored: {point.module} runs {often} in a pass. Hook one that runs once.")
+    if not (calls[0].inputs if point.side == "input" else calls[0].outputs):
+        refuse(f"{name!r} cannot be stored: the {point.side} of {point.module} holds no tensor.")
+
+
+def _array_shape(name: str, hook: Hook, trace: Trace) -> tuple[int, int]:
+    """Rows a sample, and their width."""
+    shape = trace.view_at(hook.point).shape
+    if shape[:1] != (2,) or 0 in shape or (hook.point.channels_first and len(shape) < 2):
+        refuse(f"{name!r} has shape {list(shape)} for a batch of 2. Its first axis must count the samples.")
+    width = 1 if len(shape) == 1 else shape[1 if hook.point.channels_first else -1]
+    return math.prod(shape[1:]) // width, width
+
+
+def _token_width(name: str, hook: Hook, blueprint: Blueprint) -> int:
+    structure = blueprint.structure
+    assert structure is not None
+    if hook.site in ("loss", "logits"):
+        return structure.head.vocabulary if structure.head and hook.site == "logits" else 1
+    width = structure.width(hook.point)
+    if width is None:
+        shape, given = structure.trace.view_at(hook.point).shape, structure.trace.calls[0].inputs[0].shape
+        refuse(
+            f"{name!r} does not have one row a token: its shape is {list(shape)} for tokens of shape "
+            f"{list(given)}. Hook another module, or set channels_first if the channels come first."
+        )
+    return width
+
+
+def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: ModelPlan) -> str:
+    store = hook.store or capture.store
+    if hook.site == "loss":
+        store = "float32" if hook.store in (None, "auto") else store
+        if store not in DTYPES:
+            refuse(f"loss is one number a token, which {store} would ruin. Leave its store out.")
+    if hook.site == "logits":
+        if not store.startswith("topk"):
+            refuse("logits needs a store of topk:K, as in {site: logits, store: 'topk:10'}.")
+        if capture.positions == "mean":
+            refuse("logits cannot be averaged over positions. Use capture.positions=all or last.")
+    if store.startswith("topk") and int(store[5:]) > width:
+        refuse(f"{name!r} has {width} channels, which is fewer than {store} keeps. Choose a smaller K.")
+    return model.dtype if store == "auto" else store
+
+
+def _weight_bytes(job: Job, blueprint: Blueprint, unneeded: list[str]) -> int:
+    kept = [
+        weight
+        for path, weight in blueprint.module.named_parameters()
+        if not any(is_within(path, other) for other in unneeded)
+    ]
+    if model_keys(job).loader is not None:
+        return sum(weight.nbytes for weight in kept)
+    return sum(weight.numel() for weight in kept) * DTYPES[blueprint.plan.dtype].itemsize

@@ -1,0 +1,67 @@
+"""Encodes rows into a store's members, on the rows' own device. store/hooks.py decodes them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from distcap.model.weights.skeleton import DTYPES
+from distcap.store.hooks import INT8_GROUP
+
+
+class Encoded(NamedTuple):
+    members: list[Tensor]
+    """Contiguous, and shared with nothing that the model may overwrite."""
+    stored: Tensor
+    """`[rows, width]` as a reader will decode them."""
+    witness: Tensor | None = None
+    """For a compact store, float32 `[rows, n]` that is finite in a row only if all of that row was."""
+
+
+def encode(rows: Tensor, store: str, *, borrowed: bool) -> Encoded:
+    if store == "int8":
+        return _int8(rows)
+    if store == "sign":
+        return _sign(rows)
+    if store.startswith("topk"):
+        return _topk(rows, int(store.removeprefix("topk:")))
+    dtype = next(dtype for name, dtype in DTYPES.items() if name == store)
+    cast = rows.to(dtype, copy=borrowed, memory_format=torch.contiguous_format).contiguous()
+    return Encoded([cast.view(torch.uint16) if store == "bfloat16" else cast], cast)
+
+
+def _grouped(rows: Tensor, size: int) -> Tensor:
+    """`[rows, groups, size]`, the last group filled up with zeros."""
+    if missing := -rows.shape[1] % size:
+        rows = functional.pad(rows, (0, missing))
+    return rows.unflatten(1, (-1, size))
+
+
+def _int8(rows: Tensor) -> Encoded:
+    width = rows.shape[1]
+    groups = _grouped(rows.float(), INT8_GROUP)
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    steps = (groups / scales.clamp_min(torch.finfo(torch.float32).tiny)).round_()
+    codes = steps.flatten(1)[:, :width].to(torch.int8).contiguous()
+    stored = steps.mul_(scales).flatten(1)[:, :width]
+    scales = scales.squeeze(-1).contiguous()
+    return Encoded([codes, scales], stored, scales)
+
+
+def _sign(rows: Tensor) -> Encoded:
+    positive = (rows > 0).contiguous().view(torch.uint8)
+    # Eight flags are the bytes of one little-endian word. The product gathers them in its top byte, with the
+    # first flag in the highest bit, as np.packbits has it.
+    words = _grouped(positive, 8).view(torch.int64).squeeze(-1)
+    packed = ((words * (0x8040201008040201 - 2**64)) >> 56).to(torch.uint8)
+    extremes = torch.stack([rows.amin(1), rows.amax(1)], dim=1).float()
+    return Encoded([packed.contiguous()], positive, extremes)
+
+
+def _topk(rows: Tensor, k: int) -> Encoded:
+    rows = rows.float()
+    # topk ranks NaN above every number, so a value that is not finite is always among those kept.
+    indices = rows.abs().topk(k).indices.contiguous()
+    values = rows.gather(1, indices).contiguous()
+    return Encoded([values, indices.int()], torch.zeros_like(rows).scatter_(1, indices, values), values)

@@ -1,0 +1,57 @@
+"""Finds a block's attention sites, from the operands of its two products."""
+
+from itertools import combinations
+from typing import NamedTuple
+
+from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, share_of
+from distcap.model.sites.points import Point
+from distcap.model.sites.trace import Call, Value, View
+
+_OPERANDS = ("attn_q", "attn_k", "attn_v")
+
+
+class Attention(NamedTuple):
+    sites: dict[str, Found]
+    projection: Call | None
+    """The output projection."""
+
+
+def find_attention(flow: BlockFlow) -> Attention:
+    operands, mixed = _product(flow)
+    projection = next(
+        (call for call in flow.projections.values() if mixed in flow.ancestors(call.inputs[:1])), None
+    )
+    if projection is None:
+        reason = "the block has no attention of the usual form"
+        return Attention(dict.fromkeys((*_OPERANDS, "attn_z"), reason), None)
+    return Attention(_operand_sites(flow, operands) | {"attn_z": Point(projection.path, "input")}, projection)
+
+
+def _product(flow: BlockFlow) -> tuple[list[View], Value | None]:
+    """Queries, keys and values as attention takes them, and what it gives."""
+    for value in flow.values:
+        if "scaled_dot_product" in value.op:
+            return value.inputs[:3], value
+    products = [value for value in flow.values if value.op in ("bmm", "baddbmm")]
+    for scores, mixed in combinations(products, 2):
+        weights = flow.ancestors(mixed.inputs[-2:-1])
+        if scores in weights and any("softmax" in value.op and value.step > scores.step for value in weights):
+            return [*scores.inputs[-2:], mixed.inputs[-1]], mixed
+    return [], None
+
+
+def _operand_sites(flow: BlockFlow, operands: list[View]) -> dict[str, Found]:
+    shares = []
+    for operand in operands:
+        sources = flow.sources(operand)
+        if len(sources) != 1:
+            return dict.fromkeys(
+                _OPERANDS, "its queries, keys and values do not each come from one projection"
+            )
+        [(projection, views)] = sources.items()
+        shares.append((projection, columns_in(views)))
+    if any(one is other and ours & theirs for (one, ours), (other, theirs) in combinations(shares, 2)):
+        return dict.fromkeys(
+            _OPERANDS, "its queries, keys and values cannot be told apart in their projection"
+        )
+    return {site: share_of(*share) for site, share in zip(_OPERANDS, shares, strict=True)}

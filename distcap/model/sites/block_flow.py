@@ -1,0 +1,67 @@
+"""One block's share of a trace, and the questions that the site finders ask of it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from distcap.model.sites.points import Point, Side
+from distcap.model.sites.trace import Call, Trace, Value, View, upstream
+
+PROJECTIONS = (nn.Linear, Conv1D)
+
+Found = Point | str
+"""Where a site is, or the reason why it is not there."""
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+class BlockFlow:
+    def __init__(self, trace: Trace, block: Call) -> None:
+        self.block = block
+        self.values = [value for value in trace.values if block.spans(value.step)]
+        inside = [call for call in trace.calls if block.start < call.start < block.end]
+        # A module that runs twice cannot be hooked, and dropout only hands on what another module made.
+        self.calls = [
+            call
+            for call in inside
+            if call.inputs and call.outputs and len(trace.calls_of[call.path]) == 1
+            if not isinstance(call.module, nn.Dropout | nn.Identity)
+        ]
+        self.projections = {
+            call.outputs[0].value: call for call in self.calls if isinstance(call.module, PROJECTIONS)
+        }
+
+    def sources(self, view: View) -> dict[Call, list[View]]:
+        """The nearest projections that a tensor was computed from, each with the views of it that were used."""
+        found: dict[Call, list[View]] = {}
+        for used in upstream([view], self.block.start, until=self.projections):
+            if used.value in self.projections:
+                found.setdefault(self.projections[used.value], []).append(used)
+        return found
+
+    def ancestors(self, views: Sequence[View]) -> set[Value]:
+        return {view.value for view in upstream(views, self.block.start)}
+
+    def point_of(self, value: Value, side: Side) -> Point | None:
+        """The outermost module that has this value on that side."""
+        for call in self.calls:
+            for index, view in enumerate(call.inputs[:1] if side == "input" else call.outputs):
+                if view.value is value and view.whole:
+                    return Point(call.path, side, index)
+        return None
+
+
+def share_of(projection: Call, columns: Iterable[int]) -> Point:
+    """Some columns of a projection's output."""
+    point, chosen = Point(projection.path, "output"), tuple(sorted(columns))
+    return point if len(chosen) == projection.outputs[0].shape[-1] else replace(point, columns=chosen)
+
+
+def columns_in(views: Sequence[View]) -> set[int]:
+    if any(view.whole for view in views):
+        return set(range(views[0].value.shape[-1]))
+    return {column for view in views for column in view.columns()}

@@ -1,0 +1,81 @@
+"""Finds a block's MLP sites, or its router where the MLP is a mixture of experts."""
+
+from typing import NamedTuple
+
+from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, is_norm, share_of
+from distcap.model.sites.points import Point
+from distcap.model.sites.trace import Call, Value, upstream
+
+_INNER = ("mlp_gate", "mlp_act", "mlp_up", "mlp_hidden")
+_UNUSUAL = "the block has no MLP of the usual form"
+
+
+class Mlp(NamedTuple):
+    sites: dict[str, Found]
+    module: str | None = None
+    """A module that is the whole MLP and nothing else, if there is one."""
+
+
+def find_mlp(flow: BlockFlow, attention_output: Call | None) -> Mlp:
+    sites: dict[str, Found] = dict.fromkeys(("mlp_in", *_INNER), _UNUSUAL)
+    sites["router"] = "the block is not a mixture of experts"
+    if attention_output is None:
+        return Mlp(sites)
+    for value in flow.values:
+        if value.op in ("topk", "sort") and value.step > attention_output.end:
+            return Mlp(sites | _mixture(flow, value))
+    of_attention = flow.ancestors(attention_output.outputs)
+    projections = [call for value, call in flow.projections.items() if value not in of_attention]
+    if len(projections) not in (2, 3):
+        return Mlp(sites)
+    *ups, down = projections
+    entry = ups[0].inputs[0].value
+    if set(flow.sources(down.inputs[0])) != set(ups) or ups[-1].inputs[0].value is not entry:
+        return Mlp(sites)
+    whole = _enclosing(flow, entry, down.start)
+    sites["mlp_in"] = Point((whole or ups[0]).path, "input")
+    sites["mlp_hidden"] = Point(down.path, "input")
+    alone = whole is not None and len(whole.inputs) == len(whole.outputs) == 1
+    return Mlp(sites | _nonlinearity(flow, ups, down), whole.path if whole and alone else None)
+
+
+def _enclosing(flow: BlockFlow, entry: Value, step: int) -> Call | None:
+    return next((call for call in flow.calls if call.inputs[0].value is entry and call.spans(step)), None)
+
+
+def _nonlinearity(flow: BlockFlow, ups: list[Call], down: Call) -> dict[str, Found]:
+    hidden = down.inputs[0].shape[-1]
+    gated = sum(up.outputs[0].shape[-1] for up in ups) != hidden
+    sites: dict[str, Found] = {}
+    if not gated and len(ups) == 1:
+        sites = {"mlp_gate": Point(ups[0].path, "output"), "mlp_up": "its MLP is not gated"}
+    for call in flow.calls:
+        given, made = call.inputs[0], call.outputs[0]
+        gate = flow.projections.get(given.value)
+        if gate is None or gate not in ups or made.value is given.value or is_norm(call.module):
+            continue
+        if given.shape[-1] != hidden or next(call.module.children(), None) is not None:
+            continue
+        columns = columns_in([given])
+        sites |= {"mlp_gate": share_of(gate, columns), "mlp_act": Point(call.path, "output")}
+        others = [Point(up.path, "output") for up in ups if up is not gate]
+        if gated:
+            rest = set(range(gate.outputs[0].shape[-1])) - columns
+            sites["mlp_up"] = others[0] if others else share_of(gate, rest)
+        return sites
+    return dict.fromkeys(_INNER[:3], "its MLP's nonlinearity is not a module of its own") | sites
+
+
+def _mixture(flow: BlockFlow, choice: Value) -> dict[str, Found]:
+    sites: dict[str, Found] = dict.fromkeys(_INNER, "its MLP is a mixture of experts, and each has its own")
+    products = {value for value in flow.values if value.op in ("mm", "addmm")}
+    routers = {view.value for view in upstream(choice.inputs, flow.block.start, products)} & products
+    unusual = "its router is not of the usual form"
+    if len(routers) != 1:
+        return sites | {"router": unusual}
+    [logits] = routers
+    sites["router"] = flow.point_of(logits, "output") or unusual
+    last_product = max(value.step for value in products)
+    if whole := _enclosing(flow, logits.inputs[-2].value, last_product):
+        sites["mlp_in"] = Point(whole.path, "input")
+    return sites

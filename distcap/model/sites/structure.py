@@ -1,0 +1,159 @@
+"""A model's blocks and sites, found from a pass over a few tokens. The weights need not be there."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from distcap.errors import DistcapError
+from distcap.model.forward import call_model, model_failure
+from distcap.model.sites.attention import find_attention
+from distcap.model.sites.block_flow import PROJECTIONS, BlockFlow, Found, is_norm
+from distcap.model.sites.mlp import find_mlp
+from distcap.model.sites.points import Point, is_within
+from distcap.model.sites.residual import find_residual
+from distcap.model.sites.trace import Call, Trace, View
+
+BLOCK_SITES = (
+    *("resid_pre", "attn_q", "attn_k", "attn_v", "attn_z", "attn_out", "resid_mid", "mlp_in"),
+    *("mlp_gate", "mlp_act", "mlp_up", "mlp_hidden", "router", "mlp_out", "resid_post"),
+)
+PREDICTION_SITES = ("loss", "logits")
+MODEL_SITES = ("final_norm", *PREDICTION_SITES)
+
+TRACED_SHAPE = (2, 11)
+"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
+
+
+class Block(NamedTuple):
+    path: str
+    sites: dict[str, Found]
+    mlp: str | None
+    """The module that is the whole MLP, if one is."""
+
+
+class Head(NamedTuple):
+    path: str
+    vocabulary: int
+    finish: tuple[tuple[str, tuple[float, ...]], ...]
+    """What the model does to the head's output, such as a soft cap: operations of `torch`, with constants."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    trace: Trace
+    blocks: list[Block]
+    sites: dict[str, Found]
+    """Those without a layer."""
+    head: Head | None
+
+    def width(self, point: Point) -> int | None:
+        """None unless the point has one row a token."""
+        if point.columns is not None:
+            return len(point.columns)
+        shape = self.trace.view_at(point).shape
+        if point.channels_first:
+            shape = (*shape[:1], *shape[2:], *shape[1:2])
+        if len(shape) > 2 and shape[:2] == TRACED_SHAPE:
+            return math.prod(shape[2:])
+        return shape[1] if len(shape) == 2 and shape[0] == math.prod(TRACED_SHAPE) else None
+
+    def unneeded(self, points: Iterable[Point], *, with_head: bool) -> list[str]:
+        """The modules whose weights a pass that stops at the last of these points never uses."""
+        points = list(points)
+        stop = max(map(self.trace.step_of, points))
+        if with_head and self.head:
+            stop = max(stop, self.trace.calls_of[self.head.path][0].end)
+        needed = {call.path for call in self.trace.calls if call.start < stop}
+        # A block is kept or left whole: which of its experts run depends on the tokens.
+        blocks = {block.path for block in self.blocks}
+
+        def search(path: str, module: nn.Module) -> Iterator[str]:
+            weights = list(module.parameters())
+            runs = any(is_within(other, path) for other in needed)
+            holds_point = any(is_within(p.module, path) and p.module != path for p in points)
+            if not runs and not holds_point and all(self.trace.first_use(w) > stop for w in weights):
+                yield from [path] if weights else []
+            elif path not in blocks:
+                for name, child in module.named_children():
+                    yield from search(f"{path}.{name}".lstrip("."), child)
+
+        return list(search("", self.trace.calls[0].module))
+
+
+def find_structure(model: nn.Module, name: str) -> Structure:
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
+    tokens = torch.zeros(TRACED_SHAPE, dtype=torch.long, device=device)
+    try:
+        trace = Trace.of(model, lambda: call_model(model, tokens))
+    except Exception as error:
+        advice = "If its input is not tokens, set data.kind=arrays."
+        raise DistcapError(f"{model_failure(name, 'a batch of token ids', error)} {advice}") from error
+    calls = _block_calls(trace, model)
+    head = _head(trace, model)
+    predictions = Point(head.path, "input") if head else "it is not a causal language model with a plain head"
+    sites = {"final_norm": _final_norm(trace, calls), **dict.fromkeys(PREDICTION_SITES, predictions)}
+    return Structure(trace, [_block(trace, call) for call in calls], sites, head)
+
+
+def is_causal(model: nn.Module) -> bool:
+    """Whether the model says that no token sees a later one."""
+    claims = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
+    if not getattr(getattr(model, "config", None), "is_causal", True):
+        return False
+    return any(claims) if claims else type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def _block_calls(trace: Trace, model: nn.Module) -> list[Call]:
+    """The first list of modules that hand one row a token from each to the next."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0:
+            runs = [trace.calls_of.get(f"{path}.{name}".lstrip("."), []) for name in module._modules]
+            if all(len(calls) == 1 and _is_block(calls[0]) for calls in runs):
+                return [calls[0] for calls in runs]
+    return []
+
+
+def _is_block(call: Call) -> bool:
+    if not (call.inputs and call.outputs and any(call.module.children())):
+        return False
+    shape = call.inputs[0].shape
+    return shape[:-1] == TRACED_SHAPE and call.outputs[0].shape == shape
+
+
+def _block(trace: Trace, call: Call) -> Block:
+    flow = BlockFlow(trace, call)
+    attention = find_attention(flow)
+    mlp = find_mlp(flow, attention.projection)
+    sites = attention.sites | mlp.sites | find_residual(flow, attention.projection)
+    sites |= {"resid_pre": Point(call.path, "input"), "resid_post": Point(call.path, "output")}
+    return Block(call.path, {site: sites[site] for site in BLOCK_SITES}, mlp.module)
+
+
+def _final_norm(trace: Trace, blocks: list[Call]) -> Found:
+    for call in trace.calls if blocks else []:
+        follows = call.start > blocks[-1].end and len(trace.calls_of[call.path]) == 1
+        if follows and is_norm(call.module) and call.inputs[0].value is blocks[-1].outputs[0].value:
+            return Point(call.path, "output")
+    return "no norm follows its last block"
+
+
+def _head(trace: Trace, model: nn.Module) -> Head | None:
+    outputs = trace.calls[0].outputs
+    if not outputs or not is_causal(model):
+        return None
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    calls = [call for call in trace.calls if call.module is head]
+    if len(calls) != 1 or not isinstance(head, PROJECTIONS):
+        return None
+    logits: View = outputs[0]
+    finish = []
+    while logits.value is not calls[0].outputs[0].value:
+        if logits.value.op not in ("mul", "div", "tanh") or len(logits.value.inputs) != 1:
+            return None
+        finish.append((logits.value.op, logits.value.constants))
+        logits = logits.value.inputs[0]
+    return Head(calls[0].path, logits.shape[-1], tuple(reversed(finish))) if logits.whole else None

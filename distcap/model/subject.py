@@ -1,0 +1,136 @@
+"""A loaded model with a job's hooks on it: a batch goes in, and each hook's rows come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distcap.errors import DistcapError
+from distcap.job.schema import Job
+from distcap.model.devices import Placement
+from distcap.model.forward import run_to_hooks, takes_mask
+from distcap.model.predictions import likeliest, losses
+from distcap.model.rows.selection import ArraySelection, Selection, TokenSelection, upload
+from distcap.model.sites.choosing import Hook, choose_hooks
+from distcap.model.sites.structure import PREDICTION_SITES
+from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
+from distcap.model.weights.loading import load_model
+from distcap.model.weights.skeleton import DTYPES
+from distcap.store.hooks import HookRecord
+from distcap.store.model_plan import ModelPlan
+from distcap.store.sample import Sample
+
+
+class Rows(NamedTuple):
+    values: Tensor
+    """`[rows, width]`, or `[rows, k]` beside `indices`."""
+    indices: Tensor | None = None
+    """For `logits`."""
+    borrowed: bool = False
+    """`values` may be the model's own memory, which it is free to overwrite."""
+
+
+def array_dtype(job: Job, plan: ModelPlan) -> torch.dtype | None:
+    """Arrays go to a loader's module as stored, unless the job has cast that module."""
+    keys = model_keys(job)
+    return None if keys.loader is not None and keys.dtype == "auto" else DTYPES[plan.dtype]
+
+
+def unneeded_modules(job: Job, blueprint: Blueprint, hooks: Mapping[str, Hook]) -> list[str]:
+    if blueprint.structure is None or model_keys(job).loader is not None:
+        return []
+    predicts = any(hook.site in PREDICTION_SITES for hook in hooks.values())
+    return blueprint.structure.unneeded((hook.point for hook in hooks.values()), with_head=predicts)
+
+
+class Subject:
+    def __init__(
+        self, job: Job, plan: ModelPlan, records: Mapping[str, HookRecord], placement: Placement
+    ) -> None:
+        blueprint = draw_blueprint(job, plan)
+        self.job, self.plan, self.records = job, plan, records
+        self.name, self.structure, self.device = blueprint.name, blueprint.structure, placement.device
+        self.hooks = choose_hooks(job.capture, blueprint.module, self.structure, self.name)
+        planned = {name: (record.module, record.side) for name, record in records.items()}
+        if planned != {name: (hook.point.module, hook.point.side) for name, hook in self.hooks.items()}:
+            raise DistcapError(
+                f"capture.hooks: the modules of {self.name} are not those that the job was planned with. "
+                "Use the same version of transformers on every rank, or choose a new output."
+            )
+        self.model = load_model(job, blueprint, placement, unneeded_modules(job, blueprint, self.hooks))
+        self.masks_padding = True
+        self.selection: Selection | None = None
+        """That of the pass under way."""
+
+    @property
+    def can_pad(self) -> bool:
+        return self.structure is not None and takes_mask(self.model)
+
+    def select(self, samples: Sequence[Sample]) -> Selection:
+        mean = self.job.capture.positions == "mean"
+        if self.structure is None:
+            return ArraySelection(samples, mean=mean, dtype=array_dtype(self.job, self.plan))
+        for sample in samples:
+            self._check_tokens(sample)
+        return TokenSelection(samples, mean=mean)
+
+    def _check_tokens(self, sample: Sample) -> None:
+        """On a GPU, either mistake would end in a device-side assert that names nothing."""
+        vocabulary, context = self.plan.vocab_size, self.plan.context
+        if vocabulary is not None and sample.input.max() >= vocabulary:
+            position = int(sample.input.argmax())
+            raise DistcapError(
+                f"{sample.origin(position)}: token id {sample.input[position]} is beyond the {vocabulary:,} "
+                f"that {self.name} knows. Use the model's own tokenizer."
+            )
+        if context is not None and len(sample.input) > context:
+            raise DistcapError(
+                f"{sample.origin()}: {len(sample.input):,} tokens are more than the {context:,} that "
+                f"{self.name} takes. Lower tokens.length."
+            )
+
+    @torch.inference_mode()
+    def run(self, selection: Selection, take: Callable[[str, Rows], None]) -> None:
+        """One pass. `take` gets each hook's rows as soon as there are any, so that few are held at once."""
+        hidden: dict[str, Tensor] = {}
+
+        def visit(name: str, tensor: Tensor) -> None:
+            if self.hooks[name].site in PREDICTION_SITES:
+                hidden[name] = tensor
+            else:
+                rows = selection.rows(name, tensor, self.records[name].width)
+                take(name, Rows(rows, borrowed=selection.index is None and not selection.mean))
+
+        mask = selection.mask if self.masks_padding else None
+        batch = upload(selection.input, self.device)
+        points = {name: hook.point for name, hook in self.hooks.items()}
+        self.selection = selection
+        try:
+            run_to_hooks(
+                self.model, batch, None if mask is None else upload(mask, self.device), points, visit
+            )
+        finally:
+            self.selection = None
+        for name, tensor in hidden.items():
+            assert isinstance(selection, TokenSelection)
+            take(name, self._predict(name, tensor, selection))
+
+    def _predict(self, name: str, hidden: Tensor, selection: TokenSelection) -> Rows:
+        assert self.structure is not None and self.structure.head is not None
+        head = self.structure.head
+        if self.hooks[name].site == "loss":
+            return Rows(selection.pooled(losses(self.model, head, selection.flat(name, hidden), selection)))
+        chosen = selection.rows(name, hidden, hidden.shape[-1])
+        return Rows(*likeliest(self.model, head, chosen, self.records[name].layout[0].columns))
+
+    def float_rows(self, samples: Sequence[Sample]) -> dict[str, Rows]:
+        """One batch's rows before any encoding, as float32 on the host."""
+        found: dict[str, Rows] = {}
+
+        def keep(name: str, rows: Rows) -> None:
+            indices = None if rows.indices is None else rows.indices.cpu()
+            found[name] = Rows(rows.values.to("cpu", torch.float32, copy=True), indices)
+
+        self.run(self.select(samples), keep)
+        return found

@@ -1,0 +1,1 @@
+"""Pins a model, and loads as much of it as a job needs."""

@@ -1,0 +1,88 @@
+"""Puts a PEFT adapter into a model that may be only partly loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distcap.errors import DistcapError
+from distcap.extras import require_extra
+from distcap.model.forward import one_line
+from distcap.store.model_plan import Pinned
+
+_SAVED_PREFIX = "base_model.model."
+
+
+def adapter_config(adapter: Pinned, options: Mapping[str, Any]) -> Any:
+    require_extra("peft", "model.adapter")
+    import peft
+
+    try:
+        config = peft.PeftConfig.from_pretrained(adapter.name, revision=adapter.revision, **options)
+    except Exception as error:
+        raise DistcapError(f"model.adapter: peft cannot read {adapter.name} ({one_line(error)}).") from error
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
+        raise DistcapError(
+            f"model.adapter: {adapter.name} adds tokens or blocks to the model, so rows would not line up "
+            "with the input. Use an adapter that only changes weights, such as LoRA."
+        )
+    return config
+
+
+def add_adapter(
+    model: nn.Module, adapter: Pinned, options: Mapping[str, Any], unloaded: list[str], device: torch.device
+) -> None:
+    """In place, so that modules keep their paths. It is not merged: bfloat16 would round much of it away."""
+    config = adapter_config(adapter, options)
+    import peft
+
+    try:
+        saved = peft.load_peft_weights(adapter.name, device="cpu", revision=adapter.revision, **options)
+        weights = _renamed(saved, model)
+        left_out = tuple(f"{path}." for path in unloaded)
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith(left_out)}
+        if saved and not weights:
+            return  # It only changes what comes after the last hook.
+        config.inference_mode = True
+        peft.inject_adapter_in_model(config, model)
+        report = peft.set_peft_model_state_dict(model, weights, low_cpu_mem_usage=True)
+    except Exception as error:
+        raise DistcapError(
+            f"model.adapter: {adapter.name} does not fit the model ({one_line(error)})."
+        ) from error
+    missing = [key for key in report.missing_keys if "default" in key.split(".")]
+    # A task head that was trained with the adapter is no part of an encoder.
+    unused = [key for key in report.unexpected_keys if hasattr(model, key.partition(".")[0])]
+    if missing or unused:
+        problem = f"it has no weight for {missing[0]}" if missing else f"nothing takes its {unused[0]}"
+        raise DistcapError(f"model.adapter: {adapter.name} does not fit the model: {problem}.")
+    _place(model, device)
+    model.eval()
+
+
+def _renamed(saved: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """An adapter may have been trained on the model with its head, or without."""
+    base = getattr(model, "base_model_prefix", "")
+    renamed = {}
+    for key, tensor in saved.items():
+        key = key.removeprefix(_SAVED_PREFIX)
+        first, _, rest = key.partition(".")
+        if not hasattr(model, first):
+            if first == base:
+                key = rest
+            elif hasattr(getattr(model, base, None), first):
+                key = f"{base}.{key}"
+        renamed[key] = tensor
+    return renamed
+
+
+def _place(model: nn.Module, fallback: torch.device) -> None:
+    """Beside the layer that it adapts, or where that layer runs if its weights are offloaded."""
+    for layer in model.modules():
+        base = getattr(layer, "base_layer", None) or getattr(layer, "original_module", None)
+        if isinstance(base, nn.Module):
+            device = next((weight.device for weight in base.parameters() if not weight.is_meta), fallback)
+            for child in layer.children():
+                if child is not base:
+                    child.to(device)

@@ -1,0 +1,138 @@
+"""Loads a model's weights onto its devices, leaving out the modules that a job does not need."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import accelerate
+import torch
+from torch import nn
+
+from distcap.errors import DistcapError, FailureError
+from distcap.job.schema import Job
+from distcap.model.devices import Placement
+from distcap.model.forward import one_line
+from distcap.model.sites.points import is_within
+from distcap.model.weights.adapters import add_adapter
+from distcap.model.weights.blueprint import Blueprint, model_keys
+from distcap.model.weights.pinning import hub_options, refuse_changes
+from distcap.model.weights.skeleton import DTYPES, quiet_transformers
+from distcap.store.retry import retrying
+
+
+class Unloaded(nn.Module):
+    """Stands where a module was left out, so that the others keep their paths."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError("the pass reached a module that was not loaded")
+
+
+def load_model(
+    job: Job, blueprint: Blueprint, placement: Placement, unneeded: Sequence[str] = ()
+) -> nn.Module:
+    """Untuned, in evaluation mode, with the job's adapter. With no `unneeded` paths it is the whole model."""
+    keys, plan = model_keys(job), blueprint.plan
+    options = hub_options(keys.kwargs)
+    options.pop("subfolder", None)
+    if plan.adapter is not None:
+        refuse_changes("model.adapter", plan.adapter, options)
+    folder = _offload_folder(placement)
+    try:
+        if keys.loader is None:
+            model = _pretrained(job, blueprint, placement, list(unneeded), folder)
+        else:
+            model, unneeded = _dispatched(blueprint.module, placement, folder), ()
+    except BaseException as error:
+        if folder is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise FailureError(
+                f"{plan.name} does not fit on {placement.device}. Set run.device_map=auto."
+            ) from None
+        if isinstance(error, Exception) and not isinstance(error, DistcapError):
+            raise DistcapError(f"model: cannot load {plan.name} ({one_line(error)}).") from error
+        raise
+    if folder is not None:
+        weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+    if plan.adapter is not None:
+        add_adapter(model, plan.adapter, options, list(unneeded), placement.device)
+    return model.eval().requires_grad_(False)
+
+
+def _offload_folder(placement: Placement) -> str | None:
+    """Each rank has its own, so that none reads what another is still writing."""
+    if placement.device_map is None:
+        return None
+    try:
+        if placement.offload_folder is not None:
+            os.makedirs(placement.offload_folder, exist_ok=True)
+        return tempfile.mkdtemp(prefix="distcap-offload-", dir=placement.offload_folder)
+    except OSError as error:
+        raise DistcapError(f"run.offload_folder: cannot make a folder there ({one_line(error)}).") from None
+
+
+def _pretrained(
+    job: Job, blueprint: Blueprint, placement: Placement, unneeded: list[str], folder: str | None
+) -> nn.Module:
+    keys, plan = model_keys(job), blueprint.plan
+    device_map: Any = placement.device_map or {"": placement.device}
+    if isinstance(device_map, dict):
+        device_map = {path: to for path, to in device_map.items() if not _is_left_out(path, unneeded)}
+    arguments = {
+        "revision": plan.revision,
+        "dtype": DTYPES[plan.dtype],
+        "device_map": device_map,
+        "max_memory": placement.max_memory,
+        "offload_folder": folder,
+        "output_loading_info": True,
+        **({"attn_implementation": keys.attention} if keys.attention else {}),
+        **keys.kwargs,
+    }
+    kind = _without(type(blueprint.module), unneeded)
+    with quiet_transformers():
+        request = lambda: kind.from_pretrained(plan.name, **arguments)  # noqa: E731
+        model, report = retrying(f"loading {plan.name}", request, job.run.retry_seconds)
+    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise DistcapError(
+            f"model.name: {plan.name} has no weights for {', '.join(absent[:3])} ({len(absent)} in all), "
+            "and they would be random. Check the checkpoint and model.kwargs, or hook an earlier module."
+        )
+    loaded: nn.Module = model
+    return loaded
+
+
+def _is_left_out(path: str, unneeded: list[str]) -> bool:
+    return any(is_within(path, other) for other in unneeded)
+
+
+def _without(kind: Any, unneeded: list[str]) -> Any:
+    """A subclass that drops modules as it is built, which is before transformers reads any weight."""
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind.__init__(self, *args, **kwargs)
+        for path in unneeded:
+            self.set_submodule(path, Unloaded())
+        for prefix, module in self.named_modules():
+            ties = getattr(module, "all_tied_weights_keys", {})
+            for tie in list(ties.items()):
+                if any(_is_left_out(f"{prefix}.{end}".lstrip("."), unneeded) for end in tie):
+                    del ties[tie[0]]
+
+    # transformers looks a class up by its name and module, to rename a checkpoint's weights.
+    return (
+        type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__}) if unneeded else kind
+    )
+
+
+def _dispatched(model: nn.Module, placement: Placement, folder: str | None) -> nn.Module:
+    device_map = placement.device_map
+    if device_map is None:
+        return model.to(placement.device)
+    if device_map == "auto":
+        whole = getattr(model, "_no_split_modules", None) or []
+        device_map = accelerate.infer_auto_device_map(model, placement.max_memory, list(whole))
+    dispatched: nn.Module = accelerate.dispatch_model(model, device_map, offload_dir=folder)
+    return dispatched
