@@ -17,6 +17,7 @@ from distcap.read.arguments import enough_memory
 from distcap.read.hook import Decoder, Rows
 from distcap.read.index import unaligned
 from distcap.read.order import EpochOrder, Mixing
+from distcap.read.recycler import Recycler
 from distcap.read.rows import Encoded, RowReader
 from distcap.read.schedule import Fill, Schedule
 from distcap.read.split import Numbers, StoredSplit
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-_STRATA = 1536  # A batch of 4,096 rows drawn from this many runs meets over 1,400 of them.
+_STRATA = 1280  # A batch of 4,096 rows drawn from this many runs meets over 1,200 of them.
 _FEW_STRATA = 256
 _REMOTE_RUN_BYTES = 600_000  # Cut at the ends of sequences, such runs still average over 256 kB a request.
 _GROUP_SHARDS = 256
@@ -147,13 +148,20 @@ class Batches:
                 yield _Filled(fill, rows, half, draws)
 
     def _draw(self, fills: Iterator[_Filled]) -> Iterator[tuple[list[Sequence[NDArray[Any]]], Numbers]]:
+        size = min(self._options.batch_size, self._schedule.rows)
+        sources = [
+            [(d.hook.split, member.name, Recycler(size, member.row_bytes)) for member in d.record.layout]
+            for d in self._decoders
+        ]
         for fill, rows, encoded, draws in fills:
             for batch in fill.batches:
                 start, stop = (self._schedule.place(n) - fill.start for n in (batch, batch + 1))
                 which = draws[start:stop]
                 arrays = [
-                    d.unpack([encoded[d.hook.split][name].take(which, axis=0) for name in d.record.members])
-                    for d in self._decoders
+                    decoder.unpack(
+                        [memory.take(encoded[split][name], which) for split, name, memory in members]
+                    )
+                    for decoder, members in zip(self._decoders, sources, strict=True)
                 ]
                 yield arrays, rows[which]
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import call, itemgetter
 from typing import Any
@@ -24,8 +25,9 @@ _NEAR = 32_000  # Reading across such a gap is cheaper than another request.
 _NEAR_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
 _LONG_RUN = 128_000  # Threads that read shorter runs spend their time passing the GIL around.
-_LOCAL_THREADS = 4
-_TASK_BYTES = 16_000_000
+_LOCAL_THREADS = 8
+_PATIENCE_SECONDS = 0.002
+_TASK_BYTES = 8_000_000
 
 
 class RowReader:
@@ -69,12 +71,14 @@ class RowReader:
 
     def read(self, rows: Numbers, into: Encoded, stop: threading.Event | None = None) -> Encoded:
         """Put rising rows at the top of `into`. Once `stop` is set, the rest is left unread."""
-        if self.is_local:
-            runs = 1 + np.count_nonzero(np.diff(rows) != 1)
-            threads = _LOCAL_THREADS if len(rows) * self.widest_row > (runs + 8) * _LONG_RUN else 1
+        tasks, breaks = self._tasks(rows, into), int(np.count_nonzero(np.diff(rows) != 1))
+        if not self.is_local:
+            done = map_ahead(call, tasks, min(len(rows), self.split.output.folder.requests_at_once))
+        elif len(rows) * self.widest_row > max(_TASK_BYTES, _LONG_RUN * breaks):
+            done = map_ahead(call, tasks, _LOCAL_THREADS)
         else:
-            threads = self.split.output.folder.requests_at_once
-        for _ in map_ahead(call, self._tasks(rows, into), threads):
+            done = _alone_until_waiting(tasks)
+        for _ in done:
             if stop and stop.is_set():
                 break
         return into
@@ -111,3 +115,12 @@ class RowReader:
             offsets = index.bytes_at(member, sequences, rows[places]).tolist()
             spans += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
         return sorted(spans, key=itemgetter(0)) if len(self.members) > 1 else spans
+
+
+def _alone_until_waiting(tasks: Iterator[Callable[[], None]]) -> Iterator[None]:
+    """Threads slow short reads from the page cache down, and speed those from a disk or a network up."""
+    clock, processor = time.perf_counter(), time.thread_time()
+    for task in tasks:
+        yield task()
+        if time.perf_counter() - clock > 2 * (time.thread_time() - processor) + _PATIENCE_SECONDS:
+            yield from map_ahead(call, tasks, _LOCAL_THREADS)

@@ -167,8 +167,8 @@ def _plan(samples, hooks, positions, lanes, splits, tokenizer):
         job={"seed": 42, "data": {"source": "notes.jsonl"}},
         positions=positions,
         hooks=hooks,
-        data=DataPlan.model_construct(
-            lanes=[Lane.model_construct()] * lanes,
+        data=DataPlan(
+            lanes=[Lane()] * lanes,
             tokens=tokens if samples[0].has_tokens else None,
             volumes=dict.fromkeys(splits, volume),
         ),
