@@ -12,6 +12,17 @@ Positions = Literal["all", "content", "last", "mean", "assistant"]
 
 STORE_PATTERN = r"float32|float16|bfloat16|int8|sign|topk:[1-9]\d{0,8}"
 
+_OWN_KEYS = {
+    "revision": "model.revision",
+    "dtype": "model.dtype",
+    "torch_dtype": "model.dtype",
+    "attn_implementation": "model.attention",
+    "trust_remote_code": "model.trust_remote_code",
+    "device_map": "run.device_map",
+    "max_memory": "run.max_memory",
+    "offload_folder": "run.offload_folder",
+}
+
 
 def _known_store(store: str) -> str:
     if store != "auto" and not re.fullmatch(STORE_PATTERN, store):
@@ -48,6 +59,12 @@ class ModelKeys(Section):
     def _named_once(self) -> Self:
         if (self.name is None) == (self.loader is None):
             raise ValueError("give either name (a Hub id or folder) or loader (package.module:function)")
+        for key in ("revision", "adapter", "attention", "trust_remote_code"):
+            if self.loader is not None and getattr(self, key):
+                raise ValueError(f"{key} would be ignored with a loader. Pass what it needs in kwargs")
+        for given, key in _OWN_KEYS.items():
+            if self.name is not None and given in self.kwargs:
+                raise ValueError(f"kwargs may not hold {given}. Set {key} instead")
         return self
 
 
@@ -69,6 +86,8 @@ class HookKeys(Section):
     def _one_target(self) -> Self:
         if (self.site is None) == (self.module is None):
             raise ValueError("a hook needs either site or module, as in {site: resid_post.6}")
+        if self.site is not None and (self.side != "output" or self.channels_first):
+            raise ValueError("side and channels_first go with module. A site has its own")
         return self
 
 

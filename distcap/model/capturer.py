@@ -19,6 +19,9 @@ from distcap.model.placement import Seat, threads_of
 from distcap.model.rows.batch import Batch, Captured, Sent, send
 from distcap.model.rows.transfer import CopyStream, Transfer
 from distcap.model.subject import Rows, Subject
+from distcap.model.trial import Trial
+from distcap.model.tuning.catalogue import TUNINGS
+from distcap.model.tuning.heap import keep_large_blocks
 from distcap.model.weights.skeleton import DTYPES, text_config
 from distcap.store.hooks import HookRecord
 from distcap.store.model_plan import ModelPlan
@@ -62,6 +65,20 @@ class Capturer:
 
     def trial(self, samples: Sequence[Sample]) -> None:
         """Check the hooks on the job's first samples, and switch on the optimisations that change no row."""
+        try:
+            trial = Trial(self.subject, samples)
+            trial.check_sums()
+        except DistcapError:
+            raise
+        except Exception as error:
+            raise self._failure(samples[0], error) from error
+        if trial.batching != "padded":
+            self._limits = replace(self._limits, padding=0)
+        if trial.batching == "single":
+            self._limits = replace(self._limits, tokens=1)
+        if self._job.run.optimize:
+            keep_large_blocks(self._undo)
+            self._tunings = trial.keep_sound(TUNINGS, self._undo)
         next(self.capture(samples)).wait()
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
@@ -96,8 +113,7 @@ class Capturer:
             raise
         except Exception as error:
             if not is_out_of_memory(error):
-                given = f"a batch that starts with {samples[0].origin()}"
-                raise FailureError(model_failure(self.subject.name, given, error)) from error
+                raise self._failure(samples[0], error) from error
         _free_memory()  # Only now has the traceback let go of the pass's tensors.
         if len(samples) == 1:
             raise FailureError(
@@ -105,6 +121,11 @@ class Capturer:
                 "Set run.device_map=auto with a lower run.max_memory, or lower tokens.length."
             )
         return None
+
+    def _failure(self, first: Sample, error: Exception) -> FailureError:
+        return FailureError(
+            model_failure(self.subject.name, f"a batch that starts with {first.origin()}", error)
+        )
 
     def _forward(self, indices: list[int], samples: list[Sample]) -> Batch:
         selection, transfer = self.subject.select(samples), Transfer(self._streams)

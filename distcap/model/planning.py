@@ -124,9 +124,7 @@ def _array_shape(name: str, hook: Hook, trace: Trace) -> tuple[int, int]:
 def _token_width(name: str, hook: Hook, blueprint: Blueprint) -> int:
     structure = blueprint.structure
     assert structure is not None
-    if hook.site in ("loss", "logits"):
-        return structure.head.vocabulary if structure.head and hook.site == "logits" else 1
-    width = structure.width(hook.point)
+    width = structure.site_width(hook.site, hook.point)
     if width is None:
         shape, given = structure.trace.view_at(hook.point).shape, structure.trace.calls[0].inputs[0].shape
         refuse(

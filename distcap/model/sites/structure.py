@@ -61,6 +61,11 @@ class Structure:
             return math.prod(shape[2:])
         return shape[1] if len(shape) == 2 and shape[0] == math.prod(TRACED_SHAPE) else None
 
+    def site_width(self, site: str | None, point: Point) -> int | None:
+        if self.head and site in PREDICTION_SITES:
+            return self.head.vocabulary if site == "logits" else 1
+        return self.width(point)
+
     def unneeded(self, points: Iterable[Point], *, with_head: bool) -> list[str]:
         """The modules whose weights a pass that stops at the last of these points never uses."""
         points = list(points)

@@ -15,9 +15,13 @@ from distcap.errors import DistcapError, suggestion
 from distcap.model.forward import one_line
 
 
+def is_loader(spec: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", spec))
+
+
 def call_loader(key: str, spec: str, kwargs: Mapping[str, Any], seed: int) -> nn.Module:
     """Seeded, so that weights which the loader draws at random are the same on every rank."""
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+", spec):
+    if not is_loader(spec):
         raise DistcapError(f"{key}: {spec!r} is not of the form package.module:function.")
     module_name, function_name = spec.split(":")
     # `python -m` searches the current folder, and an installed command does not.

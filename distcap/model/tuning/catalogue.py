@@ -1,0 +1,22 @@
+"""The optimisations, by the names that the log gives them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from distcap.model.subject import Subject
+from distcap.model.tuning.attention import use_causal_bands
+from distcap.model.tuning.linear import pack_linear_layers
+from distcap.model.tuning.pointwise import fuse_activations, fuse_norms
+from distcap.model.tuning.shortcuts import drop_mask, narrow_last_mlp
+
+Tuning = Callable[[Subject, ExitStack], bool]
+"""Changes the model, leaves on the stack what undoes that, and says whether it found anything to change."""
+
+TUNINGS: dict[str, Tuning] = {
+    "maskless padding": drop_mask,
+    "fused activations": fuse_activations,
+    "fused norms": fuse_norms,
+    "packed weights": pack_linear_layers,
+    "banded attention": use_causal_bands,
+    "a narrowed last MLP": narrow_last_mlp,
+}

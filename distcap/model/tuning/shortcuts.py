@@ -1,0 +1,59 @@
+"""Work that a pass can skip on any device."""
+
+from contextlib import ExitStack
+
+from torch import Tensor
+from transformers import PreTrainedModel, masking_utils
+
+from distcap.model.sites.points import is_within
+from distcap.model.sites.structure import is_causal
+from distcap.model.subject import Subject
+from distcap.model.tuning.patching import loaded_blocks, patch
+
+
+def drop_mask(subject: Subject, undo: ExitStack) -> bool:
+    """No token of a causal model sees the padding on its right. With no mask, attention takes its fastest kernel."""
+    if not (subject.can_pad and is_causal(subject.model)):
+        return False
+    patch(undo, subject, "masks_padding", False)
+    # Given no mask, transformers searches the input for padding and for restarting positions. On a GPU each
+    # search waits for the batch before, and neither concerns us.
+    for module in subject.model.modules():
+        if isinstance(module, PreTrainedModel):
+            patch(undo, module, "warn_if_padding_and_no_attention_mask", lambda *_: None)
+    if search := getattr(masking_utils, "find_packed_sequence_indices", None):
+        ours = lambda positions: None if subject.selection else search(positions)  # noqa: E731
+        patch(undo, masking_utils, "find_packed_sequence_indices", ours)
+    return True
+
+
+def narrow_last_mlp(subject: Subject, undo: ExitStack) -> bool:
+    """No attention follows the last MLP, so it need only see the rows that are stored."""
+    blocks = loaded_blocks(subject)
+    path = blocks[-1][0].mlp if blocks else None
+    if (
+        path is None
+        or subject.structure is None
+        or subject.job.capture.positions not in ("last", "assistant")
+    ):
+        return False
+    for hook in subject.hooks.values():
+        inside = is_within(hook.point.module, path) and hook.point.module != path
+        # `loss` needs the row before each stored one, and a module of any other kind may mix rows.
+        if inside or hook.site in ("loss", None):
+            return False
+    mlp = subject.model.get_submodule(path)
+    whole = mlp.forward
+
+    def narrowed(x: Tensor) -> Tensor:
+        chosen = subject.selection.index if subject.selection else None
+        if chosen is None:
+            return Tensor.contiguous(whole(x))
+        rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]
+        full = rows.new_zeros(x.shape[:-1].numel(), rows.shape[-1]).index_copy_(
+            0, chosen.on(rows.device), rows
+        )
+        return full.view(*x.shape[:-1], -1)
+
+    patch(undo, mlp, "forward", narrowed)
+    return True
