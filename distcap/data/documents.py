@@ -132,7 +132,7 @@ class Sieve:
         if ids.size == 0:
             return None, 0
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise Malformed("not a flat list of whole numbers, as token ids are")
+            raise Malformed("not a flat list of token ids; other numbers need data.kind=arrays")
         if ids.min() < 0 or ids.max() >= self._vocab_size:
             outside = ids.min() if ids.min() < 0 else ids.max()
             raise Malformed(f"token id {outside} is outside the vocabulary (0 to {self._vocab_size - 1})")

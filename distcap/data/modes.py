@@ -165,7 +165,8 @@ def _truncate(
             if plan.overflow == "error":
                 raise DistcapError(
                     f"{doc.doc.origin()}: its {len(doc.ids):,} tokens do not fit a sequence of "
-                    f"{plan.length:,}. Raise tokens.length, or set tokens.overflow to keep_end, keep_start or drop."
+                    f"{plan.length:,}. Raise tokens.length, or set tokens.overflow to keep_end, "
+                    "keep_start or drop."
                 )
             if plan.overflow == "drop":
                 progress.drop("too_long")

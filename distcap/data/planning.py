@@ -170,7 +170,7 @@ def _why(dropped: collections.Counter[str], job: Job, found: Survey) -> str:
         "filtered": f"Check data.where: {seen}",
         "short": "Lower tokens.min_length",
         "too_long": "Raise tokens.length, or change tokens.overflow",
-        "no_positions": f"No sequence has a position of the kind {job.capture.positions!r}; check capture.positions",
+        "no_positions": f"None has a position of the kind {job.capture.positions!r}; check capture.positions",
         "malformed": "Run without data.on_bad_row=skip to see what is wrong",
     }
     return f" (dropped: {reasons}). {remedies.get(dropped.most_common(1)[0][0], 'Check data.column')}."

@@ -32,7 +32,7 @@ def sequences_digest(manifest: Manifest) -> str:
 
 
 class Replay:
-    """In a cursor, the window's number is a shard's within its lane, and the place is a sample's within it."""
+    """In a cursor, the window is a shard of the source's lane, and the place is a sample's within it."""
 
     def __init__(self, job: Job, plan: DataPlan) -> None:
         assert plan.tokens is not None

@@ -66,7 +66,8 @@ def fitted(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
         return plan
     if model.context and plan.length > model.context:
         raise DistcapError(
-            f"tokens.length: {plan.length:,} is above the context of {model.name} ({model.context:,}). Lower it."
+            f"tokens.length: {plan.length:,} is above the context of {model.name} ({model.context:,}). "
+            "Lower it."
         )
     size = min(plan.vocab_size, model.vocab_size or plan.vocab_size)
     # Some tokenizers list special tokens that their own model lacks, as Gemma 3's does for images.

@@ -6,11 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import xxhash
-
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.retry import describe, retrying
+from distcap.store.vocabulary import vocabulary_digest
 
 
 class Tokenizer:
@@ -18,9 +17,9 @@ class Tokenizer:
         self.name = name
         self.loaded = _load(name, revision, job)
         self._backend = getattr(self.loaded, "backend_tokenizer", None)
-        vocabulary = sorted((index, token) for token, index in self.loaded.get_vocab().items())
-        self.vocabulary = xxhash.xxh3_128_hexdigest(json.dumps(vocabulary).encode())
-        self.vocab_size: int = vocabulary[-1][0] + 1
+        vocabulary = self.loaded.get_vocab()
+        self.vocabulary = vocabulary_digest(vocabulary)
+        self.vocab_size: int = max(vocabulary.values()) + 1
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()

@@ -68,7 +68,7 @@ class _NpyColumn:
         if not self.shape or (is_fortran and len(self.shape) > 1):
             raise DistcapError(
                 f"{stored.location} holds {'a Fortran-ordered array' if self.shape else 'one number'}, whose "
-                "samples cannot be read one by one. Save np.ascontiguousarray(x), with samples on the first axis."
+                "samples cannot be read one by one. Save np.ascontiguousarray(x), samples first."
             )
 
     def __getitem__(self, rows: slice) -> Any:

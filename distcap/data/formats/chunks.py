@@ -1,7 +1,6 @@
 """Reads any file as chunks of bytes, each spelt as text."""
 
 import collections
-import logging
 import math
 from collections.abc import Iterator
 
@@ -9,10 +8,9 @@ from distcap.data.formats.blocks import skipping
 from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
 from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, Record
 from distcap.data.formats.tensors import Tensor, tensors_of
+from distcap.data.notices import warn_once
 from distcap.errors import DistcapError
 from distcap.job.data_keys import BytesKeys
-
-_log = logging.getLogger(__name__)
 
 _BLOCK_BYTES = 1 << 18
 _SEVEN_BITS = bytes(range(128)) * 2
@@ -56,9 +54,7 @@ class ChunkReader(PieceReader):
                 "Use .safetensors, .npy or .pt files, or remove the key."
             )
         if len(floats) < len(tensors):
-            _log.warning(
-                "%s: data.bytes.preprocess leaves out tensors that are not floating-point.", location
-            )
+            warn_once(f"{location}: data.bytes.preprocess leaves out tensors that are not floating-point.")
         bits = quantised_bits(keys.preprocess)
         self._size = sum(
             tensor.size * (bits or 8 * tensor.itemsize) // (8 * tensor.itemsize) for tensor in floats

@@ -2,11 +2,13 @@
 
 import collections
 import csv
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distcap.data.columns import USUAL_NAMES, plain_name
+from distcap.data.notices import warn_once
 from distcap.errors import DistcapError
 
 _DELIMITERS = ",;\t|"
@@ -19,6 +21,15 @@ class Header(NamedTuple):
     names: list[str]
     line: int
     """The last line that it takes, from 1."""
+    is_spaced: bool = False
+    """A space follows each delimiter, and belongs to no cell."""
+    has_a_title: bool = False
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    line: int
+    filled: int
 
 
 class _Fit(NamedTuple):
@@ -39,16 +50,16 @@ def find_header(
     """`usual` is the delimiter that the extension suggests, and `named` the columns that the job names."""
     hint = re.fullmatch(r'"?sep=(.)"?', lines[0], re.I) if lines else None  # Excel's way to say it.
     given = given or (hint[1] if hint else None)
-    names = {plain_name(name) for name in named or USUAL_NAMES}
-    best = {}
-    for delimiter in given or dict.fromkeys(usual + _DELIMITERS):
-        if fits := list(_fits(_rows(lines, delimiter, skip=bool(hint)), delimiter, names)):
-            best[delimiter] = max(fits, key=lambda pair: pair[0])
-    if not best:
+    candidates = [
+        candidate
+        for delimiter in given or dict.fromkeys(usual + _DELIMITERS)
+        for candidate in _candidates(_rows(lines, delimiter, skip=bool(hint)), delimiter, named)
+    ]
+    if not candidates:
         return Header(usual, [], len(lines))
-    fit, header = max(best.values(), key=lambda pair: pair[0])
-    rivals = [delimiter for delimiter, (other, _) in best.items() if other == fit]
-    if len(header.names) > 1 and len(rivals) > 1:
+    fit, header = max(candidates, key=lambda candidate: candidate[0])
+    rivals = [other.delimiter for other_fit, other in candidates if other_fit == fit and len(other.names) > 1]
+    if len(rivals) > 1:
         raise DistcapError(
             f"{where}: its cells could be separated by {' or by '.join(map(repr, rivals))}. "
             "Say which in data.delimiter."
@@ -58,6 +69,8 @@ def find_header(
             f"{where}, line {header.line}: this looks like a document, not a header. Add a header row, "
             "or name the column in data.column if it is one."
         )
+    if header.has_a_title:
+        warn_once(f"{where}: line {header.line} is taken as the header, and what stands above it as a title.")
     return header
 
 
@@ -65,33 +78,29 @@ def _is_prose(cell: str) -> bool:
     return len(cell.split()) > 4 or cell.endswith((".", "!"))
 
 
-def _rows(lines: Sequence[str], delimiter: str, skip: bool) -> list[tuple[int, list[str]]]:
+def _rows(lines: Sequence[str], delimiter: str, skip: bool) -> list[_Row]:
     reader = csv.reader((line.replace("\r", " ") + "\n" for line in lines), delimiter=delimiter)
-    rows = []
-    for cells in reader:
-        if any(cell.strip() for cell in cells) and reader.line_num > skip:
-            rows.append((reader.line_num, cells))
-        if len(rows) == _ROWS_COMPARED:
-            break
-    return rows
+    rows = (_Row(cells, reader.line_num, sum(bool(cell.strip()) for cell in cells)) for cells in reader)
+    return list(itertools.islice((row for row in rows if row.filled and row.line > skip), _ROWS_COMPARED))
 
 
-def _fits(
-    rows: list[tuple[int, list[str]]], delimiter: str, names: set[str]
-) -> Iterator[tuple[_Fit, Header]]:
-    widths = collections.Counter(len(cells) for _, cells in reversed(rows))
-    fullest = max((_filled(cells) for _, cells in rows), default=0)
-    for line, cells in rows[:_LATEST_HEADER]:
+def _candidates(rows: list[_Row], delimiter: str, named: Sequence[str]) -> Iterator[tuple[_Fit, Header]]:
+    names = {plain_name(name) for name in named or USUAL_NAMES}
+    widths = collections.Counter(len(row.cells) for row in rows)
+    fullest = max((row.filled for row in rows), default=0)
+    for above, (cells, line, filled) in zip([None, *rows], rows[:_LATEST_HEADER], strict=False):
+        # In the middle of a table, `text` is just a value.
+        is_in_a_table = (
+            above and above.line == line - 1 and len(above.cells) == len(cells) and above.filled > 1
+        )
         is_usual = widths[len(cells)] == max(widths.values())
+        bare = [cell.strip().strip('"') for cell in cells]
         fit = _Fit(
-            has_the_name=any(plain_name(cell) in names for cell in cells),
+            has_the_name=bool(named or not is_in_a_table) and not names.isdisjoint(map(plain_name, bare)),
             has_the_usual_several=is_usual and len(cells) > 1,
             has_the_usual_width=is_usual,
-            is_full=_filled(cells) >= min(2, fullest),
+            is_full=filled >= min(2, fullest),
             earliness=-line,
         )
-        yield fit, Header(delimiter, [cell.strip() for cell in cells], line)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+        is_spaced = all(cell.startswith(" ") for cell in cells[1:])
+        yield fit, Header(delimiter, bare, line, is_spaced and len(cells) > 1, has_a_title=above is not None)

@@ -11,6 +11,7 @@ from distcap.data.formats.csv_header import Header, find_header
 from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.lines import LineReader
 from distcap.data.formats.reader import Mark, Record
+from distcap.job.quantities import counted
 
 csv.field_size_limit(2**31 - 1)  # data.max_doc_bytes bounds a cell before the parser sees it.
 
@@ -82,13 +83,18 @@ class DelimitedReader(LineReader):
         if width == 1 and not first.text.startswith('"'):
             return [first.text]
         if '"' not in first.text:
-            return plain
+            return [plain[0], *(cell.lstrip(" ") for cell in plain[1:])] if header.is_spaced else plain
         # Many TSV files quote nothing, and there a cell may well start with a quotation mark.
         may_be_plain = header.delimiter == "\t" and len(plain) == width
         later: list[_Line] = []
         with contextlib.suppress(csv.Error):
             cells = next(
-                csv.reader(self._record_lines(first, later), delimiter=header.delimiter, strict=True)
+                csv.reader(
+                    self._record_lines(first, later),
+                    delimiter=header.delimiter,
+                    skipinitialspace=header.is_spaced,
+                    strict=True,
+                )
             )
             if not may_be_plain or (len(cells) == width and not _are_rows(later, width)):
                 return cells
@@ -123,7 +129,7 @@ class DelimitedReader(LineReader):
         )
         if len(cells) < named or any(map(str.strip, cells[width:])):
             raise Malformed(
-                f"{len(cells)} cells where the header has {width}; a cell that holds {header.delimiter!r} "
+                f"{counted(len(cells), 'cell')} where the header has {width}; a cell that holds {header.delimiter!r} "
                 "needs quotes, and data.delimiter names another delimiter"
             )
         fields = dict(zip(header.names, cells, strict=False))

@@ -1,13 +1,11 @@
 """Works out how a text file is encoded, and decodes it."""
 
 import codecs
-import logging
 import re
 from collections.abc import Iterator
 
+from distcap.data.notices import warn_once
 from distcap.errors import DistcapError
-
-_log = logging.getLogger(__name__)
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -70,14 +68,12 @@ class Decoder:
         return text.removeprefix("\ufeff")
 
     def _western(self, raw: bytes) -> str:
-        is_first = self._may_be_western is None
-        if is_first:
+        if self._may_be_western is None:
             is_utf8 = self._head.startswith(codecs.BOM_UTF8) or _has_utf8_letters(self._head)
             self._may_be_western = not (self._given or is_utf8 or _NOT_WESTERN.search(self._head))
         if self._may_be_western and not _NOT_WESTERN.search(raw) and not _has_utf8_letters(raw):
             text = raw.decode("cp1252", errors="replace")
             if "\ufffd" not in text:
-                if is_first:
-                    _log.warning("%s is not UTF-8 and is read as Windows-1252; %s.", self._location, _ADVICE)
+                warn_once(f"{self._location} is not UTF-8 and is read as Windows-1252; {_ADVICE}.")
                 return text
         raise Malformed(f"not {self._given or 'UTF-8'} text; {_ADVICE}")

@@ -77,7 +77,12 @@ class ParquetReader(_TableReader):
     _rows_here = range(0)
 
     def _open(self) -> Any:
-        return pq.ParquetFile(Seekable(self.stored), buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        footer = self.stored.notes.get("footer")
+        file = pq.ParquetFile(
+            Seekable(self.stored), metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+        self.stored.notes["footer"] = file.metadata
+        return file
 
     def records(self) -> Iterator[Record]:
         with self._whole("Parquet file"):

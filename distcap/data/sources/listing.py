@@ -155,6 +155,10 @@ def _local(root: str) -> Iterator[_Found]:
             status = os.stat(path)
         except OSError as error:
             raise unreadable(path, error) from None
+        if path.encode(errors="replace").decode() != path:
+            raise DistcapError(
+                f"data.source: the name {path!a} is not UTF-8, so it cannot be recorded. Rename it."
+            )
         if os.path.isfile(path):
             yield _Found(path, status.st_size, str(status.st_mtime_ns))
         elif path == root:

@@ -1,6 +1,8 @@
 """Opens the files that a plan pins, with the credentials of the live job."""
 
+import functools
 import re
+from typing import Any
 
 from distcap.data.sources.demo import DEMO, open_demo
 from distcap.data.sources.stored import LocalFile, Stored
@@ -9,6 +11,11 @@ from distcap.job.secrets import redacted
 from distcap.store.data_plan import Source
 
 _SITE = re.compile(r"[^/]*://[^/]*")
+_FILES_WITH_NOTES = 32
+
+
+def _no_notes(index: int) -> dict[str, Any]:
+    return {}
 
 
 def is_web(location: str) -> bool:
@@ -20,8 +27,14 @@ class SourceFiles:
         self.source = source
         self._job = job
         self._live = {redacted(given): given for given in job.data.source if "://" in given}
+        self._notes = functools.lru_cache(_FILES_WITH_NOTES)(_no_notes)
 
     def open(self, index: int) -> Stored:
+        stored = self._open(index)
+        stored.notes = self._notes(index)
+        return stored
+
+    def _open(self, index: int) -> Stored:
         file, run = self.source.files[index], self._job.run
         location = self.source.folders[file.folder] + file.name
         # aiohttp and the Hub's client take time to import, and most sources need neither.

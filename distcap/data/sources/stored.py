@@ -21,6 +21,8 @@ class Stored(ABC):
         self.location = location
         """For messages: it holds no credentials."""
         self.file = file
+        self.notes: dict[str, Any] = {}
+        """What one piece's reader learnt of the file, for the readers of its other pieces."""
         self._retry_seconds = retry_seconds
 
     def read(self, start: int, end: int) -> bytes:
