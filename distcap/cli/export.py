@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from distcap.cli.arguments import OutputArgument
+from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.meter import meter
 from distcap.cli.printing import say
 from distcap.job.quantities import counted
 
 
 def export(
-    output: OutputArgument,
+    arguments: OutputOrJob,
     format: Annotated[Literal["saelens", "hdf5", "npz", "datasets", "tokens"], typer.Option("--format")],
     to: Annotated[str, typer.Option(metavar="DEST", help="A new folder or file on a local disk.")],
     hook: Annotated[list[str] | None, typer.Option(help="Only this hook. May be repeated.")] = None,
@@ -24,9 +24,16 @@ def export(
     from distcap.read.exports.formats import export_output
     from distcap.store.output import Output
 
+    output, options, _ = target_from(arguments)
     with meter("exporting") as progress:
         exported = export_output(
-            Output.open(output), format, to, split=split, hooks=hook or (), dtype=dtype, progress=progress
+            Output.open(output, options),
+            format,
+            to,
+            split=split,
+            hooks=hook or (),
+            dtype=dtype,
+            progress=progress,
         )
     say(f"Wrote {counted(exported.sequences, 'sequence')} to {to}.")
     for note in exported.notes:

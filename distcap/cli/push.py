@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputArgument
+from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.printing import say, warn
 from distcap.job.quantities import counted
 
 
 def push(
-    output: OutputArgument,
+    arguments: OutputOrJob,
     repo: Annotated[str, typer.Argument(metavar="REPO", help="A dataset repository: USER/NAME.")],
     public: Annotated[bool, typer.Option("--public", help="Let everybody read it.")] = False,
 ) -> None:
@@ -18,7 +18,8 @@ def push(
     from distcap.read.exports.push import push_output
     from distcap.store.output import Output
 
-    opened = Output.open(output)
+    output, options, _ = target_from(arguments)
+    opened = Output.open(output, options)
     # Lines, since the Hub's client draws bars of its own.
     pushed = push_output(
         opened,

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputArgument
+from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.printing import say
 from distcap.extras import require_extra
 
 
 def report(
-    output: OutputArgument,
+    arguments: OutputOrJob,
     to: Annotated[str, typer.Option(metavar="FILE", help="Where to write the page.")] = "report.html",
     split: Annotated[str, typer.Option(help="train or validation.")] = "train",
 ) -> None:
@@ -20,5 +20,6 @@ def report(
     from distcap.read.views.report import write_report
     from distcap.store.output import Output
 
-    opened = Output.open(output)
+    output, options, _ = target_from(arguments)
+    opened = Output.open(output, options)
     say(f"Wrote {write_report(opened, chosen_split(opened, split), to)}. Open it in a browser.")

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputArgument
+from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.meter import meter
 from distcap.errors import DistcapError
 
 
 def show(
-    output: OutputArgument,
+    arguments: OutputOrJob,
     sample: Annotated[int | None, typer.Option(help="The sample's place in its split. Default: 0.")] = None,
     hook: Annotated[str | None, typer.Option(help="Default: the first.")] = None,
     channel: Annotated[int | None, typer.Option(help="Show this channel, not the row's norm.")] = None,
@@ -30,7 +30,8 @@ def show(
         raise DistcapError("--top searches all samples, and --sample shows one. Give only one of them.")
     if top is None and skip_special:
         raise DistcapError("--skip-special narrows a search. Add --top 10, or leave it out.")
-    opened = Output.open(output)
+    output, options, _ = target_from(arguments)
+    opened = Output.open(output, options)
     chosen = chosen_split(opened, split)
     hooks = chosen_hooks(opened, [hook]) if hook is not None else list(opened.manifest.hooks)
     gauge = Gauge(opened, hooks[0], channel) if hooks else None

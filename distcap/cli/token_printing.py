@@ -81,6 +81,7 @@ def _lines(texts: Sequence[str], values: Mapping[int, float], width: int) -> Ite
             tokens.append(" " * (cells - cell_len(text)) + text, _style(shade.get(position))).append(" ")
             figures += figure.rjust(cells) + " "
             position += 1
+        tokens.right_crop(1)
         yield Text()
         yield tokens
         if values:

@@ -93,11 +93,14 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
     facts: dict[str, object] = {}
     if model:
         facts |= {"model": _public_name(model.name), "model revision": model.revision, "dtype": model.dtype}
+        facts["adapter"] = _public_name(model.adapter.name) if model.adapter else None
+        splice = (manifest.job.get("model") or {}).get("splice")
+        facts["replaced by an SAE's reconstruction"] = splice["site"] if splice else None
     if plan.data and (repository := plan.data.source.repository):
         facts |= {"source": repository, "source revision": plan.data.source.revision}
         facts |= {"source config": data.get("config"), "source split": data.get("split")}
     else:
-        facts["source"] = "distcap's demo" if data.get("source") == "demo" else "the uploader's own files"
+        facts["source"] = "distcap's demo" if data.get("source") == ["demo"] else "the uploader's own files"
     if tokens:
         facts |= {"tokenizer": _public_name(tokens.tokenizer), "mode": tokens.mode, "length": tokens.length}
     return facts | {"positions": manifest.positions, "fingerprint": manifest.fingerprint}

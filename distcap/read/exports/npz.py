@@ -29,10 +29,10 @@ def export(selection: Selection, target: Path) -> Exported:
     arrays = _array_names(selection)
     rows = manifest.totals[selection.split].rows[selection.hooks[0]]
     widths = {manifest.hooks[hook].site: selection.columns(hook) for hook in reversed(selection.hooks)}
-    data = manifest.job.get("data", {})
+    data = manifest.job["data"]
     metadata = {
         "model_name": manifest.model.name if manifest.model else None,
-        "dataset_name": data.get("source"),
+        "dataset_name": ", ".join(data["source"]),
         "dataset_config": data.get("config"),
         "num_samples": rows,
         "num_layers": len(arrays) // 2,

@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from distcap.job.quantities import counted
-from distcap.read.scanning import is_pair
-from distcap.read.views.survey import PLOTTED_HOOKS, HookSurvey, Survey, spread
+from distcap.read.views.survey import HookSurvey, Survey, spread
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555"]
@@ -60,12 +59,12 @@ def _plots(found: Survey, unit: str, sequences: int) -> Iterator[Plot]:
     if found.norms_by_position:
         caption = f"The mean over {counted(found.sampled, 'sequence')} from all parts of the output."
         yield Plot("Norm by position", caption, _svg(_norm_by_position(found)))
-    if found.plotted:
+    if any(hook.has_sizes for hook in found.plotted):
         caption = "Each channel's root mean square over the median channel's."
-        yield Plot("Outlier channels", caption, _svg(_outliers(found.plotted)))
-    if wide := [hook for hook in found.hooks if hook.record.width > 1 and not is_pair(hook.record)]:
+        yield Plot("Outlier channels", caption, _svg(_outliers(found)))
+    if found.plotted:
         caption = "How often each channel is above zero."
-        yield Plot("Sparsity", caption, _svg(_sparsity(spread(wide, PLOTTED_HOOKS))))
+        yield Plot("Sparsity", caption, _svg(_sparsity(found)))
     whole = len(found.lengths) == sequences
     caption = f"Of {'all' if whole else 'a sample of'} {counted(len(found.lengths), 'sequence')}."
     yield Plot("Sequence lengths", caption, _svg(_lengths(found, unit)))
@@ -99,7 +98,7 @@ def _norm_by_position(found: Survey) -> Axes:
     axes = _axes("position", "norm")
     for name, means in found.norms_by_position.items():
         positions = np.flatnonzero(~np.isnan(means))
-        axes.plot(positions, means[positions], ".-", markevery=[0], label=_short(name))
+        axes.plot(positions, means[positions], ".-", markevery=[0], **_look(found, name))
     if max(map(len, found.norms_by_position.values())) > 32:
         # The first few positions are where norms differ.
         axes.set_xscale("symlog", linthresh=1, linscale=0.35)
@@ -111,11 +110,11 @@ def _norm_by_position(found: Survey) -> Axes:
     return axes
 
 
-def _outliers(hooks: Sequence[HookSurvey]) -> Axes:
+def _outliers(found: Survey) -> Axes:
     axes = _axes("channels, largest first", "times the median")
-    for hook in hooks:
+    for hook in (hook for hook in found.plotted if hook.has_sizes):
         ordered = np.sort(hook.relative_rms)[::-1]
-        axes.plot(np.arange(len(ordered)) + 1, ordered, ".-", markevery=[0], label=_short(hook.name))
+        axes.plot(np.arange(len(ordered)) + 1, ordered, ".-", markevery=[0], **_look(found, hook.name))
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(_PLAIN)
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -123,14 +122,14 @@ def _outliers(hooks: Sequence[HookSurvey]) -> Axes:
     return axes
 
 
-def _sparsity(hooks: Sequence[HookSurvey]) -> Axes:
+def _sparsity(found: Survey) -> Axes:
     axes = _axes("channels, most often positive first", "rows above zero")
-    for hook in hooks:
+    for hook in found.plotted:
         ordered = np.sort(hook.share_positive)[::-1]
-        axes.plot(np.linspace(0, 1, len(ordered)), ordered, label=_short(hook.name))
+        axes.plot(np.linspace(0, 1, len(ordered)), ordered, **_look(found, hook.name))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(-0.02, 1.02)
     return axes
 
 
@@ -148,7 +147,7 @@ def _lengths(found: Survey, unit: str) -> Axes:
 
 
 def _axes(across: str, up: str) -> Axes:
-    return Figure(figsize=(5.2, 2.9), layout="constrained").add_subplot(xlabel=across, ylabel=up)
+    return Figure(figsize=(4.3, 2.9), layout="constrained").add_subplot(xlabel=across, ylabel=up)
 
 
 def _scale_heights(axes: Axes) -> None:
@@ -163,9 +162,14 @@ def _scale_heights(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(_PLAIN)
 
 
+def _look(found: Survey, name: str) -> dict[str, Any]:
+    """A hook has the same colour in every plot."""
+    return {"label": _short(name), "color": _COLOURS[[hook.name for hook in found.plotted].index(name)]}
+
+
 def _short(name: str) -> str:
     # matplotlib leaves a label that starts with an underscore out of the legend.
-    return name.lstrip("_") if len(name) <= 24 else f"…{name[-23:]}"
+    return name.lstrip("_") if len(name) <= 18 else f"…{name[-17:]}"
 
 
 def _svg(axes: Axes) -> bytes:

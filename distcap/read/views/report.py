@@ -45,6 +45,12 @@ class RankTime(NamedTuple):
     def total(self) -> float:
         return sum(self.seconds.values())
 
+    @property
+    def rate(self) -> int:
+        """Tokens a second, once started."""
+        working = self.total - self.seconds.get("start_up", 0.0)
+        return round(self.tokens / working) if working > 0 else 0
+
 
 def write_report(output: Output, split: Split, to: str) -> Path:
     """It replaces an earlier report, and no other file."""
@@ -106,15 +112,18 @@ def render(output: Output, split: Split) -> str:
         ranks=sorted(ranks, key=lambda rank: -rank.total)[:SHOWN_RANKS]
         if len(ranks) > SHOWN_RANKS
         else ranks,
-        job=yaml.safe_dump(_without_blanks(manifest.job), sort_keys=False, allow_unicode=True),
+        job=[
+            yaml.safe_dump({key: section}, sort_keys=False, allow_unicode=True)
+            for key, section in _without_blanks(manifest.job).items()
+        ],
     )
 
 
 def _source(job: dict[str, Any]) -> str:
     if "import" in job:
         return counted(len(job["import"]["files"]), "imported file")
-    source = job.get("data", {}).get("source", "")
-    return counted(len(source), "file") if isinstance(source, list) else str(source)
+    sources = job["data"]["source"]
+    return str(sources[0]) if len(sources) == 1 else counted(len(sources), "source")
 
 
 def _without_blanks(settings: Any) -> Any:
@@ -132,13 +141,12 @@ def _example(output: Output, split: Split, found: Survey) -> dict[str, Any] | No
         return None
     hooks = [] if manifest.positions == "mean" else [hook.name for hook in found.plotted or found.hooks]
     gauge = Gauge(output, hooks[len(hooks) // 2]) if hooks else None
-    key, sample = find_sample(output, split, 0, [gauge.hook] if gauge else [])
+    _, sample = find_sample(output, split, 0, [gauge.hook] if gauge else [])
     assert sample.tokens is not None
     values = gauge.by_token(sample) if gauge else {}
     shade = shades(values)
     texts = speller(manifest.tokens)(sample.tokens[:SHOWN_TOKENS].tolist())
     return {
-        "key": key,
         "label": gauge.label if gauge else None,
         "tokens": [(text, values.get(at), shade.get(at, 0.0)) for at, text in enumerate(texts)],
         "more": len(sample.tokens) - len(texts),

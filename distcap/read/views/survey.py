@@ -37,9 +37,13 @@ class HookSurvey(NamedTuple):
     share_positive: NDArray[np.float64]
 
     @property
+    def has_channels(self) -> bool:
+        return self.record.width > 1 and not is_pair(self.record)
+
+    @property
     def has_sizes(self) -> bool:
         """Whether norms and outliers mean anything."""
-        return self.record.store != "sign" and self.record.width > 1 and not is_pair(self.record)
+        return self.has_channels and self.record.store != "sign"
 
     @property
     def relative_rms(self) -> NDArray[np.float64]:
@@ -51,7 +55,7 @@ class HookSurvey(NamedTuple):
 class Survey:
     hooks: list[HookSurvey]
     plotted: list[HookSurvey]
-    """Few enough to tell apart, among those that have sizes."""
+    """Few enough to tell apart, among those that have channels."""
     lengths: NDArray[np.int64]
     """Of the sequences in the sampled shards."""
     norms_by_position: dict[str, NDArray[np.float64]]
@@ -61,18 +65,29 @@ class Survey:
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """Evenly, from the first to the last."""
-    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+    """The middles of equal parts. The ends, be they layers or sequences, are the least typical."""
+    parts = min(most, len(items))
+    return [items[(2 * part + 1) * len(items) // (2 * parts)] for part in range(parts)]
 
 
 def survey(output: Output, split: Split) -> Survey:
     hooks = [found for name in output.manifest.hooks if (found := _of_hook(output, split, name))]
-    plotted = spread([hook for hook in hooks if hook.has_sizes], PLOTTED_HOOKS)
+    plotted = _few([hook for hook in hooks if hook.has_channels])
     entries = spread(output.shards(split), SAMPLED_SHARDS)
     receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
     lengths = np.concatenate([_lengths(output, receipt) for receipt in receipts])
-    by_position = [] if output.manifest.positions == "mean" else [hook.name for hook in plotted]
+    by_position = [hook.name for hook in plotted if hook.has_sizes and output.manifest.positions != "mean"]
     return Survey(hooks, plotted, lengths, *_norms_by_position(output, receipts, by_position))
+
+
+def _few(hooks: Sequence[HookSurvey]) -> list[HookSurvey]:
+    """The sites share the places, and each spreads its own over its layers."""
+    sites = spread(list(dict.fromkeys(hook.record.site for hook in hooks)), PLOTTED_HOOKS)
+    groups = sorted(([hook for hook in hooks if hook.record.site == site] for site in sites), key=len)
+    chosen: list[HookSurvey] = []
+    for done, group in enumerate(groups):
+        chosen += spread(group, (PLOTTED_HOOKS - len(chosen)) // (len(groups) - done))
+    return sorted(chosen, key=lambda hook: sites.index(hook.record.site))
 
 
 def _of_hook(output: Output, split: Split, name: str) -> HookSurvey | None:
