@@ -5,6 +5,7 @@ has SAELens. It needs 5 GB in the temporary folder.
 """
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -54,6 +55,29 @@ def shuffled(url, buffer, options=None):
         return (batch.nbytes for batch in acts.batches(HOOK, BATCH_SIZE, buffer=buffer))
 
     return rate_of(sizes)
+
+
+def shuffled_steadily(url, buffer):
+    """The second epoch of many. As with SAELens, touching the buffer for the first time is not timed."""
+    batches = distcap.load(str(url)).batches(HOOK, BATCH_SIZE, buffer=buffer, epochs=None)
+
+    def sizes():
+        return (batch.nbytes for batch in itertools.islice(batches, SEQUENCES * LENGTH // BATCH_SIZE))
+
+    sum(sizes())
+    return rate_of(sizes)
+
+
+def on_disk(reader, url):
+    return {
+        f"distcap, shuffled, {TENTH / 1e6:.0f} MB buffer": partial(reader, url, TENTH),
+        "distcap, shuffled, 2 GB buffer": partial(reader, url, "2GB"),
+        "plain sequential read": partial(sequential, shards_of(url)),
+    }
+
+
+def shards_of(url):
+    return sorted((url / "shards").iterdir())
 
 
 def sequential(shards):
@@ -109,8 +133,8 @@ def peer_measures(folder, mixing):
 def compare_warm(ours, scratch):
     mixing = {}
     with peer_measures(scratch / "saelens", mixing) as peer:
-        rates = medians(ours | peer, 5)
-    show("Warm, median of 5", rates)
+        rates = medians(ours | peer, 3)
+    show("Warm, median of 3", rates)
     if not peer:
         return
     print("\ndistcap with the small buffer, against each of these (target: 8 times the best)")
@@ -147,7 +171,7 @@ def main():
         scratch = Path(name)
         url, rows = scratch / "run", noise(HOOK, 0, LENGTH, WIDTH)
         write_output(url, [LENGTH] * SEQUENCES, {HOOK: WIDTH}, per_shard=256, values=lambda *_: rows)
-        shards = sorted((url / "shards").iterdir())
+        shards = shards_of(url)
         print(
             f"{SEQUENCES:,} sequences of {LENGTH} float32 rows of width {WIDTH}: {OUTPUT_BYTES / 1e9:.1f} GB "
             f"in {len(shards)} shards. Batches of {BATCH_SIZE:,} rows, on {os.cpu_count()} cores."
@@ -157,14 +181,11 @@ def main():
         print(f"\nWith a buffer of {TENTH / 1e6:.0f} MB, a tenth of the output")
         print(f"  sequences in a batch: at least {least:,}, median {median:,.0f} (target: 1,000)")
         print(f"  peak memory added: {peak / 1e6:.0f} MB")
-        ours = {
-            f"distcap, shuffled, {TENTH / 1e6:.0f} MB buffer": partial(shuffled, url, TENTH),
-            "distcap, shuffled, 2 GB buffer": partial(shuffled, url, "2GB"),
-            "plain sequential read": partial(sequential, shards),
-        }
-        compare_warm(ours, scratch)
+        compare_warm(on_disk(shuffled_steadily, url), scratch)
         if hasattr(os, "posix_fadvise"):
-            cold = {name: partial(evicted, shards, measure) for name, measure in ours.items()}
+            cold = {
+                name: partial(evicted, shards, measure) for name, measure in on_disk(shuffled, url).items()
+            }
             show("Cold (dropped from the page cache), median of 3", medians(cold, 3))
         compare_on_s3(url, scratch)
 

@@ -1,5 +1,6 @@
 """`load`, and the Activations that it returns: the reader's whole public face."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from distcap.store.output import Output
 
 Location = str | os.PathLike[str]
 
+_log = logging.getLogger(__name__)
 _HOOKS_SHOWN = 8
 
 
@@ -46,6 +48,8 @@ def load(
         name: StoredSplit(Output.open(os.fspath(url), storage_options, partial=partial), split)
         for name, url in locations.items()
     }
+    if storage_options and all(stored.is_local for stored in splits.values()):
+        _log.warning("storage_options are ignored, since a local folder is not opened through fsspec")
     require_same_samples(splits)
     return Activations(splits)
 

@@ -102,7 +102,7 @@ class Batches:
     def _choose_mixing(self, rows: int) -> Mixing:
         fill_rows = min(self._schedule.least_fill_rows, max(1, rows // self._options.world_size))
         run_rows = max(1, fill_rows // _STRATA)
-        remote = [reader.widest_row for reader in self._readers if not reader.is_local]
+        remote = [reader.widest_row for reader in self._readers if not reader.split.is_local]
         if remote and (shortest := -(-_REMOTE_RUN_BYTES // max(remote))) > run_rows:
             run_rows = min(shortest, fill_rows)
             if self._schedule.fills > 1 and fill_rows // run_rows < _FEW_STRATA:

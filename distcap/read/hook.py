@@ -60,16 +60,17 @@ class Hook(NamedTuple):
 
     def stats(self, skip_special: bool) -> Stats:
         split, group = self.split, "content" if skip_special else "all"
+        if self.is_pair:
+            raise DistcapError(f"{self.name!r} holds top-k log-probabilities, which have no statistics.")
         if not (count := split.rows(self.name, skip_special)):
             kind = "content rows" if skip_special else "rows"
             raise DistcapError(f"{split.name} has no {kind} of {self.name!r}, and so no statistics of them.")
         fields = split.output.statistics(split.split, self.name, group)
         try:
             channels = [torch.from_numpy(fields[name].astype(np.float32)) for name in _PER_CHANNEL]
-            if fields["count"] == count and len({tuple(tensor.shape) for tensor in channels}) == 1:
+            if fields["count"] == count and all(tensor.shape == (self.record.width,) for tensor in channels):
                 mean, std, low, high, share = channels
-                if self.is_pair or mean.shape == (self.record.width,):
-                    return Stats(count, mean, std, low, high, share, float(fields["mean_norm"]))
+                return Stats(count, mean, std, low, high, share, float(fields["mean_norm"]))
         except (KeyError, TypeError, ValueError):
             pass
         where = split.output.folder.where(STATISTICS_PATH)

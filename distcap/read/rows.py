@@ -2,9 +2,8 @@
 
 import functools
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import call, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,7 @@ from numpy.typing import NDArray
 from distcap.read.index import RowIndex, index_bytes, index_of
 from distcap.read.spans import Span, fetch_local, fetch_remote, requests_for
 from distcap.read.split import Numbers, StoredSplit, by_part, part_at
-from distcap.store.background import map_ahead
-from distcap.store.folders.local import LocalFolder
+from distcap.store.background import in_background, map_ahead
 
 Encoded = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""
@@ -24,9 +22,7 @@ _FEWEST_INDEXES = 32
 _NEAR = 32_000  # Reading across such a gap is cheaper than another request.
 _NEAR_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
-_LONG_RUN = 128_000  # Threads that read shorter runs spend their time passing the GIL around.
-_LOCAL_THREADS = 8
-_PATIENCE_SECONDS = 0.002
+_LOCAL_THREADS = 4
 _TASK_BYTES = 8_000_000
 
 
@@ -38,7 +34,6 @@ class RowReader:
         self.split, self.hooks, self._memory = split, hooks, memory
         self.members = [member for hook in hooks for member in split.hooks[hook].layout]
         self.row_starts = split.row_starts(hooks[0])
-        self.is_local = isinstance(split.output.folder, LocalFolder)
         self.widest_row = max(member.row_bytes for member in self.members)
         largest = max((index_bytes(entry, len(self.members)) for entry in split.entries), default=1)
         self.indexes_kept = max(_FEWEST_INDEXES, memory // largest)
@@ -71,16 +66,11 @@ class RowReader:
 
     def read(self, rows: Numbers, into: Encoded, stop: threading.Event | None = None) -> Encoded:
         """Put rising rows at the top of `into`. Once `stop` is set, the rest is left unread."""
-        tasks, breaks = self._tasks(rows, into), int(np.count_nonzero(np.diff(rows) != 1))
-        if not self.is_local:
-            done = map_ahead(call, tasks, min(len(rows), self.split.output.folder.requests_at_once))
-        elif len(rows) * self.widest_row > max(_TASK_BYTES, _LONG_RUN * breaks):
-            done = map_ahead(call, tasks, _LOCAL_THREADS)
+        if self.split.is_local:
+            threads = min(_LOCAL_THREADS, 1 + len(rows) * self.widest_row // _TASK_BYTES)
         else:
-            done = _alone_until_waiting(tasks)
-        for _ in done:
-            if stop and stop.is_set():
-                break
+            threads = min(self.split.output.folder.requests_at_once, len(rows))
+        _run_all(self._tasks(rows, into), threads, stop or threading.Event())
         return into
 
     def _by_shard(self, starts: Numbers, rows: Numbers) -> Iterator[tuple[int, slice, RowIndex]]:
@@ -97,7 +87,7 @@ class RowReader:
                 spans = self._spans(
                     index, rows[first : min(first + step, which.stop)] - self.row_starts[shard], into, first
                 )
-                if self.is_local:
+                if self.split.is_local:
                     gap = _NEAR if member_bytes < _TINY_LOCAL else None
                     yield functools.partial(fetch_local, output, entry, spans, gap)
                 else:
@@ -117,10 +107,23 @@ class RowReader:
         return sorted(spans, key=itemgetter(0)) if len(self.members) > 1 else spans
 
 
-def _alone_until_waiting(tasks: Iterator[Callable[[], None]]) -> Iterator[None]:
-    """Threads slow short reads from the page cache down, and speed those from a disk or a network up."""
-    clock, processor = time.perf_counter(), time.thread_time()
-    for task in tasks:
-        yield task()
-        if time.perf_counter() - clock > 2 * (time.thread_time() - processor) + _PATIENCE_SECONDS:
-            yield from map_ahead(call, tasks, _LOCAL_THREADS)
+def _run_all(tasks: Iterator[Callable[[], None]], threads: int, stop: threading.Event) -> None:
+    """Each thread takes the next task when it is free, so that one slow request holds up no other."""
+    lock, failed = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        try:
+            while not stop.is_set() and not failed.is_set():
+                with lock:
+                    task = next(tasks, None)
+                if task is None:
+                    return
+                task()
+        except BaseException:
+            failed.set()
+            raise
+
+    others = [in_background(work) for _ in range(threads - 1)]
+    work()
+    for other in others:
+        other.result()

@@ -68,8 +68,10 @@ def fetch_local(output: Output, entry: ShardEntry, spans: Sequence[Span], gap: i
                 state = "is cut short" if size < entry.bytes else "is too long"
                 raise output.damaged(entry, f"{state}: it has {size:,} bytes, not {entry.bytes:,}")
             if gap is None:
+                # The loop is as bare as can be, since it holds the GIL between short reads.
                 for offset, target in spans:
-                    fill(descriptor, offset, target)
+                    if os.preadv(descriptor, (target,), offset) < len(target):
+                        fill(descriptor, offset, target)
                 return
             for request in requests_for(spans, gap):
                 content = memoryview(bytearray(request.end - request.start))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.store.folders.local import LocalFolder
 from distcap.store.names import MANIFEST_PATH
 from distcap.store.output import Output, StoredSample
 from distcap.store.records import DamageError
@@ -40,6 +41,7 @@ class StoredSplit:
     def __init__(self, output: Output, split: str) -> None:
         self.output, self.split = output, split
         self.name, self.hooks = output.folder.name, output.manifest.hooks
+        self.is_local = isinstance(output.folder, LocalFolder)
         self.entries = output.shards(split)
         # No count exceeds its shard's bytes, so this also keeps every sum below within int64.
         if sum(entry.bytes for entry in self.entries) >= 2**60:

@@ -19,11 +19,12 @@ from distcap.store.plan import read_plan
 from distcap.store.receipt import REPAIR, Receipt, ShardEntry, read_receipt, read_required
 from distcap.store.records import DamageError
 from distcap.store.retry import DEFAULT_RETRY_SECONDS
-from distcap.store.sample import SampleJson
+from distcap.store.sample import DocSpan, SampleJson
 from distcap.store.statistics import STATISTICS_PATH, statistics_archive
 
 _GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
 _REQUEST_BYTES = 16_000_000
+_SPAN_FIELDS = DocSpan.__required_keys__
 
 
 class StoredSample(NamedTuple):
@@ -132,7 +133,9 @@ class Output:
                     n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
                 }
                 notes = json.loads(bytes(raw[JSON_MEMBER]))
-            except (ValueError, RecursionError):
+                if not all(doc.keys() >= _SPAN_FIELDS for doc in notes["docs"]):
+                    raise ValueError("a document's span lacks a field")
+            except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
                 raise self.damaged(entry, "is damaged") from None
             yield StoredSample(
                 receipt.ordinals[i], notes, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members

@@ -181,10 +181,10 @@ def test_an_abandoned_iterator_frees_its_threads_and_memory(large):
         next(batches)
         assert tracemalloc.get_traced_memory()[0] > 10e6
         del batches
-        while started := set(threading.enumerate()) - before:
-            thread = started.pop()
-            thread.join(30)
-            assert not thread.is_alive()
+        deadline = time.monotonic() + 60
+        while set(threading.enumerate()) - before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         assert tracemalloc.get_traced_memory()[0] < 1e6
     finally:
         tracemalloc.stop()

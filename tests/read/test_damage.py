@@ -119,6 +119,13 @@ def test_an_absurd_manifest_is_refused(run, change, read):
         read(distcap.load(run))
 
 
+@pytest.mark.parametrize("word", [b'{"docs"', b'"docs"', b'"end"'])
+def test_a_samples_damaged_json_is_refused(run, word):
+    (run / SHARD).write_bytes((run / SHARD).read_bytes().replace(word, word[:1] + b"x" + word[2:]))
+    with pytest.raises(DistcapError, match=f"{SHARD} is damaged"):
+        distcap.load(run).column("label")
+
+
 def test_a_top_k_index_outside_the_width_is_refused(run):
     offset = json.loads(receipt_of(run).read_text())["members"]["sparse.indices.npy"]["offsets"][0]
     with open(run / SHARD, "r+b") as shard:

@@ -95,6 +95,11 @@ def test_what_is_no_output_is_refused(output, message):
         distcap.load(output)
 
 
+def test_storage_options_for_a_local_folder_warn(ragged, caplog):
+    distcap.load(ragged.url, storage_options={"anon": True})
+    assert "storage_options are ignored" in caplog.text
+
+
 def test_hooks_of_an_array_job_may_differ_in_their_rows(tmp_path):
     doc = {"file": "dna.npy", "byte": 0, "offset": 0, "start": 0, "end": 0}
     samples = [

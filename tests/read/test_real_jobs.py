@@ -61,7 +61,9 @@ def test_two_jobs_with_other_shard_cuts_line_up_and_every_store_decodes(first, s
         assert torch.equal(batch["b/sign"], own > 0)
         assert torch.equal(batch["b/topk"], own * (own.abs() >= own.abs().topk(5).values[:, -1:]))
         assert batch["b/logits"].indices.shape == (len(rows), 3)
-    assert acts.stats("b/logits").count == acts.stats("b/sign").count == acts.stats(f"a/{HOOK}").count
+    assert acts.stats("b/sign").count == acts.stats(f"a/{HOOK}").count
+    with pytest.raises(DistcapError, match="have no statistics"):
+        acts.stats("b/logits")
 
 
 def test_a_job_with_another_seed_is_refused_with_the_key(capture, first):

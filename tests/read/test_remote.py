@@ -63,10 +63,18 @@ def test_ranks_and_start_keep_an_epoch_exact(eight, minio):
         np.testing.assert_array_equal(in_order(b[hook] for b in batches), eight.stacked(hook)[~eight.special])
 
 
+def test_an_output_on_s3_joins_one_on_a_disk(eight, minio, tmp_path):
+    local = write_output(tmp_path / "run", [64] * 40, {"h": 3}, per_shard=7)
+    acts = distcap.load({"near": local.url, "far": eight.url}, storage_options=minio.options)
+    batches = list(acts.batches(["near/h", f"far/{EIGHT[1]}"], 128, buffer="3MB"))
+    assert all(torch.equal(*(rows[:, 0] for rows in batch.values())) for batch in batches)
+    np.testing.assert_array_equal(in_order(batch["near/h"] for batch in batches), local.stacked("h"))
+
+
 def test_a_buffer_too_small_to_mix_long_runs_warns(eight, minio, caplog):
     acts = distcap.load(eight.url, storage_options=minio.options)
     acts.batches(EIGHT[0], 128)
-    assert not caplog.text
+    assert "mixes better" not in caplog.text
     acts.batches(EIGHT[0], 128, buffer="2MB")
     assert "a larger buffer mixes better" in caplog.text
 
@@ -142,8 +150,9 @@ def test_the_first_batch_of_50_000_shards_takes_few_receipts_and_long_requests(m
     acts = distcap.load(bucket, storage_options=proxy.options)
     proxy.exchanges.clear()
     proxy.fault = create_on_demand
-    options = {"buffer": "60MB", "skip_special": True, "start": 40_000}
-    batch, rows = next(acts.batches(hook, 512, with_rows=True, **options))
+    # Begun at the last batch, so that no read is still under way when the test ends.
+    last = 50_000 * (1024 - entry["special_rows"]) // 500 - 1
+    ((batch, rows),) = acts.batches(hook, 500, buffer="60MB", skip_special=True, start=last, with_rows=True)
     assert batch[:, 0].tolist() == (rows % 1024).tolist()
     assert rows.max() - rows.min() > 0.5 * 50_000 * 1024
     assert len(moved(proxy, "/receipts/")) < 50

@@ -164,7 +164,7 @@ def _plan(samples, hooks, positions, lanes, splits, tokenizer):
     return Plan(
         distcap="0",
         fingerprint="0" * 32,
-        job={"seed": 42, "data": {"source": "notes.jsonl"}},
+        job={"seed": 42, "data": {"source": ["notes.jsonl"]}},
         positions=positions,
         hooks=hooks,
         data=DataPlan(
@@ -191,7 +191,7 @@ def _write_shard(folder, plan, shard, captured):
         if by_token:
             special = np.concatenate([_special_rows(sample) for sample, _ in captured])
         for group, chosen in (("content", ~special), ("special", special)):
-            if chosen.any():
+            if chosen.any() and hook.site != "logits":
                 statistics[name, group] = Moments.of(stored[chosen])
     writer = ShardWriter(folder, plan, shard, None, 0)
     try:
