@@ -15,7 +15,6 @@ JobArguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[JOB.yaml] [KEY.PATH=VALUE]...", help="A job file, then overrides."),
 ]
-OutputArgument = Annotated[str, typer.Argument(metavar="OUTPUT", help="A job's output: a folder or URL.")]
 OutputOrJob = Annotated[
     list[str],
     typer.Argument(

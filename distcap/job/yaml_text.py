@@ -15,6 +15,13 @@ _MAX_VALUES = 200_000
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "false": False}
 
+# By what the text holds. The first two come with text that was copied from a web page.
+_ADVICE = {
+    "\xa0": "Replace its non-breaking spaces with plain ones.",
+    "```": "Remove the ``` lines around it.",
+    "": "Indent with spaces, and quote a value that holds ': ' or starts with one of * & ! % @.",
+}
+
 
 class Unquoted(str):
     """A scalar that was written without quotes, and so may be meant as a number or a boolean."""
@@ -74,7 +81,7 @@ def parse_yaml(text: str, where: str) -> Any:
         if (trimmed := "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))) != text:
             return parse_yaml(trimmed, where)
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Indent with spaces, and quote a value that holds ': ' or starts with one of * & ! % @."
+        advice = next(advice for sign, advice in _ADVICE.items() if sign in text)
         raise DistcapError(f"{where}, line {line}: not valid YAML ({error.problem}). {advice}") from None
     except yaml.YAMLError as error:
         raise DistcapError(f"{where}: not valid YAML ({str(error).splitlines()[0]}). Mend it.") from None

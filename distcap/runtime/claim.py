@@ -44,11 +44,6 @@ def _with_todays_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
 
 
-def require_writable(folder: Folder) -> None:
-    """Before any weights load. It leaves nothing that would stand in another job's way."""
-    folder.stage(PLAN_PATH, 0).discard()
-
-
 def require_room(folder: Folder, plan: Plan) -> None:
     free = folder.free_bytes()
     needed = (plan.estimate.bytes + plan.estimate.record_bytes) * _ESTIMATE_MARGIN

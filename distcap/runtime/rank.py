@@ -53,7 +53,7 @@ class Rank:
             claim.require_job(folder, found, self._job)
             if manifest := find_manifest(folder):
                 return manifest
-        claim.require_writable(folder)
+        folder.require_writable()
         with self._journal.listening(), closing(self._engine):
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)
             try:

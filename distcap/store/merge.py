@@ -42,12 +42,12 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
         raise DistcapError(
             f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
         )
-    folder.create(STATISTICS_PATH, statistics_archive(statistics))
-    folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
     try:
-        folder.clear_staging(".tar")
+        folder.clear_staging(".tar")  # Before the manifest, since a rerun stops at that.
     except DistcapError as error:
         _log.warning("could not look for uploads that killed ranks left behind: %s", error)
+    folder.create(STATISTICS_PATH, statistics_archive(statistics))
+    folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
     return manifest
 
 
