@@ -129,8 +129,8 @@ class DelimitedReader(LineReader):
         )
         if len(cells) < named or any(map(str.strip, cells[width:])):
             raise Malformed(
-                f"{counted(len(cells), 'cell')} where the header has {width}; a cell that holds {header.delimiter!r} "
-                "needs quotes, and data.delimiter names another delimiter"
+                f"{counted(len(cells), 'cell')} where the header has {width}; a cell that holds "
+                f"{header.delimiter!r} needs quotes, and data.delimiter names another delimiter"
             )
         fields = dict(zip(header.names, cells, strict=False))
         fields.pop("", None)
