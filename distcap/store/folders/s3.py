@@ -35,7 +35,9 @@ class S3Folder(RemoteFolder):
 
     def call(self, verb: str, path: str, method: str, **arguments: Any) -> Any:
         arguments |= self.address(path)
-        return self.request(verb, path, lambda: self.fs.call_s3(method, timeout=_REQUEST_SECONDS, **arguments))
+        return self.request(
+            verb, path, lambda: self.fs.call_s3(method, timeout=_REQUEST_SECONDS, **arguments)
+        )
 
     def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
         try:

@@ -1,0 +1,49 @@
+"""Real launchers give the files of one process. Tokenising is enough to show who did what."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support.commands import launch
+from tests.support.minio import free_port
+
+CONFIGS = Path(__file__).parents[2] / "launch/accelerate"
+
+
+def generate(case, place):
+    return "-m", "distcap.generate", case.file, f"output={place.url}"
+
+
+def assert_two_ranks_wrote(place, case, *results):
+    assert [result.returncode for result in results] == [0] * len(results), [r.stderr for r in results]
+    place.assert_holds(case)
+    records = [json.loads(text) for text in place.logs(".json")]
+    assert sorted((record["share"], record["shares"]) for record in records) == [(0, 2), (1, 2)]
+    assert sum(record["shards"] for record in records) == len(case.shards)
+
+
+def test_torchrun(cases, on_disk):
+    case = cases("tokens")
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    result = launch("torchrun", "--nproc-per-node", 2, *meeting, *generate(case, on_disk))
+    assert_two_ranks_wrote(on_disk, case, result)
+
+
+def test_accelerate_with_the_one_node_config(cases, on_disk):
+    case = cases("tokens")
+    result = launch(
+        "accelerate", "launch", "--config_file", CONFIGS / "one-node.yaml", *generate(case, on_disk)
+    )
+    assert_two_ranks_wrote(on_disk, case, result)
+
+
+def test_accelerate_on_two_nodes(cases, on_disk):
+    case = cases("tokens")
+    shared = ["--config_file", CONFIGS / "multi-node.yaml", "--num_processes", 2]
+    shared += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+
+    def node(number):
+        return launch("accelerate", "launch", *shared, "--machine_rank", number, *generate(case, on_disk))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_two_ranks_wrote(on_disk, case, *pool.map(node, (0, 1)))
