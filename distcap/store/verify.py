@@ -12,13 +12,14 @@ from distcap.store.background import map_ahead
 from distcap.store.folders.base import Entry, Folder
 from distcap.store.inventory import LaneInventory, list_checksums, list_lane_records, list_tars, read_lane_end
 from distcap.store.manifest import find_manifest
+from distcap.store.merge import assemble
 from distcap.store.names import MANIFEST_PATH, SHARDS, LaneId, ShardId, parse_shard_name
 from distcap.store.plan import Plan
 from distcap.store.receipt import ShardEntry, read_required, read_statistics
 from distcap.store.records import DamageError
 from distcap.store.shard_check import tar_fault
 from distcap.store.statistics import STATISTICS_PATH
-from distcap.store.summary import read_summary, require_same_job
+from distcap.store.summary import FoldedLane, read_summary, require_same_job
 
 _SHARDS_AT_ONCE = 4
 
@@ -38,23 +39,8 @@ class Verdict:
 def verify_output(folder: Folder, plan: Plan) -> Verdict:
     """A shard that is not there is damage only if a summary or the manifest says that it was."""
     verdict = Verdict()
-    promised: dict[str, ShardEntry] = {}
     # Records before shards: beside live ranks, whatever they promise is then sure to be listed.
-    records = list_lane_records(folder)
-    with _noting(verdict, folder, MANIFEST_PATH):
-        if manifest := find_manifest(folder):
-            require_same_job(folder, plan, MANIFEST_PATH, manifest.fingerprint)
-            verdict.complete = True
-            promised = {entry.path: entry for entry in manifest.shards}
-    if verdict.complete:
-        with _noting(verdict, folder, STATISTICS_PATH):
-            _check_archive(folder)
-    for lane in plan.lanes:
-        if lane.summary_path in records:
-            with _noting(verdict, folder, lane.summary_path):
-                for entry in read_summary(folder, plan, lane).summary.shards:
-                    if promised.setdefault(entry.path, entry) != entry:
-                        raise DamageError(f"contradicts the manifest about {entry.path}")
+    promised = _verify_records(folder, plan, verdict)
     tars = list_tars(folder)
     for lane in plan.lanes:
         _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict)
@@ -64,6 +50,32 @@ def verify_output(folder: Folder, plan: Plan) -> Verdict:
     verdict.problems += [Problem(path, "is not one of this job's shards") for path in strays]
     verdict.problems.sort()
     return verdict
+
+
+def _verify_records(folder: Folder, plan: Plan, verdict: Verdict) -> dict[str, ShardEntry]:
+    """The shards that the summaries and the manifest promise, by path."""
+    manifest = None
+    with _noting(verdict, folder, MANIFEST_PATH):
+        manifest = find_manifest(folder)
+    records, lost = list_lane_records(folder), []
+
+    def summaries() -> Iterator[FoldedLane]:
+        for lane in plan.lanes:
+            if manifest or lane.summary_path in records:
+                lost.append(lane)
+                with _noting(verdict, folder, lane.summary_path):
+                    yield read_summary(folder, plan, lane)
+                    lost.pop()
+
+    expected, _ = assemble(plan, summaries())
+    if manifest is not None:
+        verdict.complete = True
+        with _noting(verdict, folder, STATISTICS_PATH):
+            _check_archive(folder)
+        # Without the figures that another version may round differently.
+        if not lost and manifest.model_copy(update={"measures": expected.measures}) != expected:
+            verdict.problems.append(Problem(MANIFEST_PATH, "is not what the plan and the receipts add up to"))
+    return {entry.path: entry for entry in (manifest.shards if manifest else []) + expected.shards}
 
 
 def _verify_lane(
@@ -88,10 +100,8 @@ def _verify_lane(
         listed = promised.pop(path, None)
         if isinstance(result, str):
             verdict.problems.append(Problem(path, result))
-        elif listed != result and (listed or verdict.complete):
-            verdict.problems.append(
-                Problem(MANIFEST_PATH if verdict.complete else lane.summary_path, f"is wrong about {path}")
-            )
+        elif listed and listed != result:
+            verdict.problems.append(Problem(lane.summary_path, f"is wrong about {path}"))
         else:
             verdict.sound.append(result)
 
