@@ -4,7 +4,7 @@ import gc
 import logging
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -65,6 +65,11 @@ class Capturer:
 
     def trial(self, samples: Sequence[Sample]) -> None:
         """Check the hooks on the job's first samples, and switch on the optimisations that change no row."""
+        with self.subject.splice.smoothed() if self.subject.splice else nullcontext():
+            self._check_and_tune(samples)
+        next(self.capture(samples)).wait()
+
+    def _check_and_tune(self, samples: Sequence[Sample]) -> None:
         try:
             trial = Trial(self.subject, samples)
             trial.check_sums()
@@ -79,7 +84,6 @@ class Capturer:
         if self._job.run.optimize:
             keep_large_blocks(self._undo)
             self._tunings = trial.keep_sound(TUNINGS, self._undo)
-        next(self.capture(samples)).wait()
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
         sizes = [self._size(sample) for sample in samples]
@@ -99,11 +103,10 @@ class Capturer:
 
     def close(self) -> None:
         self._undo.close()
-        if hasattr(self, "subject"):
-            on_gpu = self.subject.device.type == "cuda"
-            del self.subject
-            if on_gpu:
-                _free_memory()
+        subject = vars(self).pop("subject", None)
+        if subject is not None and (subject.device.type != "cpu" or self._job.run.device_map):
+            del subject
+            _free_memory()  # Also removes the offload folder.
 
     def _attempt(self, indices: list[int], samples: list[Sample]) -> Batch | None:
         """None if the batch did not fit in memory, and can be halved."""
@@ -117,7 +120,7 @@ class Capturer:
         _free_memory()  # Only now has the traceback let go of the pass's tensors.
         if len(samples) == 1:
             raise FailureError(
-                f"out of memory on one sequence of {samples[0].length:,} positions, from {samples[0].origin()}. "
+                f"out of memory on the one sequence from {samples[0].origin()}. "
                 "Set run.device_map=auto with a lower run.max_memory, or lower tokens.length."
             )
         return None
@@ -171,6 +174,7 @@ class Capturer:
         weights: Counter[torch.device] = Counter({subject.device: 0})
         for weight in subject.model.parameters():
             weights[weight.device] += weight.nbytes
+        weights[subject.device] += subject.splice.nbytes if subject.splice else 0
         gpus = [device for device in weights if device.type == "cuda"]
         room = min(torch.cuda.get_device_properties(gpu).total_memory - weights[gpu] for gpu in gpus)
         return gpu_batch_tokens(widest, DTYPES[subject.plan.dtype].itemsize, room)

@@ -39,7 +39,9 @@ class PlainModel:
             if hook.store.startswith("topk") and not 0 <= arrays[1].min() <= arrays[1].max() < hook.width:
                 return f"{name} has an index beyond its {hook.width} channels"
             errors = row_errors(_gaps(hook, arrays, plain[name]), plain[name].values)
-            if problem := excess(errors, self._dtype, _STORE_ROUNDING.get(hook.store, 0)):
+            # Rounding can change which latents an SAE keeps for a token, which moves that row far.
+            spliced = self._subject.splice is not None
+            if problem := excess(errors, self._dtype, _STORE_ROUNDING.get(hook.store, 0), outliers=spliced):
                 return f"{name} differs from a plain pass: {problem}"
         return None
 

@@ -10,8 +10,11 @@ from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.forward import call_model, model_failure
 from distcap.model.rows.selection import stacked_arrays
+from distcap.model.sae.comparison import COMPARED
+from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
 from distcap.model.sites.points import is_within
+from distcap.model.sites.structure import SPLICE_SITES
 from distcap.model.sites.trace import Trace
 from distcap.model.subject import array_dtype, unneeded_modules
 from distcap.model.weights.adapters import adapter_config
@@ -55,7 +58,8 @@ def pin_model(job: Job) -> ModelPlan:
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
     limits = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
-    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, **limits)
+    splice = None if keys.splice is None else pin_splice(job)
+    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, **limits)
 
 
 def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
@@ -84,7 +88,19 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     if len(set(members)) < len(members):
         twice = next(member for member in members if members.count(member) > 1)
         refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
-    return HookPlan(records, _weight_bytes(job, blueprint, unneeded_modules(job, blueprint, hooks)))
+    weight_bytes = _weight_bytes(job, blueprint, unneeded_modules(job, blueprint, hooks))
+    return HookPlan(records, weight_bytes + _checked_splice_bytes(job, blueprint, hooks))
+
+
+def _checked_splice_bytes(job: Job, blueprint: Blueprint, hooks: dict[str, Hook]) -> int:
+    if blueprint.plan.splice is not None:
+        splice = Splice(job, blueprint, torch.device("meta"))
+        splice.require_effect_on(hooks)
+        return splice.nbytes
+    for hook in hooks.values():
+        if hook.site in SPLICE_SITES:
+            refuse(f"{hook.site} compares the model with and without an SAE. Set model.splice, or use loss.")
+    return 0
 
 
 def _trace_arrays(job: Job, blueprint: Blueprint, example: Sample) -> Trace:
@@ -136,10 +152,10 @@ def _token_width(name: str, hook: Hook, blueprint: Blueprint) -> int:
 
 def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: ModelPlan) -> str:
     store = hook.store or capture.store
-    if hook.site == "loss":
+    if hook.site in COMPARED:
         store = "float32" if hook.store in (None, "auto") else store
         if store not in DTYPES:
-            refuse(f"loss is one number a token, which {store} would ruin. Leave its store out.")
+            refuse(f"{hook.site} is one number a token, which {store} would ruin. Leave its store out.")
     if hook.site == "logits":
         if not store.startswith("topk"):
             refuse("logits needs a store of topk:K, as in {site: logits, store: 'topk:10'}.")

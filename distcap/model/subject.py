@@ -1,6 +1,7 @@
 """A loaded model with a job's hooks on it: a batch goes in, and each hook's rows come out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,10 @@ from distcap.model.devices import Placement
 from distcap.model.forward import run_to_hooks, takes_mask
 from distcap.model.predictions import likeliest, losses
 from distcap.model.rows.selection import ArraySelection, Selection, TokenSelection, upload
+from distcap.model.sae.comparison import COMPARED, comparisons
+from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, choose_hooks
-from distcap.model.sites.structure import PREDICTION_SITES
+from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
 from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
 from distcap.model.weights.loading import load_model
 from distcap.model.weights.skeleton import DTYPES
@@ -40,7 +43,7 @@ def array_dtype(job: Job, plan: ModelPlan) -> torch.dtype | None:
 def unneeded_modules(job: Job, blueprint: Blueprint, hooks: Mapping[str, Hook]) -> list[str]:
     if blueprint.structure is None or model_keys(job).loader is not None:
         return []
-    predicts = any(hook.site in PREDICTION_SITES for hook in hooks.values())
+    predicts = any(hook.site in HEAD_SITES for hook in hooks.values())
     return blueprint.structure.unneeded((hook.point for hook in hooks.values()), with_head=predicts)
 
 
@@ -58,6 +61,7 @@ class Subject:
                 f"capture.hooks: the modules of {self.name} are not those that the job was planned with. "
                 "Use the same version of transformers on every rank, or choose a new output."
             )
+        self.splice = None if plan.splice is None else Splice(job, blueprint, self.device)
         self.model = load_model(job, blueprint, placement, unneeded_modules(job, blueprint, self.hooks))
         self.masks_padding = True
         self.selection: Selection | None = None
@@ -96,25 +100,52 @@ class Subject:
         hidden: dict[str, Tensor] = {}
 
         def visit(name: str, tensor: Tensor) -> None:
-            if self.hooks[name].site in PREDICTION_SITES:
+            if self.hooks[name].site in HEAD_SITES:
                 hidden[name] = tensor
             else:
                 rows = selection.rows(name, tensor, self.records[name].width)
                 take(name, Rows(rows, borrowed=selection.index is None and not selection.mean))
 
+        self._pass(selection, self.hooks, visit, self.splice)
+        if hidden:
+            assert isinstance(selection, TokenSelection)
+            compared = self._compare(hidden, selection)
+            for name, tensor in hidden.items():
+                take(name, compared.get(name) or self._predict(name, tensor, selection))
+
+    def _pass(
+        self,
+        selection: Selection,
+        names: Iterable[str],
+        visit: Callable[[str, Tensor], None],
+        splice: Splice | None,
+    ) -> None:
         mask = selection.mask if self.masks_padding else None
-        batch = upload(selection.input, self.device)
-        points = {name: hook.point for name, hook in self.hooks.items()}
+        mask = None if mask is None else upload(mask, self.device)
+        batch, points = upload(selection.input, self.device), {name: self.hooks[name].point for name in names}
         self.selection = selection
         try:
-            run_to_hooks(
-                self.model, batch, None if mask is None else upload(mask, self.device), points, visit
-            )
+            with ExitStack() as stack:
+                if splice is not None:
+                    assert isinstance(selection, TokenSelection)
+                    stack.enter_context(splice.applied(self.model, selection))
+                run_to_hooks(self.model, batch, mask, points, visit)
         finally:
             self.selection = None
-        for name, tensor in hidden.items():
-            assert isinstance(selection, TokenSelection)
-            take(name, self._predict(name, tensor, selection))
+
+    def _compare(self, hidden: Mapping[str, Tensor], selection: TokenSelection) -> dict[str, Rows]:
+        """If a hook calls for a second pass, without the splice: the rows of all that compare the two."""
+        sites = {name: site for name in hidden if (site := self.hooks[name].site) in COMPARED}
+        name = next((name for name, site in sites.items() if site in SPLICE_SITES), None)
+        if name is None:
+            return {}
+        assert self.structure is not None and self.structure.head is not None
+        untouched: dict[str, Tensor] = {}
+        self._pass(selection, [name], untouched.__setitem__, None)
+        base, spliced = (selection.flat(name, tensors[name]) for tensors in (untouched, hidden))
+        pieces = comparisons(self.model, self.structure.head, base, spliced, selection)
+        columns = selection.pooled(torch.cat(list(pieces))).split(1, dim=1)
+        return {name: Rows(columns[COMPARED.index(site)].clone()) for name, site in sites.items()}
 
     def _predict(self, name: str, hidden: Tensor, selection: TokenSelection) -> Rows:
         assert self.structure is not None and self.structure.head is not None

@@ -21,16 +21,20 @@ TOLERANCES = {
 
 
 def row_errors(gaps: Tensor, expected: Tensor) -> Tensor:
-    """Each row's gap over its own size. A row near zero, such as a certain token's loss, is held to the others'."""
+    """Each row's gap over its own size. A row near zero is held to the size of the others."""
     sizes = expected.double().norm(dim=1)
     floor = 1.0 if expected.shape[1] == 1 else max(0.1 * float(sizes.median()), 1e-30)
-    return gaps.double().norm(dim=1) / sizes.clamp_min(floor)
+    return torch.div(gaps.double().norm(dim=1), sizes.clamp_min(floor))
 
 
-def excess(errors: Tensor, dtype: str, allowance: float = 0) -> str | None:
-    """A phrase if the errors are more than the compute dtype's rounding and a store's `allowance`."""
+def excess(errors: Tensor, dtype: str, allowance: float = 0, *, outliers: bool = False) -> str | None:
+    """A phrase if the errors are more than the compute dtype's rounding and a store's `allowance`.
+
+    With `outliers`, only the median counts.
+    """
     tolerance = TOLERANCES[dtype]
     errors = torch.nan_to_num(errors, nan=torch.inf, posinf=torch.inf)
-    if errors.median() <= tolerance.median + allowance and errors.max() <= tolerance.worst + allowance:
+    worst_is_close = outliers or errors.max() <= tolerance.worst + allowance
+    if errors.median() <= tolerance.median + allowance and worst_is_close:
         return None
     return f"rows are off by {errors.median():.2%}, and row {int(errors.argmax())} by {errors.max():.2%}"

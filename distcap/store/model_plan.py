@@ -26,3 +26,5 @@ class ModelPlan(Pinned):
     """The most tokens that the model takes."""
     vocab_size: Natural | None
     adapter: Pinned | None = None
+    splice: Pinned | None = None
+    """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""

@@ -10,7 +10,7 @@ from torch import nn
 from distcap.errors import DistcapError, suggestion
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.model.sites.points import Point
-from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, Structure
+from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, SPLICE_SITES, Structure
 from distcap.store.hooks import HOOK_NAME_PATTERN
 
 _RESERVED = ("tokens", "positions", "docs", "json")
@@ -64,17 +64,17 @@ def _check_name(name: str, hook: Hook) -> None:
         )
     own = hook.site if hook.layer is None else f"{hook.site}.{hook.layer}"
     site, _, layer = name.partition(".")
-    if name != own and (name in MODEL_SITES or (site in BLOCK_SITES and layer.isdigit())):
+    if name != own and (name in MODEL_SITES + SPLICE_SITES or (site in BLOCK_SITES and layer.isdigit())):
         refuse(f"{name!r} is the name of a site, and this hook is not that site. Give it another `name`.")
 
 
 def _site_hooks(spec: str, store: str | None, structure: Structure, model: str) -> Iterator[tuple[str, Hook]]:
     saelens = _SAELENS.fullmatch(spec)
     site, dot, layers = (saelens[2], ".", saelens[1]) if saelens else spec.partition(".")
-    if site in MODEL_SITES:
+    if site in MODEL_SITES + SPLICE_SITES:
         if dot:
             refuse(f"{site} has no layer. Write {site!r}, not {spec!r}.")
-        found = structure.sites[site]
+        found = structure.sites["loss" if site in SPLICE_SITES else site]
         if isinstance(found, str):
             refuse(f"{model} has no {site}: {found}. {_offer_sites(structure, 0, model)}")
         yield site, Hook(found, store, site)
@@ -96,7 +96,7 @@ def _refuse_unknown(spec: str, structure: Structure, model: str) -> NoReturn:
             f"{spec!r} is not a site. Of SAELens's names only blocks.N.hook_resid_pre, _mid and _post are "
             "accepted; docs/sites.md maps the others."
         )
-    nearest = suggestion(spec.partition(".")[0], (*BLOCK_SITES, *MODEL_SITES))
+    nearest = suggestion(spec.partition(".")[0], (*BLOCK_SITES, *MODEL_SITES, *SPLICE_SITES))
     refuse(f"{spec!r} is not a site.{nearest} {_offer_sites(structure, 0, model)}")
 
 

@@ -23,6 +23,9 @@ BLOCK_SITES = (
 )
 PREDICTION_SITES = ("loss", "logits")
 MODEL_SITES = ("final_norm", *PREDICTION_SITES)
+SPLICE_SITES = ("base_loss", "kl")
+"""With a splice, a model that has `loss` has these too."""
+HEAD_SITES = (*PREDICTION_SITES, *SPLICE_SITES)
 
 TRACED_SHAPE = (2, 11)
 """Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
@@ -62,7 +65,7 @@ class Structure:
         return shape[1] if len(shape) == 2 and shape[0] == math.prod(TRACED_SHAPE) else None
 
     def site_width(self, site: str | None, point: Point) -> int | None:
-        if self.head and site in PREDICTION_SITES:
+        if self.head and site in HEAD_SITES:
             return self.head.vocabulary if site == "logits" else 1
         return self.width(point)
 

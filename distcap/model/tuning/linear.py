@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
+from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.subject import Subject
 from distcap.model.tuning.patching import is_free, loaded_blocks, patch
 from distcap.model.tuning.pointwise import activation_kind
@@ -29,7 +30,7 @@ def _linear(packed: Tensor, bias: Tensor | None, fusion: tuple[str, str], x: Ten
     return product
 
 
-def _has_kernels(dtype: torch.dtype) -> bool:
+def has_kernels(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.bfloat16:
@@ -40,12 +41,14 @@ def _has_kernels(dtype: torch.dtype) -> bool:
 def _can_pack(module: Any) -> bool:
     # The exact type: a subclass may be quantised, or do more than the product.
     plain = type(module) in PROJECTIONS and is_free(module)
-    return plain and module.weight.is_cpu and _has_kernels(module.weight.dtype)
+    return plain and module.weight.is_cpu and has_kernels(module.weight.dtype)
 
 
 @torch.no_grad()
 def pack_linear_layers(subject: Subject, undo: ExitStack) -> bool:
     hooked = {(hook.point.module, hook.point.side) for hook in subject.hooks.values()}
+    if subject.splice:
+        hooked.add((subject.splice.point.module, subject.splice.point.side))
     packed = False
     for block, module in loaded_blocks(subject):
         fusions = {}
@@ -63,7 +66,7 @@ def pack_linear_layers(subject: Subject, undo: ExitStack) -> bool:
         packed
         and subject.structure
         and subject.structure.head
-        and {"loss", "logits"} & {hook.site for hook in subject.hooks.values()}
+        and any(hook.site in HEAD_SITES for hook in subject.hooks.values())
     ):
         head = subject.model.get_submodule(subject.structure.head.path)
         if _can_pack(head):

@@ -1,5 +1,6 @@
 """Work that a pass can skip on any device."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from distcap.model.tuning.patching import loaded_blocks, patch
 
 
 def drop_mask(subject: Subject, undo: ExitStack) -> bool:
-    """No token of a causal model sees the padding on its right. With no mask, attention takes its fastest kernel."""
+    """No token of a causal model sees the padding on its right, and attention is fastest with no mask."""
     if not (subject.can_pad and is_causal(subject.model)):
         return False
     patch(undo, subject, "masks_padding", False)
@@ -37,18 +38,20 @@ def narrow_last_mlp(subject: Subject, undo: ExitStack) -> bool:
         or subject.job.capture.positions not in ("last", "assistant")
     ):
         return False
+    if subject.splice:
+        return False  # It rewrites every token's row, and `kl` needs the row before each stored one.
     for hook in subject.hooks.values():
         inside = is_within(hook.point.module, path) and hook.point.module != path
         # `loss` needs the row before each stored one, and a module of any other kind may mix rows.
         if inside or hook.site in ("loss", None):
             return False
     mlp = subject.model.get_submodule(path)
-    whole = mlp.forward
+    whole: Callable[[Tensor], Tensor] = mlp.forward
 
     def narrowed(x: Tensor) -> Tensor:
         chosen = subject.selection.index if subject.selection else None
         if chosen is None:
-            return Tensor.contiguous(whole(x))
+            return whole(x)
         rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]
         full = rows.new_zeros(x.shape[:-1].numel(), rows.shape[-1]).index_copy_(
             0, chosen.on(rows.device), rows

@@ -16,6 +16,15 @@ _DECISIVE = ("config.json", "adapter_config.json", "*.index.json", "*.safetensor
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 
 
+class AbsentFileError(DistcapError):
+    """The Hub, or without a network its cache, does not have the file."""
+
+    def __init__(self, message: str, *, answered: bool) -> None:
+        super().__init__(message)
+        self.answered = answered
+        """The repository is there."""
+
+
 def hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `model.kwargs` that say where files come from."""
     return {
@@ -36,7 +45,7 @@ def pin(
         return Pinned(name=str(path.resolve()), revision=None, files=_digests(path, options))
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise DistcapError(f"{key}: {name} is not a folder. Give a Hub id, or a folder that holds {config}.")
-    cached = _fetch(key, name, revision, config, options, seconds)
+    cached = fetch(key, name, revision, config, options, seconds)
     # The cache keeps a file under snapshots/COMMIT/.
     depth = len(Path(options.get("subfolder", "")).parts)
     return Pinned(name=name, revision=cached.parents[depth].name)
@@ -48,7 +57,7 @@ def _wrong_kind(config: str) -> str:
     return " It should be what PEFT's save_pretrained writes."
 
 
-def _fetch(
+def fetch(
     key: str, name: str, revision: str | None, file: str, options: Mapping[str, Any], seconds: float
 ) -> Path:
     try:
@@ -60,11 +69,15 @@ def _fetch(
             "or set HF_TOKEN."
         )
     except errors.RevisionNotFoundError:
-        key, problem = "model.revision", f"{name} has no branch, tag or commit {revision!r}."
+        key, problem = (
+            f"{key.rpartition('.')[0]}.revision",
+            f"{name} has no branch, tag or commit {revision!r}.",
+        )
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         if is_passing(error):
             raise
-        problem = _absence(name, file, error)
+        answered = isinstance(error, errors.RemoteEntryNotFoundError)
+        raise AbsentFileError(f"{key}: {_absence(name, file, error)}", answered=answered) from None
     raise DistcapError(f"{key}: {problem}")
 
 
@@ -99,14 +112,14 @@ def _digests(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:
     folder /= options.get("subfolder", "")
     has_own_code = b'"auto_map"' in _read(folder / "config.json")
     patterns = _DECISIVE if has_own_code else _DECISIVE[:-1]
-    return {file.name: _digest(file) for pattern in patterns for file in sorted(folder.glob(pattern))}
+    return {file.name: file_digest(file) for pattern in patterns for file in sorted(folder.glob(pattern))}
 
 
 def _read(file: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
 
 
-def _digest(file: Path) -> str:
+def file_digest(file: Path) -> str:
     """Of the content, since times change in a copy. Every rank does this, so a large file is only sampled."""
     with file.open("rb") as stream:
         size = stream.seek(0, os.SEEK_END)

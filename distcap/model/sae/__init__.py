@@ -1,0 +1,1 @@
+"""Sparse autoencoders: reading other libraries' files, and splicing one into a model."""

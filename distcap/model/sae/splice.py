@@ -1,0 +1,195 @@
+"""Replaces one site's rows by a module's reconstruction of them, for as long as a pass lasts."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distcap.errors import DistcapError
+from distcap.job.model_keys import CaptureKeys, HookKeys
+from distcap.job.schema import Job
+from distcap.job.splice_keys import SpliceKeys
+from distcap.model.forward import one_line
+from distcap.model.rows.selection import OnDevices, TokenSelection
+from distcap.model.sae.files import pin_sae, pinned_files
+from distcap.model.sae.formats import read_autoencoder
+from distcap.model.sites.choosing import Hook, choose_hooks
+from distcap.model.sites.points import Point, attach, output_tensors
+from distcap.model.sites.structure import HEAD_SITES
+from distcap.model.tolerance import TOLERANCES, row_errors
+from distcap.model.weights.blueprint import Blueprint, model_keys
+from distcap.model.weights.loader import call_loader, weights_digest
+from distcap.store.model_plan import Pinned
+
+_log = logging.getLogger(__name__)
+
+_LOADER = "model.splice.loader"
+_SAELENS_SITE = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|resid_mid|resid_post|attn_out|mlp_out)")
+_PROBE_ROWS = 9
+
+
+def _keys(job: Job) -> SpliceKeys:
+    keys = model_keys(job).splice
+    assert keys is not None
+    return keys
+
+
+def pin_splice(job: Job) -> Pinned:
+    keys = _keys(job)
+    if keys.loader is None:
+        return pin_sae(keys.sae or "", keys.revision, job.run.retry_seconds)
+    module = call_loader(_LOADER, keys.loader, keys.kwargs, job.seed)
+    return Pinned(name=keys.loader, revision=None, files=weights_digest(module))
+
+
+def sites_named(key: str, spec: str, blueprint: Blueprint) -> dict[str, Hook]:
+    """A site as `capture.hooks` would find it, with refusals that name `key`."""
+    if blueprint.structure is None:
+        raise DistcapError(f"{key}: sites need tokens, and data.kind is arrays. Remove it.")
+    try:
+        capture = CaptureKeys(hooks=[HookKeys(site=spec)])
+        return choose_hooks(capture, blueprint.module, blueprint.structure, blueprint.name)
+    except DistcapError as error:
+        raise DistcapError(str(error).replace("capture.hooks", key, 1)) from None
+
+
+class _StandIn(nn.Module):
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.lerp(rows.roll(1, dims=-1), 0.25)
+
+
+class Splice:
+    """It leaves nothing on the model between passes. On the meta device it only checks, without weights."""
+
+    def __init__(self, job: Job, blueprint: Blueprint, device: torch.device) -> None:
+        self._keys, self._blueprint = _keys(job), blueprint
+        self.site, self.point = self._find_site()
+        assert blueprint.structure is not None and blueprint.plan.splice is not None
+        self._width = blueprint.structure.width(self.point) or _refuse_site(f"{self.site} has no rows")
+        self.module = (
+            self._from_loader(job) if self._keys.loader else self._from_files(job, device.type == "meta")
+        )
+        # A loader's module has its weights by now, and only running it shows what it takes.
+        self._device = torch.device("cpu") if self._keys.loader and device.type == "meta" else device
+        self.module.to(self._device).requires_grad_(False)
+        weights = [t for t in self.module.state_dict().values() if isinstance(t, Tensor)]
+        self._dtype = next((weight.dtype for weight in weights if weight.is_floating_point()), None)
+        self.nbytes = sum(weight.nbytes for weight in weights)
+        if self._keys.loader:
+            self._probe()
+
+    def require_effect_on(self, hooks: Mapping[str, Hook]) -> None:
+        assert self._blueprint.structure is not None
+        step_of = self._blueprint.structure.trace.step_of
+        if all(step_of(hook.point) < step_of(self.point) for hook in hooks.values()):
+            raise DistcapError(
+                f"model.splice: every hook comes before {self.site}, so the splice would change nothing. "
+                "Add a later hook, such as kl, or remove the splice."
+            )
+
+    @contextmanager
+    def smoothed(self) -> Iterator[None]:
+        """With a stand-in for the SAE, for comparing two ways of running the model.
+
+        Rounding can change which latents an SAE keeps, and that would pass for a wrong kernel.
+        """
+        sae, self.module = self.module, _StandIn()
+        try:
+            yield
+        finally:
+            self.module = sae
+
+    @contextmanager
+    def applied(self, model: nn.Module, selection: TokenSelection) -> Iterator[None]:
+        """A hook at the same site sees the reconstruction."""
+        replaced = np.zeros(selection.input.shape, np.bool_)
+        for row, sample in zip(replaced, selection.samples, strict=True):
+            row[: sample.length] = self._keys.special or ~np.asarray(sample.special)
+        cells = OnDevices(np.flatnonzero(replaced))
+
+        def replace(tensor: Tensor) -> Tensor:
+            flat, index = selection.flat(self.site, tensor), cells.on(tensor.device)
+            rows = self._reconstruct(flat.index_select(0, index)).to(flat)
+            return flat.index_copy(0, index, rows).view(tensor.shape)
+
+        with attach(model, self.point, replace if len(cells) else lambda _: None, first=True):
+            yield
+
+    def _reconstruct(self, rows: Tensor) -> Tensor:
+        # Some libraries' SAEs return their losses too, after the reconstruction.
+        given = output_tensors(self.module(rows.to(self._device, self._dtype)))
+        if not given or given[0].shape != rows.shape:
+            raise DistcapError(
+                f"{_LOADER}: for rows of shape {list(rows.shape)} from {self.site}, its module returned "
+                f"{list(given[0].shape) if given else 'no tensor'}. It must return the same shape."
+            )
+        return given[0]
+
+    def _find_site(self) -> tuple[str, Point]:
+        hooks = sites_named("model.splice.site", self._keys.site, self._blueprint)
+        name, hook = next(iter(hooks.items()))
+        if len(hooks) > 1:
+            _refuse_site(f"{self._keys.site!r} names {len(hooks)} layers")
+        if hook.site in (*HEAD_SITES, "router"):
+            _refuse_site(f"{name} can be captured, but not replaced")
+        return name, hook.point
+
+    def _from_files(self, job: Job, shapes_only: bool) -> nn.Module:
+        assert self._blueprint.plan.splice is not None
+        files = pinned_files(self._blueprint.plan.splice, job.run.retry_seconds)
+        sae = read_autoencoder(files, shapes_only=shapes_only)
+        if sae.width != self._width:
+            raise DistcapError(
+                f"model.splice: {self._keys.sae} takes rows that are {sae.width:,} wide, but {self.site} of "
+                f"{self._blueprint.name} is {self._width:,} wide. Check the site and the model."
+            )
+        own = _SAELENS_SITE.fullmatch(sae.trained_on or "")
+        if shapes_only and own and not _same_tensor(f"{own[2]}.{own[1]}", self.site):
+            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own[0], self.site)
+        return sae
+
+    def _from_loader(self, job: Job) -> nn.Module:
+        assert self._blueprint.plan.splice is not None
+        module = call_loader(_LOADER, self._keys.loader or "", self._keys.kwargs, job.seed)
+        if weights_digest(module) != self._blueprint.plan.splice.files:
+            raise DistcapError(
+                f"{_LOADER}: the weights from {self._keys.loader} are not those that the job was planned "
+                "with. Put them back, or choose a new output."
+            )
+        return module
+
+    @torch.no_grad()
+    def _probe(self) -> None:
+        rows = torch.randn(_PROBE_ROWS, self._width, generator=torch.Generator().manual_seed(0))
+        try:
+            together = self._reconstruct(rows.clone())
+            alone = torch.cat([self._reconstruct(row[None]) for row in rows])
+        except DistcapError:
+            raise
+        except Exception as error:
+            raise DistcapError(
+                f"{_LOADER}: its module failed on rows from {self.site}, which are {self._width:,} wide "
+                f"({one_line(error)}). Check the site, and the model that it is for."
+            ) from error
+        if row_errors(together - alone, alone).median() > TOLERANCES["float16"].median:
+            raise DistcapError(
+                f"{_LOADER}: its module gives a row another result alone than among others, so the output "
+                "would depend on the batches. Return a form without batch-wide TopK or noise."
+            )
+
+
+def _refuse_site(problem: str) -> NoReturn:
+    raise DistcapError(f"model.splice.site: {problem}. Name one activation, such as resid_post.6.")
+
+
+def _same_tensor(one: str, other: str) -> bool:
+    def as_input(site: str) -> str:
+        name, _, layer = site.partition(".")
+        return f"resid_pre.{int(layer) + 1}" if name == "resid_post" else site
+
+    return as_input(one) == as_input(other)

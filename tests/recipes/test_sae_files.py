@@ -1,0 +1,173 @@
+import json
+import logging
+from pathlib import Path
+
+import httpx2 as httpx
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import errors
+
+from distcap.errors import DistcapError
+from distcap.model.sae import autoencoder
+from distcap.model.sae.files import pin_sae, pinned_files
+from distcap.model.sae.formats import read_autoencoder
+from distcap.model.weights import pinning
+from tests.recipes.saes import WIDTH, random_weights, reconstruction, save_saelens, save_sparsify
+
+ROWS = np.random.default_rng(1).normal(size=(20, WIDTH)).astype(np.float32)
+WEIGHTS = random_weights()
+JUMPING = WEIGHTS | {"threshold": np.linspace(0, 1, 64, dtype=np.float32)}
+COMMIT = "c" * 40
+
+
+def load(name, revision=None, **options):
+    return read_autoencoder(pinned_files(pin_sae(str(name), revision, 0), 0), **options)
+
+
+def assert_gives(sae, expected):
+    np.testing.assert_allclose(sae(torch.from_numpy(ROWS)).numpy(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("weights", "settings", "meaning"),
+    [
+        (WEIGHTS, {}, {}),
+        (WEIGHTS, {"apply_b_dec_to_input": False}, {"subtract_bias": False}),
+        (JUMPING, {"architecture": "jumprelu"}, {}),
+        (WEIGHTS, {"architecture": "topk", "k": 5}, {"k": 5}),
+        (WEIGHTS, {"metadata": None, "activation_fn": "topk", "activation_fn_kwargs": {"k": 3}}, {"k": 3}),
+        (WEIGHTS | {"scaling_factor": np.ones(64, np.float32)}, {"metadata": None, "lr": 0.1}, {}),
+    ],
+)
+def test_saelens_folders_reconstruct_as_their_settings_say(tmp_path, weights, settings, meaning):
+    assert_gives(load(save_saelens(tmp_path, weights, **settings)), reconstruction(ROWS, weights, **meaning))
+
+
+def test_sparsify_folders_keep_the_k_largest_latents(tmp_path):
+    assert_gives(load(save_sparsify(tmp_path, WEIGHTS, k=6)), reconstruction(ROWS, WEIGHTS, k=6))
+
+
+@pytest.mark.parametrize("name", ["params.npz", ""])
+def test_gemma_scope_subtracts_no_bias_from_the_input(tmp_path, name):
+    np.savez(tmp_path / "params.npz", **JUMPING)
+    assert_gives(load(tmp_path / name), reconstruction(ROWS, JUMPING, subtract_bias=False))
+    assert load(tmp_path / name, shapes_only=True).width == WIDTH
+
+
+def test_a_large_batch_goes_through_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(autoencoder, "_MOST_LATENTS", 3 * 64)
+    assert_gives(load(save_saelens(tmp_path)), reconstruction(ROWS, WEIGHTS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"architecture": "gated"}, "architecture"),
+        ({"normalize_activations": "expected_average_only_in"}, "normalize_activations"),
+        ({"metadata": None, "normalize_activations": True}, "normalize_activations"),
+        ({"metadata": None, "activation_fn_str": "tanh-relu"}, "activation_fn_str"),
+        ({"invented_next_year": 1}, "invented_next_year"),
+        ({"metadata": {"hook_head_index": 0}}, "hook_head_index"),
+        ({"metadata": {"hook_name_out": "blocks.0.hook_mlp_out"}}, "hook_name_out"),
+        ({"metadata": {"model_from_pretrained_kwargs": {"center_writing_weights": True}}}, "center_writing"),
+        ({"architecture": "topk", "k": 65}, "k is 65"),
+        ({"weights": JUMPING}, "threshold, which distcap would not use"),
+        ({"architecture": "jumprelu"}, "no tensor threshold"),
+        ({"weights": WEIGHTS | {"scaling_factor": np.full(64, 2, np.float32)}}, "finetuning_scaling_factor"),
+        ({"weights": WEIGHTS | {"W_dec": WEIGHTS["W_enc"]}}, r"W_dec has the shape \[32, 64\]"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_from_the_headers(tmp_path, settings, named):
+    with pytest.raises(DistcapError, match=named):
+        load(save_saelens(tmp_path, **settings), shapes_only=True)
+
+
+@pytest.mark.parametrize("setting", ["transcode", "skip_connection", "signed", "invented_next_year"])
+def test_sparsify_settings_that_are_not_implemented_are_refused(tmp_path, setting):
+    with pytest.raises(DistcapError, match=f"sets {setting} to true"):
+        load(save_sparsify(tmp_path, WEIGHTS, k=6, **{setting: True}))
+
+
+def test_a_gemma_scope_transcoder_is_not_taken_for_an_sae(tmp_path):
+    (folder := tmp_path / "gemma-scope-2b-pt-transcoders").mkdir()
+    np.savez(folder / "params.npz", **JUMPING)
+    with pytest.raises(DistcapError, match="transcoders set"):
+        load(folder)
+
+
+def test_an_old_sae_that_may_expect_centred_rows_warns(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING):
+        load(save_saelens(tmp_path / "new"), shapes_only=True)
+        assert not caplog.text
+        load(save_saelens(tmp_path / "old", metadata=None), shapes_only=True)
+    assert "centred" in caplog.text
+
+
+@pytest.mark.parametrize("file", ["cfg.json", "sae_weights.safetensors", "params.npz"])
+def test_a_damaged_file_is_named(tmp_path, file):
+    save_saelens(tmp_path)
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(DistcapError, match=f"cannot read .*{file}"):
+        load(tmp_path / file if file.endswith("npz") else tmp_path)
+
+
+def test_wrong_paths_say_what_is_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_saelens("release/layers.3")
+    with pytest.raises(DistcapError, match=r"such as release/layers\.3"):
+        load("release")
+    with pytest.raises(DistcapError, match=r"there is no release/layers\.4"):
+        load("release/layers.4")
+    with pytest.raises(DistcapError, match=r"model\.splice\.revision"):
+        load("release/layers.3", "main")
+    Path("release/layers.3/cfg.json").unlink()
+    with pytest.raises(DistcapError, match=r"no cfg\.json beside it"):
+        load("release/layers.3")
+
+
+def test_a_file_that_changed_since_the_plan_is_refused(tmp_path):
+    pinned = pin_sae(save_saelens(tmp_path), None, 0)
+    (tmp_path / "cfg.json").write_text(json.dumps({"apply_b_dec_to_input": False}))
+    with pytest.raises(DistcapError, match=r"cfg\.json has changed"):
+        pinned_files(pinned, 0)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository of SAEs, in the layout of the Hub's cache. It lists the revisions that were asked for."""
+    snapshot, asked = tmp_path / "snapshots" / COMMIT, []
+    save_sparsify(snapshot / "layers.3", WEIGHTS, k=6)
+    (snapshot / "layer_3/width_16k").mkdir(parents=True)
+    np.savez(snapshot / "layer_3/width_16k/params.npz", **JUMPING)
+
+    def download(repository, file, revision):
+        assert repository == "owner/saes"
+        asked.append(revision)
+        if not (snapshot / file).is_file():
+            reply = httpx.Response(404, request=httpx.Request("HEAD", "http://127.0.0.1/"))
+            raise errors.RemoteEntryNotFoundError("no such file", response=reply)
+        return str(snapshot / file)
+
+    monkeypatch.setattr(pinning, "hf_hub_download", download)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        ("layers.3", reconstruction(ROWS, WEIGHTS, k=6)),
+        ("layer_3/width_16k/params.npz", reconstruction(ROWS, JUMPING, subtract_bias=False)),
+    ],
+)
+def test_an_sae_inside_a_repository_is_pinned_to_its_commit(hub, inside, expected):
+    pinned = pin_sae(f"owner/saes/{inside}", "v2", 0)
+    assert (hub[0], pinned.name, pinned.revision) == ("v2", "owner/saes", COMMIT)
+    hub.clear()
+    assert_gives(read_autoencoder(pinned_files(pinned, 0)), expected)
+    assert set(hub) == {COMMIT}
+
+
+def test_a_repository_of_many_saes_asks_for_one(hub):
+    with pytest.raises(DistcapError, match="OWNER/REPOSITORY/PATH"):
+        load("owner/saes")
