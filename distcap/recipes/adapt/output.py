@@ -1,0 +1,105 @@
+"""The folder of an adapt job. Every file appears whole, and an adapter's result.json comes last."""
+
+import json
+import re
+from collections.abc import Mapping
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from distcap.errors import DistcapError, FailureError
+from distcap.job.fingerprint import differences
+from distcap.job.schema import Job
+from distcap.recipes.adapt.records import AdaptPlan, Progress, Result, Results
+from distcap.store.folder import open_folder
+from distcap.store.plan import find_plan
+from distcap.store.records import DamageError, R, parse_record
+
+_PLAN = "adapt.json"
+_RESULTS = "results.json"
+_HEADER_LENGTH_BYTES = 8
+
+
+def adapter_folder(lora_rank: int) -> str:
+    return f"lora-{lora_rank}"
+
+
+def _checkpoint_path(lora_rank: int) -> str:
+    return f"{adapter_folder(lora_rank)}/checkpoint.safetensors"
+
+
+class AdaptOutput:
+    def __init__(self, job: Job) -> None:
+        self.folder = open_folder(job.output, job.run.output_options, job.run.retry_seconds)
+
+    def find_plan(self) -> AdaptPlan | None:
+        """None if the folder is free to take."""
+        try:
+            if find_plan(self.folder) is not None:
+                raise DistcapError(f"{self.folder.name} holds a capture job. Choose a new output.")
+        except DistcapError:
+            # Asked second, since another rank may write the plan at any moment.
+            if not self.folder.exists(_PLAN):
+                raise
+        return self._record(AdaptPlan, _PLAN)
+
+    def claim(self, plan: AdaptPlan) -> AdaptPlan:
+        """The plan to obey: this one, or that of a rank which was quicker."""
+        if self.folder.create(_PLAN, plan.to_bytes(indent=1)):
+            return plan
+        winner = self.find_plan()
+        assert winner is not None
+        self.require_job(winner, plan.fingerprint, plan.job)
+        return winner
+
+    def require_job(self, plan: AdaptPlan, fingerprint: str, settings: Mapping[str, object]) -> None:
+        if plan.fingerprint != fingerprint:
+            keys = "; ".join(differences(plan.job, settings))
+            raise DistcapError(f"{self.folder.name} holds another job ({keys}). Choose a new output.")
+
+    def results(self) -> dict[int, Result]:
+        """Of the finished adapters, whichever launch trained them."""
+        matches = (re.fullmatch(r"lora-([1-9]\d*)", name) for name in self.folder.names(""))
+        lora_ranks = sorted(int(match[1]) for match in matches if match)
+        found = {rank: self._record(Result, f"{adapter_folder(rank)}/result.json") for rank in lora_ranks}
+        return {rank: result for rank, result in found.items() if result is not None}
+
+    def save_adapter(self, lora_rank: int, files: Mapping[str, bytes], progress: Progress) -> None:
+        name = adapter_folder(lora_rank)
+        for file, content in {**files, "result.json": Result.of(name, progress).to_bytes(indent=1)}.items():
+            self.folder.replace(f"{name}/{file}", content)
+        self.folder.remove(_checkpoint_path(lora_rank))
+
+    def save_results(self, plan: AdaptPlan) -> None:
+        self.folder.replace(_RESULTS, Results(job=plan.job, lora_ranks=self.results()).to_bytes(indent=1))
+
+    def save_checkpoint(self, lora_rank: int, tensors: dict[str, Tensor], progress: Progress) -> None:
+        """One file, so that the weights, the optimiser and the place in the data can never be out of step."""
+        content = safetensors.torch.save(tensors, {"progress": progress.model_dump_json()})
+        self.folder.replace(_checkpoint_path(lora_rank), content)
+
+    def find_checkpoint(self, lora_rank: int) -> tuple[dict[str, Tensor], Progress] | None:
+        path = _checkpoint_path(lora_rank)
+        content = self.folder.read_if_present(path)
+        if content is None:
+            return None
+        try:
+            tensors = safetensors.torch.load(content)
+            # The library gives a file's metadata only from a local path.
+            length = int.from_bytes(content[:_HEADER_LENGTH_BYTES], "little")
+            header = json.loads(content[_HEADER_LENGTH_BYTES : _HEADER_LENGTH_BYTES + length])
+            return tensors, Progress.model_validate_json(header["__metadata__"]["progress"])
+        except (SafetensorError, KeyError, ValueError):
+            raise FailureError(
+                f"{self.folder.where(path)} is damaged. Delete it to train that adapter from the start."
+            ) from None
+
+    def _record(self, kind: type[R], path: str) -> R | None:
+        raw = self.folder.read_if_present(path)
+        try:
+            return None if raw is None else parse_record(kind, raw, self.folder.where(path))
+        except DamageError:
+            raise FailureError(
+                f"{self.folder.where(path)} is damaged. Restore it, or choose a new output."
+            ) from None

@@ -1,0 +1,53 @@
+"""The model with its adapter and splice, which learns from the same model with both switched off."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from distcap.model.forward import run_to_hooks
+from distcap.model.rows.selection import TokenSelection, upload
+from distcap.model.sae.comparison import COMPARED, comparisons
+from distcap.model.sae.splice import Splice
+from distcap.model.sites.points import Point
+from distcap.model.sites.structure import Head
+from distcap.recipes.adapt.lora import Lora
+from distcap.store.sample import Sample
+
+
+class Student(nn.Module):
+    """It holds the adapted layers alone as submodules, so data parallelism copies and watches no others."""
+
+    def __init__(
+        self, model: nn.Module, head: Head, splice: Splice, lora: Lora, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.adapted = lora.layers
+        self.lora, self._splice, self._head, self._device = lora, splice, head, device
+        # Kept out of the submodules, and so in evaluation mode: the model's dropout would blur the teacher.
+        self._model: nn.Module
+        object.__setattr__(self, "_model", model)
+
+    def forward(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        """The sums of COMPARED over all tokens; and, in training, a number whose gradient is the KL's."""
+        selection = TokenSelection(samples, mean=False)
+        with torch.no_grad(), self.lora.switched_off():
+            base = self._head_input(selection)
+        with torch.set_grad_enabled(self.training):
+            with self._splice.applied(self._model, selection):
+                spliced = self._head_input(selection)
+            # Each piece goes back through the head at once, so that no piece's logits wait for the others.
+            cut = spliced.detach().requires_grad_(self.training)
+            sums, gradient = base.new_zeros(len(COMPARED), dtype=torch.float32), torch.zeros_like(cut)
+            for piece in comparisons(self._model, self._head, base, cut, selection):
+                sums += piece.detach().sum(0)
+                if self.training:
+                    gradient += torch.autograd.grad(piece[:, COMPARED.index("kl")].sum(), cut)[0]
+            return sums, (spliced * gradient).sum()
+
+    def _head_input(self, selection: TokenSelection) -> Tensor:
+        found: dict[str, Tensor] = {}
+        tokens, mask = upload(selection.input, self._device), selection.mask
+        mask = None if mask is None else upload(mask, self._device)
+        run_to_hooks(self._model, tokens, mask, {"kl": Point(self._head.path, "input")}, found.__setitem__)
+        return selection.flat("kl", found["kl"])

@@ -1,0 +1,80 @@
+"""Loads an adapt job's model once, and trains one adapter after another on it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import torch
+
+from distcap.errors import DistcapError, FailureError
+from distcap.job.schema import Job
+from distcap.model.capturer import is_out_of_memory
+from distcap.model.devices import place, usable_cores
+from distcap.model.placement import Seat, threads_of
+from distcap.model.sae.splice import Splice
+from distcap.model.weights.blueprint import draw_blueprint
+from distcap.model.weights.loading import load_model
+from distcap.recipes.adapt.batches import Batches
+from distcap.recipes.adapt.lora import Lora, choose_targets
+from distcap.recipes.adapt.output import AdaptOutput, adapter_folder
+from distcap.recipes.adapt.ranks import Ranks, check_launch
+from distcap.recipes.adapt.records import AdaptPlan
+from distcap.recipes.adapt.student import Student
+from distcap.recipes.adapt.training import Announce, Training
+from distcap.runtime.signals import StopSignal
+
+
+class Sweep:
+    """Making one checks all that can be checked, and writes nothing."""
+
+    def __init__(self, job: Job, plan: AdaptPlan, output: AdaptOutput, seat: Seat) -> None:
+        assert job.adapt is not None
+        self._job, self._keys, self._plan, self._output = job, job.adapt, plan, output
+        check_launch(job, output.folder, os.environ)
+        placement, blueprint = place(job.run, seat), draw_blueprint(job, plan.model)
+        if blueprint.structure is None or blueprint.structure.head is None:
+            raise DistcapError(
+                f"model.name: adapt needs a causal language model, and {blueprint.name} is none."
+            )
+        self._device, self._head = placement.device, blueprint.structure.head
+        self._threads = threads_of(seat, usable_cores()) if job.run.threads == "auto" else job.run.threads
+        self._targets = choose_targets(job.adapt, blueprint)
+        self._batches = Batches(job, plan.data)
+        self._batches.require_sequences("validation")
+        self._batches.require_sequences("train")
+        self.splice = Splice(job, blueprint, self._device)
+        self.model = load_model(job, blueprint, placement)
+
+    def train(self, lora_ranks: Sequence[int], stop: StopSignal, announce: Announce) -> None:
+        # From here on, ranks act on a signal together, between steps.
+        with stop.deferred(), self._on_this_machine(), closing(Ranks(self._device, stop)) as ranks:
+            for lora_rank in lora_ranks:
+                self._train_one(lora_rank, ranks, announce)
+
+    def _train_one(self, lora_rank: int, ranks: Ranks, announce: Announce) -> None:
+        keys, output = self._keys, self._output
+        lora = Lora(self.model, self._targets, lora_rank, self._job.seed, self._plan.model.revision)
+        student = Student(self.model, self._head, self.splice, lora, self._device)
+        with ranks.tracking(keys.trackers, output.folder, adapter_folder(lora_rank), self._plan.job):
+            progress = Training(keys, lora_rank, student, self._batches, ranks, output).run(announce)
+        if ranks.is_first:
+            output.save_adapter(lora_rank, lora.files(), progress)
+            output.save_results(self._plan)
+        ranks.accelerator.free_memory()
+        lora.remove()
+
+    @contextmanager
+    def _on_this_machine(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise FailureError(
+                "out of memory. Lower run.batch_tokens, which leaves adapt.batch_size as it is, and run the "
+                "command again."
+            ) from None
+        finally:
+            torch.set_num_threads(threads)
