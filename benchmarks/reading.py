@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 import distcap
+from benchmarks.race import judge
 from tests.support.minio import HOW_TO_GET, find_minio, running_minio
 from tests.support.outputs import noise, write_output
 
@@ -27,7 +28,8 @@ OUTPUT_BYTES = SEQUENCES * LENGTH * WIDTH * 4
 TENTH = OUTPUT_BYTES // 10
 READ_BYTES = 16 * 2**20
 # Rows in its buffer, and sequences in each read. Below two batches, its buffer mixes nothing.
-PEER_SETTINGS = [(8192, 32), (16_384, 32), (16_384, 64), (131_072, 512)]
+PEER_SETTINGS = [(8192, 32), (16_384, 32), (16_384, 64), (65_536, 256), (131_072, 512)]
+WELL_MIXED = 1000
 
 
 def medians(measures, repeats):
@@ -104,7 +106,7 @@ def mixing_and_memory(url):
     for _, rows in acts.batches(HOOK, BATCH_SIZE, buffer=TENTH, with_rows=True):
         sequences.append(len(set((rows.numpy() // LENGTH).tolist())))
         peak = max(peak, process.memory_info().rss - before)
-    return min(sequences), statistics.median(sequences), peak
+    return min(sequences), peak
 
 
 @contextlib.contextmanager
@@ -137,10 +139,12 @@ def compare_warm(ours, scratch):
     show("Warm, median of 3", rates)
     if not peer:
         return
-    print("\ndistcap with the small buffer, against each of these (target: 8 times the best)")
-    for name in sorted(peer, key=rates.get, reverse=True):
-        ratio = next(iter(rates.values())) / rates[name]
+    print("\ndistcap with the small buffer, against each of these")
+    ratios = {name: next(iter(rates.values())) / rates[name] for name in peer}
+    for name, ratio in ratios.items():
         print(f"  {name:<52}{ratio:>8.1f} times; its batches draw on {mixing[name]:,.0f} sequences")
+    judge("against SAELens at its fastest", min(ratios.values()), 8)
+    judge("against SAELens at equal mixing", min(ratios[n] for n in peer if mixing[n] >= WELL_MIXED), 8)
 
 
 def compare_on_s3(url, scratch):
@@ -177,10 +181,10 @@ def main():
             f"in {len(shards)} shards. Batches of {BATCH_SIZE:,} rows, on {os.cpu_count()} cores."
         )
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            least, median, peak = pool.apply(mixing_and_memory, [str(url)])
+            least, peak = pool.apply(mixing_and_memory, [str(url)])
         print(f"\nWith a buffer of {TENTH / 1e6:.0f} MB, a tenth of the output")
-        print(f"  sequences in a batch: at least {least:,}, median {median:,.0f} (target: 1,000)")
-        print(f"  peak memory added: {peak / 1e6:.0f} MB")
+        judge("fewest sequences in a batch", least, WELL_MIXED, "{:,}")
+        judge("peak memory added", peak / 1e6, TENTH / 1e6, "{:.0f} MB", at_most=True)
         compare_warm(on_disk(shuffled_steadily, url), scratch)
         if hasattr(os, "posix_fadvise"):
             cold = {

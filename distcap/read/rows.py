@@ -1,6 +1,7 @@
 """Reads any rows of some hooks of a split, and none of the other hooks' bytes unless that is cheaper."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
@@ -22,7 +23,7 @@ _FEWEST_INDEXES = 32
 _NEAR = 32_000  # Reading across such a gap is cheaper than another request.
 _NEAR_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
-_LOCAL_THREADS = 4
+_LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only pass the GIL around.
 _TASK_BYTES = 8_000_000
 
 
