@@ -24,7 +24,9 @@ def sites(
     settings = {
         "model": {"loader" if is_loader(model) else "name": model},
         # A job needs these, but a listing uses none of them.
-        **{"output": ".", "data": {"source": "demo"}, "capture": {"hooks": ["resid_post.0"]}},
+        "output": ".",
+        "data": {"source": "demo"},
+        "capture": {"hooks": ["resid_post.0"]},
     }
     job = parse_job(overridden(settings, overrides or []))
     blueprint = draw_blueprint(job, pin_model(job))

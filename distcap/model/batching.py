@@ -27,7 +27,7 @@ class Limits:
 
 def batches(sizes: Sequence[Size], limits: Limits) -> Iterator[list[int]]:
     for window in _windows(sizes):
-        # Longest first, so that a lack of memory shows early. The sort is stable: packed sequences keep their order.
+        # Longest first, so that a lack of memory shows early. Equal lengths keep their order.
         order = sorted(window, key=lambda index: (-sizes[index].tokens, sizes[index].kind))
         batch: list[int] = []
         tokens = captured = 0

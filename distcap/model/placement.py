@@ -22,7 +22,7 @@ def gpus_of(seat: Seat, gpus: int) -> range:
     """The GPUs that a rank's device map may use. No other rank of the node has any of them."""
     if 0 < gpus < seat.local_ranks:
         raise DistcapError(
-            f"run.device_map: this node has {gpus} GPUs for {seat.local_ranks} ranks, and each rank needs its "
+            f"run.device_map: this node has {gpus} GPUs for {seat.local_ranks} ranks, and each needs its "
             f"own. Start at most {gpus} ranks a node."
         )
     return range(seat.local_rank * gpus // seat.local_ranks, (seat.local_rank + 1) * gpus // seat.local_ranks)

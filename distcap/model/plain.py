@@ -10,6 +10,7 @@ from torch import Tensor
 from distcap.job.schema import Job
 from distcap.model.devices import place
 from distcap.model.placement import Seat
+from distcap.model.rounding import rounding_allowances
 from distcap.model.subject import Rows, Subject
 from distcap.model.tolerance import excess, row_errors
 from distcap.store.hooks import HookRecord, decode
@@ -30,6 +31,7 @@ class PlainModel:
     def mismatch(self, sample: Sample, stored: Mapping[str, NDArray[Any]]) -> str | None:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""
         plain = self._subject.float_rows([sample])
+        rounding = rounding_allowances(self._subject, [sample])
         for name, hook in self._hooks.items():
             for member in hook.layout:
                 shape, array = (len(plain[name].values), member.columns), stored.get(member.name)
@@ -41,7 +43,8 @@ class PlainModel:
             errors = row_errors(_gaps(hook, arrays, plain[name]), plain[name].values)
             # Rounding can change which latents an SAE keeps for a token, which moves that row far.
             spliced = self._subject.splice is not None
-            if problem := excess(errors, self._dtype, _STORE_ROUNDING.get(hook.store, 0), outliers=spliced):
+            allowance = rounding[name] + _STORE_ROUNDING.get(hook.store, 0)
+            if problem := excess(errors, self._dtype, allowance, outliers=spliced):
                 return f"{name} differs from a plain pass: {problem}"
         return None
 

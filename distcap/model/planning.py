@@ -96,6 +96,7 @@ def _checked_splice_bytes(job: Job, blueprint: Blueprint, hooks: dict[str, Hook]
     if blueprint.plan.splice is not None:
         splice = Splice(job, blueprint, torch.device("meta"))
         splice.require_effect_on(hooks)
+        splice.warn_of_other_rows()
         return splice.nbytes
     for hook in hooks.values():
         if hook.site in SPLICE_SITES:

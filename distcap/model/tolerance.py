@@ -15,8 +15,8 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = {
     "float32": Tolerance(2e-3, 3e-2),
-    "float16": Tolerance(5e-2, 0.5),
-    "bfloat16": Tolerance(0.12, 0.7),
+    "float16": Tolerance(2e-2, 0.5),
+    "bfloat16": Tolerance(5e-2, 0.7),
 }
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distcap.errors import DistcapError
 from distcap.model.forward import one_line, run_to_hooks
+from distcap.model.rounding import rounding_allowances
 from distcap.model.sites.points import Point
 from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
 from distcap.model.subject import Subject
@@ -36,13 +37,14 @@ class Trial:
             self._probes = [_cut(sample, length) for sample, length in zip(firsts, _LENGTHS, strict=True)]
             self._equal = [_cut(sample, min(probe.length for probe in self._probes)) for sample in firsts]
         self._expected: dict[str, Tensor] = {}
+        self._allowances = rounding_allowances(subject, self._probes[:1])
         self.batching = self._find_batching()
 
     def _find_batching(self) -> Batching:
         """The freest way of batching that gives the rows of one sample a pass."""
         ways: dict[Batching, list[Sample]] = {"padded": self._probes} if self._subject.can_pad else {}
         ways |= {"equal": self._equal, "single": self._probes[:1]}
-        for batching, self._probes in ways.items():  # noqa: B020
+        for batching, self._probes in ways.items():
             alone = [self._subject.float_rows([probe]) for probe in self._probes]
             self._expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
             problem = self._problem()
@@ -66,7 +68,7 @@ class Trial:
                 return f"{name} has another shape"
             if sound.any():
                 errors = row_errors((found[name].values - expected)[sound], expected[sound])
-                if problem := excess(errors, self._subject.plan.dtype):
+                if problem := excess(errors, self._subject.plan.dtype, self._allowances[name]):
                     return f"{name} differs: {problem}"
         return None
 
@@ -96,7 +98,7 @@ class Trial:
 
     @torch.inference_mode()
     def check_sums(self) -> None:
-        """The trace showed the sum in the model's code. This shows it in numbers, with weights and adapter."""
+        """The trace showed the sum in the model's code. This shows it in numbers, as loaded."""
         subject = self._subject
         layers = {hook.layer for hook in subject.hooks.values() if hook.site in SUMMED_SITES}
         points = {

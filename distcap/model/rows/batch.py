@@ -78,7 +78,7 @@ class Batch:
         self._waits: list[Callable[[], None]] = transfer.waits()
 
     def wait(self) -> Captured:
-        """On the writer's thread. It uses NumPy alone, since torch would fight the forward pass for the cores."""
+        """On the writer's thread, in NumPy alone: torch would fight the forward pass for the cores."""
         for wait in self._waits:
             wait()
         members: list[dict[str, NDArray[Any]]] = [{} for _ in self.indices]

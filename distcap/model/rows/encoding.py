@@ -35,7 +35,7 @@ def _grouped(rows: Tensor, size: int) -> Tensor:
     """`[rows, groups, size]`, the last group filled up with zeros."""
     if missing := -rows.shape[1] % size:
         rows = functional.pad(rows, (0, missing))
-    return rows.unflatten(1, (-1, size))
+    return rows.reshape(len(rows), -1, size)
 
 
 def _int8(rows: Tensor) -> Encoded:

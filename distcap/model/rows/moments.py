@@ -1,6 +1,6 @@
 """Per-channel statistics of a batch's rows: summed on the device, and finished in float64 on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,32 +12,34 @@ from distcap.model.rows.selection import OnDevices
 from distcap.store.statistics import Moments
 
 # A CPU makes its passes over a piece that stays in the cache; a GPU wants few, large kernels.
-_PIECE_ELEMENTS = {"cpu": 2**19}
-# Also the most rows whose count of positives float32 holds exactly.
-_ACCELERATOR_PIECE_ELEMENTS = 2**24
+_PIECE_ELEMENTS = {"cpu": 2**18}
+_ACCELERATOR_PIECE_ELEMENTS = 2**25
+_MOST_ROWS = 8192  # Sums in float32 drift over more.
 
 
 def partial_sums(rows: Tensor, chosen: OnDevices | None) -> Iterator[tuple[int, Tensor]]:
     """For each piece of the chosen rows: how many they are, and what `finished` takes."""
     elements = _PIECE_ELEMENTS.get(rows.device.type, _ACCELERATOR_PIECE_ELEMENTS)
-    step = max(64, elements // rows.shape[1])
-    if chosen is None:
-        pieces = (piece.to(torch.float32, copy=True) for piece in rows.split(step))
-    else:
-        pieces = (rows.index_select(0, index).float() for index in chosen.on(rows.device).split(step))
+    step = min(max(64, elements // rows.shape[1]), _MOST_ROWS)
+    ones = torch.ones(min(step, len(rows)), dtype=torch.float32, device=rows.device)
+    scratch = ones.new_empty(len(ones), rows.shape[1])
+    pieces: Iterable[Tensor] = rows.split(step)
+    if chosen is not None:
+        pieces = (rows.index_select(0, index) for index in chosen.on(rows.device).split(step))
     for piece in pieces:
-        yield len(piece), _sums(piece)
+        count = len(piece)
+        yield count, _sums(piece.float(), ones[:count], scratch[:count])
 
 
-def _sums(piece: Tensor) -> Tensor:
-    """Overwrites the piece."""
+def _sums(piece: Tensor, ones: Tensor, scratch: Tensor) -> Tensor:
+    """A product with `ones` adds up the rows, in half the time that `sum` takes."""
     low, high = piece.amin(0), piece.amax(0)
     norms = torch.linalg.vector_norm(piece, dim=1).sum(0, keepdim=True)
-    positive = torch.gt(piece, 0, out=torch.empty_like(piece)).sum(0)
-    # About a centre near the mean, float32 sums lose nothing to a mean that is far larger than the spread.
-    centre = piece.mean(0)
-    gaps = piece.sub_(centre).sum(0)
-    return torch.cat([centre, gaps, piece.mul_(piece).sum(0), low, high, positive, norms])
+    positive = ones @ torch.gt(piece, 0, out=scratch)
+    # About a centre near the mean, float32 sums lose nothing to a mean far larger than the spread.
+    centre = piece[:: max(1, len(piece) // 32)].mean(0)
+    gaps = ones @ torch.sub(piece, centre, out=scratch)
+    return torch.cat([centre, gaps, ones @ scratch.mul_(scratch), low, high, positive, norms])
 
 
 def finished(count: int, sums: NDArray[Any]) -> Moments:

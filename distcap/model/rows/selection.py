@@ -61,7 +61,7 @@ class ArraySelection:
     def rows(self, name: str, tensor: Tensor, width: int) -> Tensor:
         if tensor.shape[0] != len(self.samples) or (tensor.shape[-1] if tensor.ndim > 1 else 1) != width:
             raise DistcapError(
-                f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} samples from "
+                f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} from "
                 f"{self.samples[0].origin()}, but its rows were {width} wide in the first sample. "
                 "If its channels come before its positions, set channels_first."
             )
@@ -134,7 +134,7 @@ class TokenSelection:
 
     @cached_property
     def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
-        """For each chosen position: the one that predicts it, its token, and whether it is a sequence's first."""
+        """For each chosen position: the one that predicts it, its token, and whether it is a first."""
         first = self.cells % self._real.shape[1] == 0
         return OnDevices(self.cells - ~first), OnDevices(self._tokens.ravel()[self.cells]), OnDevices(first)
 

@@ -16,7 +16,7 @@ class CopyStream:
         self._stream = torch.cuda.Stream(device)
 
     def start(self, tensor: Tensor) -> Tensor:
-        # torch's pinned allocator is the pool of buffers. It hands a block out again only once the copy into it
+        # torch's pinned allocator is the pool of buffers. It reuses a block only once the copy into it
         # is over and its tensor is gone, and the writer's NumPy views keep that tensor alive.
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))

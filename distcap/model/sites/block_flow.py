@@ -36,7 +36,7 @@ class BlockFlow:
         }
 
     def sources(self, view: View) -> dict[Call, list[View]]:
-        """The nearest projections that a tensor was computed from, each with the views of it that were used."""
+        """The nearest projections that a tensor was computed from, each with the views that were used."""
         found: dict[Call, list[View]] = {}
         for used in upstream([view], self.block.start, until=self.projections):
             if used.value in self.projections:

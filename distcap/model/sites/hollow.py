@@ -1,6 +1,6 @@
 """Runs operations on weights that were never loaded.
 
-Activations stay real, if small, so that code which branches on their values still runs. On the meta device alone
+Activations stay real, if small, so that code which branches on their values still runs. On the meta device
 it would not: transformers inspects masks, and a mixture of experts asks which experts were chosen.
 """
 

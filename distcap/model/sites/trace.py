@@ -59,7 +59,7 @@ class Call:
 
 class Trace(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         """In the order of their starts."""
         self.calls_of: dict[str, list[Call]] = defaultdict(list)

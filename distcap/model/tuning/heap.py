@@ -1,4 +1,4 @@
-"""Makes glibc keep large blocks between batches. By default it unmaps each, and the next pass faults it in again."""
+"""Makes glibc keep large blocks. By default it unmaps each, and the next pass faults it in again."""
 
 import ctypes
 import platform

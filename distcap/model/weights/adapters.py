@@ -46,7 +46,8 @@ def add_adapter(
             return  # It only changes what comes after the last hook.
         config.inference_mode = True
         peft.inject_adapter_in_model(config, model)
-        report = peft.set_peft_model_state_dict(model, weights, low_cpu_mem_usage=True)
+        _make_room(model, device)
+        report: Any = peft.set_peft_model_state_dict(model, weights)
     except Exception as error:
         raise DistcapError(
             f"model.adapter: {adapter.name} does not fit the model ({one_line(error)})."
@@ -57,7 +58,6 @@ def add_adapter(
     if missing or unused:
         problem = f"it has no weight for {missing[0]}" if missing else f"nothing takes its {unused[0]}"
         raise DistcapError(f"model.adapter: {adapter.name} does not fit the model: {problem}.")
-    _place(model, device)
     model.eval()
 
 
@@ -77,12 +77,12 @@ def _renamed(saved: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]
     return renamed
 
 
-def _place(model: nn.Module, fallback: torch.device) -> None:
-    """Beside the layer that it adapts, or where that layer runs if its weights are offloaded."""
+def _make_room(model: nn.Module, fallback: torch.device) -> None:
+    """In float32, as PEFT holds an adapter. Beside an offloaded layer, it stays where that layer runs."""
     for layer in model.modules():
-        base = getattr(layer, "base_layer", None) or getattr(layer, "original_module", None)
-        if isinstance(base, nn.Module):
-            device = next((weight.device for weight in base.parameters() if not weight.is_meta), fallback)
-            for child in layer.children():
-                if child is not base:
-                    child.to(device)
+        base = getattr(layer, "base_layer", None)
+        for child in layer.children() if base is not None else ():
+            if child is not base:
+                child.float()
+                if any(weight.is_meta for weight in child.parameters()):
+                    child.to_empty(device=fallback)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import transformers
 from huggingface_hub import errors, get_safetensors_metadata
 from safetensors import safe_open
 from torch import nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
 
 from distcap.errors import DistcapError
 from distcap.job.model_keys import ModelKeys
@@ -52,15 +54,9 @@ def build_skeleton(keys: ModelKeys, pinned: Pinned) -> Any:
                 pinned.name, revision=pinned.revision, trust_remote_code=keys.trust_remote_code, **keys.kwargs
             )
             checkpoint_dtype = config.dtype or config.get_text_config().dtype
-            remote = {"code_revision": pinned.revision} if _has_own_code(config, keys) else {}
             with torch.device("meta"):
-                skeleton = _auto_class(config, keys).from_config(
-                    config,
-                    dtype=torch.float32,
-                    attn_implementation="eager",
-                    experts_implementation="eager",
-                    trust_remote_code=keys.trust_remote_code,
-                    **remote,
+                skeleton = _builder(config, keys, pinned)(
+                    config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
                 )
     except Exception as error:
         if "trust_remote_code" in str(error) and not keys.trust_remote_code:
@@ -75,15 +71,20 @@ def build_skeleton(keys: ModelKeys, pinned: Pinned) -> Any:
     return skeleton.eval()
 
 
-def _has_own_code(config: Any, keys: ModelKeys) -> bool:
-    return keys.trust_remote_code and bool(getattr(config, "auto_map", None))
+def _builder(config: Any, keys: ModelKeys, pinned: Pinned) -> Any:
+    own = getattr(config, "auto_map", {}) if keys.trust_remote_code else {}
+    if reference := own.get("AutoModelForCausalLM") or own.get("AutoModel"):
+        # The auto classes would take the code from the main branch, not from the pinned commit.
+        kind: Any = get_class_from_dynamic_module(
+            reference, pinned.name, revision=pinned.revision, **hub_options(keys.kwargs)
+        )
+        return kind._from_config
+    return partial(_auto_class(config).from_config, trust_remote_code=False)
 
 
-def _auto_class(config: Any, keys: ModelKeys) -> Any:
+def _auto_class(config: Any) -> Any:
     """A language model with its head; otherwise an encoder alone."""
     kind = config.model_type
-    if _has_own_code(config, keys) and "AutoModelForCausalLM" in config.auto_map:
-        return transformers.AutoModelForCausalLM
     if getattr(config, "is_encoder_decoder", False) or kind in ("t5", "mt5", "umt5"):
         if kind in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
             return transformers.AutoModelForTextEncoding

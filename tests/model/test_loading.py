@@ -1,0 +1,187 @@
+"""What is loaded, from where, and onto which devices."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+from huggingface_hub import errors
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distcap.errors import DistcapError
+from distcap.model.capturer import Capturer
+from distcap.model.placement import Seat, gpus_of, memory_budgets, threads_of
+from distcap.model.planning import pin_model, plan_hooks
+from tests.support.commands import distcap
+from tests.support.models import (
+    captured,
+    job_for,
+    members_from,
+    plain_sites,
+    save_family,
+    started,
+    token_sample,
+    worst_error,
+)
+
+SAMPLES = [token_sample(length, length) for length in (30, 29, 8)]
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+@given(st.integers(1, 16), st.integers(0, 16))
+def test_ranks_get_disjoint_gpus_in_equal_numbers(ranks, spare):
+    sets = [gpus_of(Seat(rank, ranks), ranks + spare) for rank in range(ranks)]
+    assert [gpu for gpus in sets for gpu in gpus] == list(range(ranks + spare))
+    assert max(map(len, sets)) - min(map(len, sets)) <= 1
+
+
+def test_budgets_leave_room_and_count_gpus_within_the_rank():
+    seat, giga = Seat(1, 2), 10**9
+    gpus = gpus_of(seat, 4)
+    budgets = memory_budgets(seat, gpus, dict.fromkeys(gpus, 80 * giga), 100 * giga, {"1": giga})
+    assert budgets == {2: 68 * giga, 3: giga, "cpu": 35 * giga}
+    assert [threads_of(Seat(0, ranks), 8) for ranks in (1, 3, 16)] == [8, 2, 1]
+    with pytest.raises(DistcapError, match="2 GPUs for 3 ranks"):
+        gpus_of(Seat(0, 3), 2)
+
+
+def test_no_parameter_of_a_later_block_is_held():
+    job = job_for(SMOL, ["resid_post.2"], run={"optimize": False})
+    with started(job, SAMPLES) as (capturer, _):
+        held = dict(capturer.subject.model.named_parameters())
+    assert {name.split(".")[2] for name in held if ".layers." in name} == {"0", "1", "2"}
+    planned = plan_hooks(job, pin_model(job), SAMPLES[0]).weight_bytes
+    assert planned == sum(weight.nbytes for weight in held.values()) == 2 * (49152 * 576 + 3 * 3_540_096)
+
+
+@pytest.mark.parametrize(("name", "absent"), [("Llama", "lm_head"), ("Gemma 3, multimodal", "vision_tower")])
+def test_heads_and_towers_are_not_loaded(family, name, absent):
+    with started(job_for(family(name)[0], ["final_norm"]), SAMPLES) as (capturer, _):
+        assert not [path for path, _ in capturer.subject.model.named_parameters() if absent in path]
+
+
+@pytest.mark.parametrize("hooks", [["resid_post.1", "attn_q.0"], ["loss", "mlp_out.2"]])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
+def test_disk_offload_gives_the_same_rows(family, name, hooks, tmp_path):
+    folder = family(name)[0]
+    run = {
+        "device_map": "auto",
+        "max_memory": {"cpu": 130_000 if name == "GPT-2" else 30_000},
+        "offload_folder": tmp_path,
+    }
+    with started(job_for(folder, hooks, run=run), SAMPLES) as (capturer, _):
+        assert "disk" in capturer.description
+        offloaded = members_from(capturer, SAMPLES)
+    assert not list(tmp_path.iterdir())
+    for members, rows in zip(offloaded, captured(job_for(folder, hooks), SAMPLES), strict=True):
+        assert all(worst_error(members[f"{hook}.npy"], rows[hook]) < 1e-5 for hook in hooks)
+
+
+OFFLOADED = {
+    "device_map": {
+        "model.embed_tokens": "cpu",
+        "model.rotary_emb": "cpu",
+        "model.layers": "disk",
+        "lm_head": "cpu",
+    }
+}
+
+
+@pytest.mark.parametrize(("layers", "run"), [([0, 2], {}), ([2], {}), ([0, 1, 2], OFFLOADED)])
+def test_an_adapter_gives_pefts_own_rows(tmp_path, layers, run):
+    model = save_family("Llama", tmp_path / "base")
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "gate_proj"], layers_to_transform=layers, init_lora_weights=False
+    )
+    peft.get_peft_model(model, config).eval().save_pretrained(tmp_path / "lora")
+    keys = {"name": tmp_path / "base", "adapter": tmp_path / "lora"}
+    hooks = ["resid_post.1", "mlp_act.1", "attn_q.1"]
+    for sample, rows in zip(SAMPLES, captured(job_for(keys, hooks, run=run), SAMPLES), strict=True):
+        expected = plain_sites(model, sample.input, 1)
+        assert all(worst_error(rows[hook], expected[hook]) < 1e-4 for hook in hooks)
+
+
+def test_changed_files_are_refused_and_missing_weights_are_never_random(family, tmp_path):
+    folder = shutil.copytree(family("Llama")[0], tmp_path / "model")
+    job = job_for(folder, ["resid_post.1"])
+    plan = pin_model(job)
+    hooks = plan_hooks(job, plan, SAMPLES[0]).hooks
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    del weights["model.layers.0.mlp.up_proj.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(DistcapError, match=r"has changed since the job was planned \(model.safetensors\)"):
+        Capturer(job, plan, hooks, Seat())
+    with pytest.raises(DistcapError, match=r"no weights for model\.layers\.0\.mlp\.up_proj"):
+        captured(job, SAMPLES)
+
+
+def test_attention_and_kwargs_reach_the_model(family):
+    keys = {
+        "name": family("Llama")[0],
+        "attention": "eager",
+        "kwargs": {"rms_norm_eps": 0.5},
+        "dtype": "bfloat16",
+    }
+    with started(job_for(keys, ["resid_post.0"]), SAMPLES) as (capturer, hooks):
+        config = capturer.subject.model.config
+    assert (config._attn_implementation, config.rms_norm_eps) == ("eager", 0.5)
+    assert hooks["resid_post.0"].store == "bfloat16"
+
+
+def test_a_repositorys_code_runs_only_when_trusted(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(family("Llama")[0], tmp_path / "own")
+    (folder / "own.py").write_text(
+        "import transformers\nclass OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(transformers.LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(DistcapError, match=r"model\.trust_remote_code=true"):
+        pin_model(job_for(folder, ["mlp_up.1"]))
+    [rows] = captured(job_for({"name": folder, "trust_remote_code": True}, ["mlp_up.1"]), SAMPLES[:1])
+    assert (
+        worst_error(rows["mlp_up.1"], plain_sites(family("Llama")[1], SAMPLES[0].input, 1)["mlp_up.1"]) < 1e-4
+    )
+
+
+def test_a_hub_model_is_pinned_to_a_commit_with_its_own_dtype():
+    plan = pin_model(job_for(SMOL, ["resid_post.0"]))
+    assert (len(plan.revision), plan.dtype, plan.context, plan.vocab_size) == (40, "bfloat16", 8192, 49152)
+    assert pin_model(job_for({"name": SMOL, "revision": plan.revision}, ["resid_post.0"])) == plan
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError, "is gated. Accept its terms"),
+        (errors.RepositoryNotFoundError, "Check the name"),
+        (errors.RevisionNotFoundError, "model.revision: .* has no branch"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
+    def refuse(*args, **kwargs):
+        raise error.__new__(error)
+
+    monkeypatch.setattr("distcap.model.weights.pinning.hf_hub_download", refuse)
+    with pytest.raises(DistcapError, match=message):
+        pin_model(job_for("someone/model", ["resid_post.0"]))
+
+
+def test_sites_lists_a_model_that_has_no_weights(family, tmp_path):
+    shutil.copy(family("GPT-NeoX")[0] / "config.json", tmp_path)
+    lines = [" ".join(line.split()) for line in distcap("sites", tmp_path).stdout.splitlines()]
+    assert "mlp_gate 0-2 44 gpt_neox.layers.*.mlp.dense_h_to_4h output" in lines
+    assert "resid_mid 0-2 the block runs attention and the MLP in parallel" in lines
+    assert "gpt_neox.layers.*.attention.query_key_value Linear 32 96" in lines
+
+
+def test_close_restores_the_threads(tiny_model):
+    before = torch.get_num_threads()
+    with started(job_for(tiny_model, ["resid_pre.0"], run={"threads": before + 1}), SAMPLES):
+        assert torch.get_num_threads() == before + 1
+    assert torch.get_num_threads() == before
