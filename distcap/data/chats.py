@@ -55,7 +55,10 @@ def as_messages(value: Any, keys: ChatKeys) -> list[Message]:
     if isinstance(value, list) and not value:
         return []
     if not is_chat(value):
-        raise Malformed("not a list of messages, each with role and content, or from and value")
+        raise Malformed(
+            "not a list of messages, each with role and content, or from and value (if these are records, "
+            "they must stand at the top level of the file)"
+        )
     return _with_system([_message(message) for message in value], keys)
 
 

@@ -1,6 +1,5 @@
 """Plans a job whose source is another job's output."""
 
-import contextlib
 import itertools
 import os
 from typing import Any
@@ -13,7 +12,7 @@ from distcap.data.replay import open_source, sequences_digest
 from distcap.data.sources.names import extension
 from distcap.data.token_plan import choose_tokenizer, fitted
 from distcap.data.tokenizer import Tokenizer
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, FailureError
 from distcap.job.fingerprint import stored_settings
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
@@ -39,10 +38,13 @@ def output_location(job: Job) -> str | None:
         return folder if os.path.isfile(os.path.join(folder, PLAN_PATH)) else None
     if extension(given.rstrip("/")).isalpha() or "*" in given or "?" in given:
         return None
-    with contextlib.suppress(DistcapError):  # Listing it as files tells what is wrong.
-        if open_folder(given, job.run.source_options, job.run.retry_seconds).exists(PLAN_PATH):
-            return redacted(given)
-    return None
+    try:
+        is_an_output = open_folder(given, job.run.source_options, job.run.retry_seconds).exists(PLAN_PATH)
+    except FailureError:
+        raise
+    except DistcapError:
+        return None  # Listing it as files tells what is wrong, in a source's terms.
+    return redacted(given) if is_an_output else None
 
 
 def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:

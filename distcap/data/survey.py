@@ -58,7 +58,6 @@ class Probe:
 class Survey:
     probes: list[Probe] = field(default_factory=list)
     is_whole: bool = False
-    dropped: dict[str, int] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     values: dict[str, dict[str, None]] = field(default_factory=dict)
     """For each column that the job filters by or keeps and that was seen: some of its values."""
@@ -167,9 +166,7 @@ def _probe(files: SourceFiles, piece: Piece, sieve: Sieve, turn: int, found: Sur
     with contextlib.closing(reader.stored):
         for fields, size in reader.records():
             item = sieve(fields, size, reader)
-            if isinstance(item, str):
-                found.dropped[item] = found.dropped.get(item, 0) + 1
-            else:
+            if not isinstance(item, str):
                 probe.docs.append(item)
             if not isinstance(fields, str):
                 _note_values(fields, labels, found)

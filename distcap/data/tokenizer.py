@@ -88,6 +88,8 @@ def pinned(name: str, job: Job) -> tuple[str, str | None]:
     """A folder as an absolute path, or a Hub id with its current commit."""
     if os.path.isdir(folder := os.path.expanduser(name)):
         return os.path.abspath(folder), None
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise DistcapError(f"tokens.tokenizer: {name} is not a folder. Check the path.")
     from transformers.utils.hub import cached_file
 
     for file in ("tokenizer_config.json", "config.json"):

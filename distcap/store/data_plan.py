@@ -89,8 +89,6 @@ class Lane(Record):
 
 
 class DataPlan(Record):
-    algorithm: Literal[1] = 1
-    """The version of the interleaving, the shuffle and the modes."""
     source: Source = Field(default_factory=Source)
     kind: Kind = "text"
     column: str | None = None

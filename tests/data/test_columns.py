@@ -108,6 +108,12 @@ def test_token_ids_in_every_form(planned, save, tmp_path):
         assert planned(source, kind="ids").tokens() == [[BOS, *rows[0], BOS, *rows[1]]]
 
 
+@pytest.mark.parametrize("rows", [[[5, 17, 9]], [[7] * 30_000, [8]]])
+def test_a_jsonl_line_that_is_a_list_is_one_document(planned, save, rows):
+    source = save("a.jsonl", "\n".join(map(json.dumps, rows)))
+    assert list(planned(source).documents().values()) == rows
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -98,6 +98,7 @@ def test_missing_sources_and_tokenizers(refusal, save, tmp_path):
     save("pictures/a.png", "a")
     assert "holds no data file" in refusal(tmp_path / "pictures")
     assert "tokens.tokenizer" in refusal(source, {"tokenizer": str(tmp_path / "pictures")})
+    assert "is not a folder" in refusal(source, {"tokenizer": str(tmp_path / "nowhere")})
     save("bare/config.json", '{"model_type": "gpt2"}')
     assert "tokens.tokenizer" in refusal(source, {"tokenizer": str(tmp_path / "bare")})
 

@@ -107,6 +107,11 @@ def test_a_missing_or_changed_url_is_refused(planned, refusal, hub):
         job.samples()
 
 
+def test_a_url_without_an_extension(planned, hub):
+    hub.files["download"] = FILES["é b.parquet"]
+    assert planned(f"{hub.url}/files/download").texts() == TEXTS
+
+
 def test_a_signature_is_never_stored_and_may_be_renewed(planned, refusal, hub):
     url = f"{hub.url}/files/a.jsonl"
     hub.signature = "X-Amz-Signature=first%2Fsecret"

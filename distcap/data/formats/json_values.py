@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.lines import LineReader
 from distcap.data.formats.reader import PLAIN_COLUMN, Record
+from distcap.data.sources.names import extension
 from distcap.store.data_plan import Piece
 
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.S)
 _NESTED_SIGN = re.compile(rb'["\[\]{}]')
 _OUTER_SIGN = re.compile(rb'["\[\]{},]')
+# How ids, an array or a chat begin, as against a list of records.
+_LIST_DOCUMENT = re.compile(rb'\[\s*([-\d\[]|\{\s*"(role|from)")')
 
 
 class SpeltFloat(float):
@@ -67,7 +70,8 @@ class JsonReader(LineReader):
         if self.piece.end is not None or (rest.strip(b" \t\r\n\x1a") and _is_json(first)):
             return "lines"
         if first.startswith(b"["):
-            return "array"
+            is_named_lines = extension(self.stored.file.name) in ("jsonl", "ndjson", "jsonlines")
+            return "lines" if is_named_lines and _LIST_DOCUMENT.match(first) else "array"
         is_indented = rest.lstrip().startswith(b'"') and first.rstrip().endswith((b"{", b"[", b","))
         return "objects" if first.startswith(b"{") and is_indented else "lines"
 
