@@ -8,14 +8,15 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 TOOLS := .tools
 WITH_PEERS := DISTCAP_PEERS_PYTHON="$(abspath $(PEERS))/bin/python"
-INSTALL := -m pip install --quiet --constraint constraints.txt
+CONSTRAINTS := constraints.txt
+INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 
 # Without --multi_gpu, accelerate starts one process on a machine that has no GPU, whatever it is told.
 ACCELERATE := $(BIN)/accelerate launch --multi_gpu --num_processes $(RANKS) --num_machines 1 \
 	--mixed_precision no --dynamo_backend no
 LAUNCH := $(if $(filter 1,$(RANKS)),$(BIN)/python,$(ACCELERATE))
 
-.PHONY: help shards slurm test lint chaos interop bench bench-gpu check-wheel docs tools
+.PHONY: help shards slurm test test-floors lint chaos interop bench bench-gpu check-wheel docs tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -37,6 +38,10 @@ chaos: $(VENV)/.installed-dev ## Kill ranks at random for 100 rounds, on disk an
 
 test: $(VENV)/.installed-dev ## Run the tests: ARGS are passed to pytest
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-floors: ## Run the tests at the lowest versions that pyproject.toml allows
+	mkdir -p .venv-floors && $(PYTHON) .ci/floors >.venv-floors/constraints.txt
+	$(MAKE) test VENV=.venv-floors CONSTRAINTS=.venv-floors/constraints.txt
 
 lint: $(VENV)/.installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -65,7 +70,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # torch goes first and alone, so that no other package's range picks its build.
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python $(INSTALL) torch
 	$(BIN)/python $(INSTALL) --editable ".[s3,peft,hdf5,plot]"
 	@touch $@
