@@ -49,11 +49,11 @@ def stop_on_signals(*, exiting: bool = False) -> Iterator[StopSignal]:
     previous = {number: signal.signal(number, stop.handle) for number in _SIGNALS if in_main_thread}
     try:
         yield stop
-    except BaseException:
+    except BaseException as error:
         if exiting and stop.received:
             previous.clear()
-        # A library may have wrapped the exception that the handler raised inside it.
-        stop.check()
+        if not isinstance(error, Stopped):
+            stop.check()  # A library may have wrapped the exception that the handler raised inside it.
         raise
     finally:
         for number, handler in previous.items():

@@ -40,7 +40,9 @@ class Place:
 
     def sizes(self, folder):
         found = self.fs.find(f"{self.root}/{folder}", detail=True)
-        return {path.removeprefix(f"{self.root}/"): info["size"] for path, info in found.items()}
+        # s3fs lists the folder itself if its first file arrives between two of its requests.
+        files = {path: info for path, info in found.items() if info["type"] == "file"}
+        return {path.removeprefix(f"{self.root}/"): info["size"] for path, info in files.items()}
 
     def files(self, folder=""):
         """Logs and staging aside."""

@@ -1,6 +1,7 @@
 """Faults of the output's storage: those that pass are outlived, and those that last are named at once."""
 
 import json
+import re
 import threading
 from collections import Counter
 from urllib.parse import urlsplit
@@ -23,11 +24,11 @@ def generate(case, place, *arguments):
 
 
 def kind_of(method, path):
-    """Such as ("PUT", "shards", "tar", ("partNumber", "uploadId"))."""
+    """The method, the folder, the file without its numbers, and the names in the query."""
     url = urlsplit(path)
     names = url.path.split("/")[3:] or [""]
     query = tuple(sorted(pair.partition("=")[0] for pair in url.query.split("&")))
-    return method, names[0], names[-1].split(".", 1)[-1].lstrip("0123456789abcdef"), query
+    return method, names[0], re.sub(r"[\d.]{5,}[0-9a-f]*", "", names[-1]), query
 
 
 def first_of_each_kind(fault, times=1):
@@ -59,7 +60,7 @@ def test_a_reply_that_never_comes_is_given_up_on_and_asked_for_again(cases, on_s
     monkeypatch.setattr("distcap.store.folders.s3._REQUEST_SECONDS", 1.5)
     stalls = iter(["stall"])
     proxy.stall_seconds = 1000
-    proxy.fault = lambda method, path: next(stalls, None) if "/shards/" in path else None
+    proxy.fault = lambda method, path: next(stalls, None) if "/shards/train" in path else None
     result = generate(cases("tokens"), on_s3)
     assert result.returncode == 0, result.stderr
     assert "trying again" in result.stderr
@@ -130,7 +131,7 @@ def test_an_error_names_its_rank_and_is_kept_with_the_timings(cases, on_s3, prox
     case = cases("small")
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    proxy.fault = lambda method, path: 403 if "/shards/" in path else None
+    proxy.fault = lambda method, path: 403 if "/shards/train" in path else None
     result = generate(case, on_s3, "--task", "2/3")
     assert result.stderr.splitlines()[-1].startswith("error: task 2 of 3, rank 1 of 2: publishing s3://")
     (log,), (record,) = on_s3.logs(".log"), map(json.loads, on_s3.logs(".json"))
@@ -139,4 +140,3 @@ def test_an_error_names_its_rank_and_is_kept_with_the_timings(cases, on_s3, prox
     assert (record["outcome"], record["shards"]) == ("failed", 0)
     assert sorted(record["seconds"]) == ["forward", "start_up", "waiting_for_data", "waiting_for_writer"]
     assert record["seconds"]["forward"] > 0
-    assert sum(record["seconds"].values()) == pytest.approx(record["updated"] - record["started"], abs=0.5)

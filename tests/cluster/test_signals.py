@@ -10,15 +10,13 @@ import distcap
 from distcap.errors import Stopped
 from distcap.job.overrides import overridden
 from distcap.runtime.signals import stop_on_signals
-from tests.support.steps import hold_the_model, use_small_parts
+from tests.support.steps import allow_for_a_busy_machine, hold_the_model
 from tests.support.waiting import wait_until
 
 
 def stopped_in_its_third_shard(start_rank, case, place, marker, *signals):
     rank = start_rank(case, place, prepare=partial(hold_the_model, 2, marker))
     wait_until(marker.exists, lambda: rank.said)
-    # Whether a busy machine publishes them in time is not what is tested here.
-    wait_until(lambda: len(place.sizes("shards")) == 2, lambda: rank.said)
     for number in signals:
         rank.send(number)
     marker.with_suffix(".sent").touch()
@@ -62,7 +60,7 @@ def test_a_shard_that_is_computed_but_not_yet_stored_is_still_published(cases, o
             sent.wait(120)
 
     proxy.fault = hold
-    rank = start_rank(case, on_s3)
+    rank = start_rank(case, on_s3, prepare=allow_for_a_busy_machine)
     wait_until(reached.is_set, lambda: rank.said)
     rank.send(signal.SIGTERM)
     threading.Timer(0.3, sent.set).start()
@@ -76,7 +74,9 @@ def test_a_store_that_hangs_does_not_hold_up_the_stop_and_keeps_no_upload(cases,
     # Far longer than the wait for the rank's exit.
     proxy.stall_seconds = 1000
     proxy.fault = lambda method, path: (reached.set() or "stall") if "partNumber=2" in path else None
-    rank = start_rank(case, on_s3, "run.retry_seconds=1000", prepare=use_small_parts)
+    rank = start_rank(
+        case, on_s3, "run.retry_seconds=1000", prepare=partial(allow_for_a_busy_machine, publishing=0.2)
+    )
     wait_until(reached.is_set, lambda: rank.said)
     rank.send(signal.SIGTERM)
     assert rank.wait() == 75

@@ -57,9 +57,9 @@ class Submission:
         proxy.exchanges.clear()
 
     def release(self, number):
-        """SLURM would keep a requeued task waiting for two minutes."""
+        """SLURM would keep it waiting for two minutes. Its old credential is revoked to the second."""
         self.wait_until(lambda: self.task(number)["JobState"] == "PENDING")
-        self._slurm.run("scontrol", "update", f"JobId={self.array}_{number}", "StartTime=now")
+        self._slurm.run("scontrol", "update", f"JobId={self.array}_{number}", "StartTime=now+2")
 
     def wait_for_merge(self):
         self.wait_until(lambda: not self._slurm.queue())

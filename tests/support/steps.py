@@ -7,6 +7,7 @@ import signal
 import threading
 from functools import partial
 
+from distcap.runtime import journal, stages
 from distcap.runtime.engine import Engine
 from distcap.store.folders import s3
 from distcap.store.folders.local import LocalFolder
@@ -35,6 +36,14 @@ STEPS = [
 
 def use_small_parts():
     s3._PART_BYTES = LEAST_PART_BYTES
+
+
+def allow_for_a_busy_machine(publishing=60.0):
+    """A stopping rank gives its storage seconds, and no test should depend on how many are needed."""
+    stages._SECONDS_TO_PUBLISH_ON_A_SIGNAL = publishing
+    stages._SECONDS_TO_DISCARD = 3.0
+    journal._SECONDS_TO_SAVE["stopped"] = 60.0
+    use_small_parts()
 
 
 def _after_each_step(react):
@@ -95,4 +104,4 @@ def hold_the_model(shards, marker):
         yield from batches
 
     Engine.load = lambda *arguments: partial(held, load(*arguments))
-    use_small_parts()
+    allow_for_a_busy_machine()
