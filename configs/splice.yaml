@@ -5,8 +5,8 @@ model:
   splice: {site: resid_post.2, sae: runs/sae}
 data:
   source: demo
-  max_tokens: 8k
-  validation_tokens: 8k   # as in sae.yaml, so these are sequences that the SAE never saw
+  max_tokens: 4k
+  validation_tokens: 4k   # part of sae.yaml's validation split, so the SAE never saw them
 tokens:
   length: 128
 capture:

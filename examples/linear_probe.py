@@ -42,7 +42,8 @@ def main(arguments=None):
     distcap.run(job)
     acts = distcap.load(job.output)
     columns = [acts.column(name) for name in job.data.keep]
-    folds = np.random.default_rng(job.seed).permutation(len(acts)) % options.folds
+    # Probing sets come in contrasting pairs, and a probe that saw one half gets the other wrong.
+    folds = np.arange(len(acts)) // 2 % options.folds
 
     def show(name, figures):
         print(f"{name:20}" + "".join(f"{figure:12.3f}" for figure in figures))

@@ -13,7 +13,7 @@ from distcap.model.devices import Placement
 from distcap.model.forward import run_to_hooks, takes_mask
 from distcap.model.predictions import likeliest, losses
 from distcap.model.rows.selection import ArraySelection, Selection, TokenSelection, upload
-from distcap.model.sae.comparison import COMPARED, comparisons
+from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
@@ -142,7 +142,7 @@ class Subject:
         assert self.structure is not None and self.structure.head is not None
         untouched: dict[str, Tensor] = {}
         self._pass(selection, [name], untouched.__setitem__, None)
-        base, spliced = (selection.flat(name, tensors[name]) for tensors in (untouched, hidden))
+        base, spliced = (predicting_rows(name, seen[name], selection) for seen in (untouched, hidden))
         pieces = comparisons(self.model, self.structure.head, base, spliced, selection)
         columns = selection.pooled(torch.cat(list(pieces))).split(1, dim=1)
         return {name: Rows(columns[COMPARED.index(site)].clone()) for name, site in sites.items()}

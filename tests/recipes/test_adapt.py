@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import distcap
+from distcap.model import predictions
 from distcap.recipes.adapt.sweep import Sweep
 from distcap.recipes.adapt.training import Training
 from distcap.store.folder import open_folder
@@ -21,6 +22,14 @@ from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples
 
 STEPS = 13
+
+
+@pytest.fixture(scope="module", autouse=True)
+def several_pieces():
+    """As a real vocabulary calls for."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(predictions._PIECE_ELEMENTS, "cpu", 40 * 384)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -215,6 +224,12 @@ def test_a_finished_rank_is_kept_and_other_settings_are_refused(adapt, tmp_path)
     assert adapt(tmp_path, *short).stderr == ""
     assert (result_of(tmp_path), saved.stat().st_mtime_ns) == (first, written)
     assert result_of(tmp_path, 2)["adapter"] == "lora-2"
+
+
+@pytest.mark.parametrize(("dtype", "site"), [("bfloat16", "resid_mid.1"), ("float16", "attn_v.1")])
+def test_a_half_precision_model_learns_float32_adapters_through_the_splice(adapt, tmp_path, dtype, site):
+    adapt(tmp_path, f"model.dtype={dtype}", f"model.splice.site={site}", "adapt.layers=0", "data.max_docs=4")
+    assert all(weight.dtype == torch.float32 and weight.any() for weight in adapter_of(tmp_path).values())
 
 
 def test_a_damaged_checkpoint_is_named(adapt, tmp_path):

@@ -79,7 +79,7 @@ def test_the_trained_sae_is_spliced_in_and_adapted_to(example, small, little_tex
     assert 1 - ((rebuilt - rows) ** 2).mean() / rows.var(0).mean() == pytest.approx(explained, abs=5e-3)
 
     run("generate", "splice.yaml")
-    run("adapt", "adapt.yaml", "data.max_tokens=256")
+    run("adapt", "adapt.yaml", "data.max_tokens=256", "adapt.layers=2")
     measures = read_manifest("runs/splice")["measures"]["validation"]
     before = json.loads(Path("runs/adapt/results.json").read_text())["lora_ranks"]["16"]["validation_curve"][
         0

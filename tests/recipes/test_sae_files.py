@@ -1,5 +1,4 @@
 import json
-import logging
 from pathlib import Path
 
 import httpx2 as httpx
@@ -94,14 +93,6 @@ def test_a_gemma_scope_transcoder_is_not_taken_for_an_sae(tmp_path):
     np.savez(folder / "params.npz", **JUMPING)
     with pytest.raises(DistcapError, match="transcoders set"):
         load(folder)
-
-
-def test_an_old_sae_that_may_expect_centred_rows_warns(tmp_path, caplog):
-    with caplog.at_level(logging.WARNING):
-        load(save_saelens(tmp_path / "new"), shapes_only=True)
-        assert not caplog.text
-        load(save_saelens(tmp_path / "old", metadata=None), shapes_only=True)
-    assert "centred" in caplog.text
 
 
 @pytest.mark.parametrize("file", ["cfg.json", "sae_weights.safetensors", "params.npz"])

@@ -179,13 +179,22 @@ def test_plan_refuses_a_wrong_width(job, tmp_path):
     assert "32 wide" in refused.stderr
 
 
-def test_plan_warns_of_an_sae_from_another_site(job, tmp_path):
-    def warning(hook_name):
-        sae = save_saelens(tmp_path / "sae", metadata={"hook_name": hook_name})
-        return plan(job({"sae": sae}, ["kl"]), tmp_path).stderr
+def test_plan_warns_of_an_sae_that_was_trained_on_other_rows(job, tmp_path):
+    def warning(metadata):
+        return plan(job({"sae": save_saelens(tmp_path / "sae", metadata=metadata)}, ["kl"]), tmp_path).stderr
 
-    assert "trained on blocks.1.hook_resid_pre" in warning("blocks.1.hook_resid_pre")
-    assert warning("blocks.2.hook_resid_pre") == ""
+    assert "trained on blocks.1.hook_resid_pre" in warning({"hook_name": "blocks.1.hook_resid_pre"})
+    assert warning({"hook_name": "blocks.2.hook_resid_pre"}) == ""
+    assert "centred" in warning(None)
+
+
+def test_a_share_of_a_fused_projection_is_spliced(job):
+    def reverse_keys(rows):
+        queries, keys, values = rows.chunk(3, dim=-1)
+        return torch.cat([queries, keys.flip(-1), values], dim=-1)
+
+    settings = job(REVERSING | {"site": "attn_k.1"}, ["kl"])
+    assert_measures_equal_a_plain_pass(settings, "transformer.h.1.attn.c_attn", reverse_keys)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The one sparse autoencoder that every supported file format is read into."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,13 @@ Scaling = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 _MOST_LATENTS = 2**25  # At once: 134 MB. A whole batch through a million latents would not fit any GPU.
 _LAYER_NORM_EPSILON = 1e-5
+
+
+class Provenance(NamedTuple):
+    hook_name: str
+    """SAELens's name for the site that the SAE was trained at."""
+    maybe_centred: bool
+    """Its file is too old to say whether TransformerLens had centred those rows."""
 
 
 class Autoencoder(nn.Module):
@@ -36,7 +43,7 @@ class Autoencoder(nn.Module):
         threshold: Tensor | None = None,
         k: int | None = None,
         scaling: Scaling = "none",
-        trained_on: str | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("encoder", encoder)
@@ -46,8 +53,7 @@ class Autoencoder(nn.Module):
         self.register_buffer("threshold", threshold)
         self.width, self.latents = encoder.shape
         self.subtract_bias, self.k, self.scaling = subtract_bias, k, scaling
-        self.trained_on = trained_on
-        """SAELens's name for the site, where the file gives it."""
+        self.provenance = provenance
 
     def forward(self, rows: Tensor) -> Tensor:
         pieces = rows.split(max(1, _MOST_LATENTS // self.latents))

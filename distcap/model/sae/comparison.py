@@ -12,15 +12,20 @@ from distcap.model.sites.structure import Head
 COMPARED = ("loss", "base_loss", "kl")
 
 
+def predicting_rows(name: str, hidden: Tensor, selection: TokenSelection) -> Tensor:
+    """Of the head's input, the row before each chosen token."""
+    return selection.flat(name, hidden).index_select(0, selection.targets[0].on(hidden.device))
+
+
 def comparisons(
     model: nn.Module, head: Head, base: Tensor, spliced: Tensor, selection: TokenSelection
 ) -> Iterator[Tensor]:
-    """From both passes' flat head inputs, `[piece, 3]` of COMPARED for the chosen tokens, in order.
+    """From both passes' predicting rows, `[piece, 3]` of COMPARED for the chosen tokens, in order.
 
     All three are 0 for a sequence's first token, which nothing predicts.
     """
-    before, tokens, first = selection.targets
-    pieces = (log_probabilities(model, head, h.index_select(0, before.on(h.device))) for h in (base, spliced))
+    _, tokens, first = selection.targets
+    pieces = (log_probabilities(model, head, hidden) for hidden in (base, spliced))
     for (rows, expected), (_, got) in zip(*pieces, strict=True):
         device = got.device
         token = tokens.on(device)[rows, None]

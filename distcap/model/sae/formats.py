@@ -3,18 +3,15 @@
 Those libraries pin their own torch and transformers, and an SAE's forward pass is a few lines.
 """
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from distcap.errors import DistcapError
-from distcap.model.sae.autoencoder import Autoencoder, Scaling
+from distcap.model.sae.autoencoder import Autoencoder, Provenance, Scaling
 from distcap.model.sae.settings import Settings
 from distcap.model.sae.weights import Weights
-
-_log = logging.getLogger(__name__)
 
 SETTINGS_FILE = "cfg.json"
 SAELENS_FILE = "sae_weights.safetensors"
@@ -85,7 +82,7 @@ def _saelens(settings: Settings, weights: Weights) -> Autoencoder:
     # Before version 6, the file was one flat list that also held every setting of the training run.
     is_flat = "metadata" not in settings
     architecture = settings.choice("architecture", "standard", "jumprelu", "topk")
-    trained_on = _saelens_site(settings if is_flat else settings.section("metadata"), is_flat)
+    provenance = _saelens_provenance(settings if is_flat else settings.section("metadata"), is_flat)
     width, latents = weights.matrix_shape("W_enc")
     k = settings.count("k", latents) if architecture == "topk" and not is_flat else None
     if is_flat:
@@ -113,7 +110,7 @@ def _saelens(settings: Settings, weights: Weights) -> Autoencoder:
         k=k,
         subtract_bias=subtract_bias,
         scaling=scaling,
-        trained_on=trained_on,
+        provenance=provenance,
     )
 
 
@@ -124,18 +121,12 @@ def _flat_k(settings: Settings, architecture: str, latents: int) -> int | None:
     return (settings if "k" in settings else settings.section("activation_fn_kwargs")).count("k", latents)
 
 
-def _saelens_site(about: Settings, is_flat: bool) -> str | None:
-    """Where the SAE was trained, once it is clear that it takes and gives the model's own whole rows."""
+def _saelens_provenance(about: Settings, is_flat: bool) -> Provenance:
+    """It refuses an SAE that does not take and give the model's own whole rows."""
     for key in ("hook_head_index", "hook_point_head_index", "hook_name_out"):
         about.choice(key, None)
     model_options = about.section("model_from_pretrained_kwargs")
-    if is_flat and "center_writing_weights" not in model_options:
-        _log.warning(
-            "%s does not say whether the SAE was trained on TransformerLens's centred activations, as early "
-            "SAEs for GPT-2 and Pythia were. If so, it fits the model's own badly: see docs/recipes.md",
-            about.path,
-        )
+    maybe_centred = is_flat and "center_writing_weights" not in model_options
     for key in _REWRITES.split():
         model_options.choice(key, False)
-    site = about.take("hook_name") or about.take("hook_point")
-    return site if isinstance(site, str) else None
+    return Provenance(str(about.take("hook_name") or about.take("hook_point") or ""), maybe_centred)

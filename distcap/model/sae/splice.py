@@ -16,6 +16,7 @@ from distcap.job.schema import Job
 from distcap.job.splice_keys import SpliceKeys
 from distcap.model.forward import one_line
 from distcap.model.rows.selection import OnDevices, TokenSelection
+from distcap.model.sae.autoencoder import Autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook, choose_hooks
@@ -92,6 +93,20 @@ class Splice:
                 "Add a later hook, such as kl, or remove the splice."
             )
 
+    def warn_of_other_rows(self) -> None:
+        """If the SAE's file suggests that it was trained on other rows than it gets here."""
+        if not isinstance(self.module, Autoencoder) or self.module.provenance is None:
+            return
+        own = _SAELENS_SITE.fullmatch(self.module.provenance.hook_name)
+        if own and not _same_tensor(f"{own[2]}.{own[1]}", self.site):
+            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own[0], self.site)
+        if self.module.provenance.maybe_centred:
+            _log.warning(
+                "%s does not say whether it was trained on rows that TransformerLens had centred, as early "
+                "SAEs for GPT-2 and Pythia were. If so, it needs a loader: see docs/recipes.md",
+                self._keys.sae,
+            )
+
     @contextmanager
     def smoothed(self) -> Iterator[None]:
         """With a stand-in for the SAE, for comparing two ways of running the model.
@@ -115,7 +130,7 @@ class Splice:
         def replace(tensor: Tensor) -> Tensor:
             flat, index = selection.flat(self.site, tensor), cells.on(tensor.device)
             rows = self._reconstruct(flat.index_select(0, index)).to(flat)
-            return flat.index_copy(0, index, rows).view(tensor.shape)
+            return flat.index_copy(0, index, rows).reshape(tensor.shape)
 
         with attach(model, self.point, replace if len(cells) else lambda _: None, first=True):
             yield
@@ -148,9 +163,6 @@ class Splice:
                 f"model.splice: {self._keys.sae} takes rows that are {sae.width:,} wide, but {self.site} of "
                 f"{self._blueprint.name} is {self._width:,} wide. Check the site and the model."
             )
-        own = _SAELENS_SITE.fullmatch(sae.trained_on or "")
-        if shapes_only and own and not _same_tensor(f"{own[2]}.{own[1]}", self.site):
-            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own[0], self.site)
         return sae
 
     def _from_loader(self, job: Job) -> nn.Module:

@@ -79,7 +79,7 @@ class Ranks:
         if "tensorboard" in trackers:
             assert isinstance(folder, LocalFolder)
             started.append(TensorBoardTracker(name, folder.root / "tensorboard"))
-        if "wandb" in trackers:
+        if "wandb" in trackers and self.is_first:  # Accelerate would start a run on every rank.
             started.append(WandBTracker(os.environ.get("WANDB_PROJECT", "distcap"), name=name, config=job))
         self.accelerator.log_with = started
         self.accelerator.init_trackers(name)
@@ -88,6 +88,3 @@ class Ranks:
         finally:
             while self.accelerator.trackers:
                 self.accelerator.trackers.pop().finish()
-
-    def close(self) -> None:
-        self.accelerator.end_training()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from distcap.model.forward import run_to_hooks
 from distcap.model.rows.selection import TokenSelection, upload
-from distcap.model.sae.comparison import COMPARED, comparisons
+from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Head
@@ -32,10 +32,10 @@ class Student(nn.Module):
         """The sums of COMPARED over all tokens; and, in training, a number whose gradient is the KL's."""
         selection = TokenSelection(samples, mean=False)
         with torch.no_grad(), self.lora.switched_off():
-            base = self._head_input(selection)
+            base = self._predicting(selection)
         with torch.set_grad_enabled(self.training):
             with self._splice.applied(self._model, selection):
-                spliced = self._head_input(selection)
+                spliced = self._predicting(selection)
             # Each piece goes back through the head at once, so that no piece's logits wait for the others.
             cut = spliced.detach().requires_grad_(self.training)
             sums, gradient = base.new_zeros(len(COMPARED), dtype=torch.float32), torch.zeros_like(cut)
@@ -45,9 +45,9 @@ class Student(nn.Module):
                     gradient += torch.autograd.grad(piece[:, COMPARED.index("kl")].sum(), cut)[0]
             return sums, (spliced * gradient).sum()
 
-    def _head_input(self, selection: TokenSelection) -> Tensor:
+    def _predicting(self, selection: TokenSelection) -> Tensor:
         found: dict[str, Tensor] = {}
         tokens, mask = upload(selection.input, self._device), selection.mask
         mask = None if mask is None else upload(mask, self._device)
         run_to_hooks(self._model, tokens, mask, {"kl": Point(self._head.path, "input")}, found.__setitem__)
-        return selection.flat("kl", found["kl"])
+        return predicting_rows("kl", found["kl"], selection)

@@ -1,8 +1,9 @@
 """Loads an adapt job's model once, and trains one adapter after another on it."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -22,6 +23,8 @@ from distcap.recipes.adapt.records import AdaptPlan
 from distcap.recipes.adapt.student import Student
 from distcap.recipes.adapt.training import Announce, Training
 from distcap.runtime.signals import StopSignal
+
+_log = logging.getLogger(__name__)
 
 
 class Sweep:
@@ -43,13 +46,19 @@ class Sweep:
         self._batches.require_sequences("validation")
         self._batches.require_sequences("train")
         self.splice = Splice(job, blueprint, self._device)
+        self.splice.warn_of_other_rows()
         self.model = load_model(job, blueprint, placement)
 
     def train(self, lora_ranks: Sequence[int], stop: StopSignal, announce: Announce) -> None:
+        ranks = Ranks(self._device, stop)
+        if ranks.is_first and ranks.count > self._keys.batch_size:
+            _log.warning("adapt.batch_size is below the number of ranks, so some of them are idle")
         # From here on, ranks act on a signal together, between steps.
-        with stop.deferred(), self._on_this_machine(), closing(Ranks(self._device, stop)) as ranks:
+        with stop.deferred(), self._on_this_machine():
             for lora_rank in lora_ranks:
                 self._train_one(lora_rank, ranks, announce)
+        # Not after an error, when it could wait for ever for a rank that is inside a step.
+        ranks.accelerator.end_training()
 
     def _train_one(self, lora_rank: int, ranks: Ranks, announce: Announce) -> None:
         keys, output = self._keys, self._output
