@@ -141,7 +141,7 @@ def test_a_pass_never_reads_a_value_back(family, name, monkeypatch):
 
 
 class SlowCuda:
-    """Stands in for CUDA's streams. A copy happens as late as it may: when an event after it is waited for."""
+    """Stands in for CUDA's streams. A copy happens only when an event after it is waited for."""
 
     def __init__(self, patch):
         self.queue, self.buffers, self.ordered, self.kept = [], [], 0, 0

@@ -87,7 +87,9 @@ def test_statistics_part_special_rows_from_content_and_leave_padding_out(tiny_mo
 def test_no_store_hides_a_value_that_is_not_finite(store, value):
     arrays = normal(4, 6, 40)
     arrays[2, 5, 33] = value
-    with pytest.raises(DistcapError, match=r"0 is not finite at position 5 .* notes.txt, row 2\. The model"):
+    # Once cast to float16, an infinity looks like any other overflow.
+    remedy = "float16 ends" if store == "float16" and np.isinf(value) else "The model itself"
+    with pytest.raises(DistcapError, match=rf"0 is not finite at position 5 .* notes.txt, row 2\. {remedy}"):
         captured(array_job("passthrough", store=store), array_samples(arrays))
 
 
