@@ -1,0 +1,50 @@
+"""distcap with its default settings, timed by the record that its rank leaves in the output."""
+
+import json
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from distcap.job.overrides import overridden
+from distcap.store.folder import open_folder
+from distcap.store.rank_record import read_rank_records
+
+
+def _timed(output, per_token):
+    """From the first sequence read to the manifest, on the slowest rank."""
+    records = read_rank_records(open_folder(str(output)))
+    start_ups = [record.started + record.seconds["start_up"] for record in records]
+    tokens, padding = sum(record.tokens for record in records), sum(record.padding for record in records)
+    return {
+        "amount": tokens * per_token,
+        "seconds": max(sum(record.seconds.values()) - record.seconds["start_up"] for record in records),
+        "start_up": max(start_ups) - min(record.started for record in records),
+        "padding": padding / (tokens + padding),
+    }
+
+
+def capture(job, budget="data.max_tokens", bucket=None, per_token=1):
+    """`per_token` turns tokens into the race's unit."""
+    import distcap.model.capturer  # Part of start-up, which the first run would otherwise hide.
+    import distcap.runtime.planning
+
+    def run(folder, amount):
+        output = f"{bucket}/{uuid.uuid4().hex}" if bucket else folder / "out"
+        distcap.run(overridden(job, [f"output={output}", f"{budget}={round(amount / per_token)}"]))
+        result = _timed(output, per_token)
+        open_folder(str(output)).remove_tree("shards")
+        return result
+
+    return run
+
+
+def launched(job, ranks):
+    def run(folder, amount):
+        path = folder / "job.yaml"
+        path.write_text(json.dumps(overridden(job, [f"output={folder}/out", f"data.max_tokens={amount}"])))
+        launcher = [Path(sys.executable).with_name("torchrun"), "--standalone", f"--nproc-per-node={ranks}"]
+        subprocess.run([*launcher, "-m", "distcap.generate", path], check=True)
+        return _timed(folder / "out", 1)
+
+    return run
