@@ -62,7 +62,8 @@ class Rank:
             except DistcapError as error:
                 # So that the corrected job runs in the same folder, unless another rank may be at work there.
                 alone = found is None and self._identity.shares == 1
-                if alone and not isinstance(error, FailureError) and not claim.has_shards(folder):
+                refused = alone and not isinstance(error, FailureError)
+                if refused and not claim.has_running_ranks(folder) and not claim.has_shards(folder):
                     claim.withdraw(folder)
                 raise
 
@@ -102,5 +103,4 @@ class Rank:
         left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
         Stages(self.folder, plan, feed, self.progress, self._stop).run(partial(self._engine.load, plan))
-        self._engine.close()
         return merge(self.folder, plan, feed.lanes)
