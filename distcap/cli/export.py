@@ -21,20 +21,14 @@ def export(
     ] = None,
 ) -> None:
     """Write an output in another tool's format."""
-    from distcap.read.exports.formats import export_output
+    from distcap.read.choosing import chosen_split
+    from distcap.read.exports.formats import export_split
     from distcap.store.output import Output
 
     output, options, _ = target_from(arguments)
+    chosen = chosen_split(Output.open(output, options), split)
     with meter("exporting") as progress:
-        exported = export_output(
-            Output.open(output, options),
-            format,
-            to,
-            split=split,
-            hooks=hook or (),
-            dtype=dtype,
-            progress=progress,
-        )
+        exported = export_split(chosen, format, to, hooks=hook or (), dtype=dtype, progress=progress)
     say(f"Wrote {counted(exported.sequences, 'sequence')} to {to}.")
     for note in exported.notes:
         say(note)

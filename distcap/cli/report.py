@@ -21,5 +21,5 @@ def report(
     from distcap.store.output import Output
 
     output, options, _ = target_from(arguments)
-    opened = Output.open(output, options)
-    say(f"Wrote {write_report(opened, chosen_split(opened, split), to)}. Open it in a browser.")
+    chosen = chosen_split(Output.open(output, options), split)
+    say(f"Wrote {write_report(chosen, to)}. Open it in a browser.")

@@ -31,15 +31,18 @@ def show(
     if top is None and skip_special:
         raise DistcapError("--skip-special narrows a search. Add --top 10, or leave it out.")
     output, options, _ = target_from(arguments)
-    opened = Output.open(output, options)
-    chosen = chosen_split(opened, split)
-    hooks = chosen_hooks(opened, [hook]) if hook is not None else list(opened.manifest.hooks)
-    gauge = Gauge(opened, hooks[0], channel) if hooks else None
+    chosen = chosen_split(Output.open(output, options), split)
+    hooks = chosen_hooks(chosen, [hook]) if hook is not None else list(chosen.hooks)
+    gauge = Gauge(chosen, hooks[0], channel) if hooks else None
     if gauge is None and (top is not None or channel is not None):
-        raise DistcapError(f"{opened.folder.name} has only tokens. Leave out --top and --channel.")
+        raise DistcapError(f"{chosen.name} has only tokens. Leave out --top and --channel.")
+    if sample is not None and not 0 <= sample < chosen.sequences:
+        raise DistcapError(
+            f"--sample {sample}: the {split} split of {chosen.name} has samples 0 to {chosen.sequences - 1}."
+        )
     if gauge is None or top is None:
-        say_sample(opened, chosen, sample or 0, gauge)
+        say_sample(chosen, sample or 0, gauge)
         return
     with meter("searching") as progress:
-        hits = top_hits(gauge, chosen, top, skip_special=skip_special, progress=progress)
-    say_hits(gauge, chosen, hits)
+        hits = top_hits(gauge, top, skip_special=skip_special, progress=progress)
+    say_hits(gauge, hits)

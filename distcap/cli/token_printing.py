@@ -10,10 +10,10 @@ from rich.text import Text
 
 from distcap.cli.printing import printable, say
 from distcap.job.quantities import counted
+from distcap.read.split import StoredSplit
 from distcap.read.views.token_texts import speller
-from distcap.read.views.values import Gauge, Hit, find_sample, shades
-from distcap.store.output import Output, StoredSample
-from distcap.store.records import Split
+from distcap.read.views.values import Gauge, Hit, shades
+from distcap.store.output import StoredSample
 from distcap.store.sample import Sample
 
 _BEFORE, _AFTER = 16, 6
@@ -21,20 +21,21 @@ _SHOWN_DOCUMENTS = 5
 _MARGIN = 7
 
 
-def say_sample(output: Output, split: Split, number: int, gauge: Gauge | None) -> None:
-    key, sample = find_sample(output, split, number, [gauge.hook] if gauge else [])
+def say_sample(split: StoredSplit, number: int, gauge: Gauge | None) -> None:
+    sample = split.sample(number, [gauge.hook] if gauge else [])
+    key = split.entry_of(number).shard.lane.key(sample.ordinal)
     values = gauge.by_token(sample) if gauge else {}
     if sample.tokens is None:
         texts = [f"#{position}" for position in range(max(values, default=-1) + 1)]
     else:
-        texts = speller(output.manifest.tokens)(sample.tokens.tolist())
+        texts = speller(split.manifest.tokens)(sample.tokens.tolist())
     say(f"sample {number} ({key}): {counted(len(texts), 'position' if sample.tokens is None else 'token')}")
     starts = [doc["start"] for doc in sample.json["docs"]]
     for start in starts[:_SHOWN_DOCUMENTS]:
         say(f"  from position {start}: {_origin(sample, start)}")
     if len(starts) > _SHOWN_DOCUMENTS:
         say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
-    if gauge and output.manifest.positions == "mean":
+    if gauge and split.manifest.positions == "mean":
         say(f"{_one_line(gauge.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
         values = {}
     elif gauge:
@@ -44,13 +45,13 @@ def say_sample(output: Output, split: Split, number: int, gauge: Gauge | None) -
         console.print(line, soft_wrap=True)
 
 
-def say_hits(gauge: Gauge, split: Split, hits: Sequence[Hit]) -> None:
-    output = gauge.output
-    spell, console = speller(output.manifest.tokens), Console(file=sys.stdout)
+def say_hits(gauge: Gauge, hits: Sequence[Hit]) -> None:
+    split = gauge.split
+    spell, console = speller(split.manifest.tokens), Console(file=sys.stdout)
     say(f"{gauge.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
     for hit in hits:
-        _, sample = find_sample(output, split, hit.number, [gauge.hook])
-        whole = output.manifest.positions == "mean"
+        sample = split.sample(hit.number, [gauge.hook])
+        whole = split.manifest.positions == "mean"
         place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
         say(f"\n{_figure(hit.value):>{_MARGIN + 2}}  {place} ({_origin(sample, hit.position)})")
         if sample.tokens is None:

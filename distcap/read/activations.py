@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from distcap.errors import DistcapError, suggestion
+from distcap.errors import DistcapError
 from distcap.job.quantities import counted
 from distcap.read.arguments import buffer_bytes, enough_memory, position_in, rank_and_world_size, whole
 from distcap.read.batches import Batches, BatchOptions
+from distcap.read.choosing import listing, unknown_hook
 from distcap.read.hook import Decoder, Hook, Normalize, Stats, TopK
 from distcap.read.join import require_same_samples
 from distcap.read.origins import Origin, origin_of, read_column
@@ -25,7 +26,6 @@ from distcap.store.output import Output
 Location = str | os.PathLike[str]
 
 _log = logging.getLogger(__name__)
-_HOOKS_SHOWN = 8
 
 
 def load(
@@ -59,6 +59,7 @@ class Activations:
 
     def __init__(self, splits: Mapping[str, StoredSplit]) -> None:
         self._splits = list(splits.values())
+        self._name = " + ".join(split.name for split in self._splits)
         self._hooks = {
             f"{prefix}/{name}" if prefix else name: Hook(split, name)
             for prefix, split in splits.items()
@@ -67,9 +68,8 @@ class Activations:
         self._locators: dict[Hook, RowReader] = {}
 
     def __repr__(self) -> str:
-        names = " + ".join(split.name for split in self._splits)
         counts = f"{counted(len(self), 'sequence')}, {counted(len(self._hooks), 'hook')}"
-        return f"<Activations {names} ({self._splits[0].split}): {counts}>"
+        return f"<Activations {self._name} ({self._splits[0].split}): {counts}>"
 
     @property
     def hooks(self) -> dict[str, int]:
@@ -125,7 +125,7 @@ class Activations:
         """
         names = [hooks] if isinstance(hooks, str) else list(dict.fromkeys(hooks))
         if not names:
-            raise DistcapError(f"batches needs at least one hook. {self._listing()}")
+            raise DistcapError(f"batches needs at least one hook. {listing(self._hooks)}")
         options = BatchOptions(
             whole("batch_size", batch_size, 1),
             whole("seed", seed, 0),
@@ -189,9 +189,7 @@ class Activations:
 
     def _hook(self, name: str) -> Hook:
         if not isinstance(name, str) or name not in self._hooks:
-            raise DistcapError(
-                f"there is no hook {name!r}.{suggestion(str(name), self._hooks)} {self._listing()}"
-            )
+            raise unknown_hook(self._name, name, self._hooks)
         return self._hooks[name]
 
     def _hook_for_rows(self, name: str | None) -> Hook:
@@ -200,11 +198,5 @@ class Activations:
             return self._hook(name)
         if len({hook.split.rows(hook.name) for hook in self._hooks.values()}) != 1:
             problem = "The hooks differ in their number of rows: pass hook=NAME. " if self._hooks else ""
-            raise DistcapError(problem + self._listing())
+            raise DistcapError(problem + listing(self._hooks))
         return next(iter(self._hooks.values()))
-
-    def _listing(self) -> str:
-        if not self._hooks:
-            return f"{self._splits[0].name} holds tokens only, which indexing gives: acts[0]['tokens']."
-        more = ", ... (see .hooks)" if len(self._hooks) > _HOOKS_SHOWN else ""
-        return f"The hooks are {', '.join(list(self._hooks)[:_HOOKS_SHOWN])}{more}."

@@ -1,35 +1,40 @@
-"""Checks the split and the hooks that a command was asked for."""
+"""Checks the split and the hooks that were asked for."""
 
 import re
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Collection, Iterable
 
 from distcap.errors import DistcapError, suggestion
+from distcap.read.split import StoredSplit
 from distcap.store.output import Output
-from distcap.store.records import Split
 
 _SAELENS_SPELLING = re.compile(r"blocks\.(\d+)\.hook_(resid_(?:pre|mid|post))")
+_HOOKS_SHOWN = 8
 
 
-def chosen_split(output: Output, split: str) -> Split:
-    if not output.shards(split):
-        raise DistcapError(
-            f"the {split} split of {output.folder.name} has no sequence. Choose another --split."
-        )
-    return cast(Split, split)
+def chosen_split(output: Output, name: str) -> StoredSplit:
+    split = StoredSplit(output, name)
+    if not split.sequences:
+        raise DistcapError(f"the {name} split of {split.name} has no sequence. Choose another --split.")
+    return split
 
 
-def chosen_hooks(output: Output, asked: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(_stored_name(output, name) for name in asked))
+def chosen_hooks(split: StoredSplit, asked: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(_stored_name(split, name) for name in asked))
 
 
-def _stored_name(output: Output, asked: str) -> str:
-    hooks = list(output.manifest.hooks)
+def _stored_name(split: StoredSplit, asked: str) -> str:
     for name in (asked, _SAELENS_SPELLING.sub(r"\2.\1", asked)):
-        if name in hooks:
+        if name in split.hooks:
             return name
-    known = ", ".join(hooks[:8]) + (f" and {len(hooks) - 8} more" if len(hooks) > 8 else "")
-    raise DistcapError(
-        f"{output.folder.name} has no hook {asked!r}; it has {known or 'only tokens'}."
-        + suggestion(asked, hooks)
-    )
+    raise unknown_hook(split.name, asked, split.hooks)
+
+
+def unknown_hook(output: str, asked: object, hooks: Collection[str]) -> DistcapError:
+    return DistcapError(f"{output} has no hook {asked!r}.{suggestion(str(asked), hooks)} {listing(hooks)}")
+
+
+def listing(hooks: Collection[str]) -> str:
+    if not hooks:
+        return "The output holds tokens only."
+    more = f" and {len(hooks) - _HOOKS_SHOWN:,} more" if len(hooks) > _HOOKS_SHOWN else ""
+    return f"The hooks are {', '.join(list(hooks)[:_HOOKS_SHOWN])}{more}."

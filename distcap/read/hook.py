@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.read.scanning import is_pair
 from distcap.read.split import StoredSplit
 from distcap.store.hooks import HookRecord, decode
 from distcap.store.receipt import REPAIR
@@ -56,7 +57,7 @@ class Hook(NamedTuple):
 
     @property
     def is_pair(self) -> bool:
-        return self.record.site == "logits" and self.record.store.startswith("topk")
+        return is_pair(self.record)
 
     def stats(self, skip_special: bool) -> Stats:
         split, group = self.split, "content" if skip_special else "all"

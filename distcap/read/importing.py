@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError, FailureError
 from distcap.job.quantities import format_size
 from distcap.read.importing_files import ActivationFile, find_files
+from distcap.read.scanning import Progress
 from distcap.store import tar
 from distcap.store.data_plan import LaneCounts
 from distcap.store.folders.base import Folder
@@ -51,7 +52,7 @@ def import_files(
     folder: Folder,
     hook: str,
     dataset: str | None,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> Manifest:
     """A rerun reads the files again, checks the shards that exist against them, and writes the rest."""
     if not re.fullmatch(HOOK_NAME_PATTERN, hook) or hook in _RESERVED:
@@ -134,9 +135,7 @@ def _refuse_other_job(folder: Folder, plan: Plan) -> None:
         raise DistcapError(f"{folder.name} holds {what}. Choose a new output.")
 
 
-def _runs(
-    files: Sequence[ActivationFile], plan: Plan, progress: Callable[[int, int], None]
-) -> Iterator[_Run]:
+def _runs(files: Sequence[ActivationFile], plan: Plan, progress: Progress) -> Iterator[_Run]:
     (hook,) = plan.hooks.values()
     ordinal = shard = shard_bytes = shard_samples = 0
     for file in files:

@@ -22,7 +22,7 @@ def require_same_samples(splits: Mapping[str, StoredSplit]) -> None:
 
 
 def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
-    positions = [split.output.manifest.positions for split in (first, other)]
+    positions = [split.manifest.positions for split in (first, other)]
     if positions[0] != positions[1]:
         return f"their positions are {positions[0]} and {positions[1]}"
     if first.sequences != other.sequences:
@@ -37,8 +37,6 @@ def _sample_sum(split: StoredSplit) -> int:
 
 
 def _differing_keys(first: StoredSplit, other: StoredSplit) -> str:
-    there, here = (
-        {key: s.output.manifest.job.get(key) for key in _DECIDE_THE_TOKENS} for s in (first, other)
-    )
+    there, here = ({key: s.manifest.job.get(key) for key in _DECIDE_THE_TOKENS} for s in (first, other))
     found = list(differences(there, here))[:_SHOWN]
     return f" ({'; '.join(found)})" if found else ""

@@ -38,7 +38,7 @@ class Origin:
 def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, place: int, context: int) -> Origin:
     """Of the row at `place` among its sequence's rows."""
     docs, tokens = sample.json["docs"], [] if sample.tokens is None else sample.tokens.tolist()
-    is_mean = split.output.manifest.positions == "mean"
+    is_mean = split.manifest.positions == "mean"
     position = place if sample.positions is None else int(sample.positions[place])
     doc = docs[int(_docs_at(docs, np.array([position]))[0])] if docs else None
     if is_mean and len(docs) > 1:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from distcap.store.folders.local import LocalFolder
 from distcap.store.names import MANIFEST_PATH
 from distcap.store.output import Output, StoredSample
-from distcap.store.records import DamageError
+from distcap.store.receipt import ShardEntry
+from distcap.store.records import DamageError, Split
 
 Numbers = NDArray[np.int64]
 
@@ -39,7 +40,7 @@ class StoredSplit:
     """Its counts come from the manifest alone."""
 
     def __init__(self, output: Output, split: str) -> None:
-        self.output, self.split = output, split
+        self.output, self.manifest, self.split = output, output.manifest, cast(Split, split)
         self.name, self.hooks = output.folder.name, output.manifest.hooks
         self.is_local = isinstance(output.folder, LocalFolder)
         self.entries = output.shards(split)
@@ -47,8 +48,8 @@ class StoredSplit:
         if sum(entry.bytes for entry in self.entries) >= 2**60:
             raise self._damaged("its shards claim more than an exabyte")
         self.sequence_starts = starts_of(entry.sequences for entry in self.entries)
-        totals = next(totals for name, totals in output.manifest.totals.items() if name == split)
-        if totals.sequences != self.sequences:
+        self.totals = self.manifest.totals[self.split]
+        if self.totals.sequences != self.sequences:
             raise self._damaged("its shards do not add up to its totals")
         self._row_starts: dict[tuple[str, bool], Numbers] = {}
         entries = self.entries
@@ -75,6 +76,9 @@ class StoredSplit:
 
     def row_bytes(self, hooks: Sequence[str]) -> int:
         return sum(self.hooks[hook].row_bytes for hook in hooks)
+
+    def entry_of(self, sequence: int) -> ShardEntry:
+        return self.entries[part_at(self.sequence_starts, sequence)[0]]
 
     def sample(self, sequence: int, hooks: Sequence[str] = ()) -> StoredSample:
         shard, place = part_at(self.sequence_starts, sequence)

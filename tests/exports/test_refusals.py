@@ -1,6 +1,7 @@
 """What an export refuses, and that it leaves nothing behind and touches nothing of the user's."""
 
 import errno
+import json
 import os
 import shutil
 import tracemalloc
@@ -88,6 +89,16 @@ def test_nobodys_files_are_written_over(run, format, name, tmp_path):
 def test_empty_folder_is_filled_in_place(run):
     assert distcap("export", run, "--format", "npz", "--to", ".").returncode == 0
     assert sorted(os.listdir()) == ["arrays", "dataset.csv", "metadata.json"]
+
+
+@every_format
+def test_manifest_that_lost_a_shard_is_refused(run, format, name):
+    manifest = json.loads((run / "manifest.json").read_text())
+    del manifest["shards"][1]
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    result = distcap("export", run, "--format", format, "--to", name)
+    assert (result.returncode, os.listdir()) == (1, [])
+    assert "do not add up" in result.stderr
 
 
 @every_format

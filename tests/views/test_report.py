@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distcap as package
+from distcap.read.split import StoredSplit
 from distcap.read.views import report, survey
 from distcap.store.output import Output
 from tests.support.commands import distcap
@@ -33,6 +34,10 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.pieces.append(data)
+
+
+def survey_of(output):
+    return survey.survey(StoredSplit(Output.open(str(output)), "train"))
 
 
 def write_page(output, path, *flags):
@@ -76,7 +81,7 @@ def test_dataset_text_stays_text(page, texts):
 
 
 def test_survey_agrees_with_numpy(run):
-    found = survey.survey(Output.open(str(run)), "train")
+    found = survey_of(run)
     samples = read_samples(run)
     rows = [sample["resid_post.1.npy"] for sample in samples]
     content = np.concatenate([of[1:] for of in rows], dtype=np.float64)
@@ -106,13 +111,13 @@ def test_rows_are_sampled_within_the_limit_from_all_parts(tmp_path, monkeypatch)
     monkeypatch.setattr(survey, "SAMPLED_BYTES", 200_000)
     reads, read = [], Output.read
     monkeypatch.setattr(Output, "read", lambda o, e, a, b: reads.append((e.path, b - a)) or read(o, e, a, b))
-    assert survey.survey(Output.open(written.url), "train").sampled == 12
+    assert survey_of(written.url).sampled == 12
     assert len({path for path, _ in reads}) == 6 and sum(size for _, size in reads) < 250_000
 
 
 def test_every_site_is_among_the_few_hooks_that_are_plotted(tmp_path):
     hooks = {f"resid_post.{layer}": 4 for layer in range(9)} | {"mlp_gate.4": (8, "sign"), "loss": 1}
-    found = survey.survey(Output.open(write_output(tmp_path / "run", [3], hooks).url), "train")
+    found = survey_of(write_output(tmp_path / "run", [3], hooks).url)
     assert [hook.name for hook in found.plotted] == [
         *(f"resid_post.{n}" for n in range(0, 9, 2)),
         "mlp_gate.4",

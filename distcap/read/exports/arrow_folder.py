@@ -34,7 +34,7 @@ def write_arrow_folder(
                 columns = [_column([record[field.name] for record in batch], field.type) for field in schema]
                 writer.write_batch(pa.record_batch(columns, schema=schema))
     # `datasets` caches what `map` makes of a dataset under this fingerprint.
-    contents = [entry.xxh3_128 for entry in selection.output.shards(selection.split)]
+    contents = [entry.xxh3_128 for entry in selection.split.entries]
     state: dict[str, Any] = {
         "_data_files": [{"filename": name} for name in names],
         "_fingerprint": xxhash.xxh3_64_hexdigest(json.dumps([contents, features.to_dict()]).encode()),

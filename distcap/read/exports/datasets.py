@@ -15,7 +15,7 @@ from distcap.store.output import StoredSample
 
 
 def export(selection: Selection, target: Path) -> Exported:
-    manifest = selection.output.manifest
+    manifest = selection.split.manifest
     features = _features(selection)
 
     def record(key: str, sample: StoredSample) -> dict[str, Any]:
@@ -30,14 +30,14 @@ def export(selection: Selection, target: Path) -> Exported:
                 values[name] = selection.rows(sample, name)
         return values
 
-    totals = manifest.totals[selection.split]
+    totals = selection.split.totals
     with staged_folder(target, selection.dense_bytes() + 4 * totals.tokens) as folder:
         write_arrow_folder(folder, selection, features, (record(*pair) for pair in selection.samples()))
     return Exported(totals.sequences)
 
 
 def _features(selection: Selection) -> datasets.Features:
-    manifest = selection.output.manifest
+    manifest = selection.split.manifest
     # The JSON stays text, since a kept column may change its type from one document to the next.
     features: dict[str, Any] = {"__key__": datasets.Value("string"), "json": datasets.Value("string")}
     if manifest.tokens:

@@ -5,52 +5,52 @@ from importlib import import_module
 
 from distcap.errors import DistcapError
 from distcap.job.quantities import counted
-from distcap.read.choosing import chosen_hooks, chosen_split
+from distcap.read.choosing import chosen_hooks
 from distcap.read.exports import npz
 from distcap.read.exports.destination import local_path
-from distcap.read.exports.selection import Exported, Progress, Selection
-from distcap.store.output import Output
+from distcap.read.exports.selection import Exported, Selection
+from distcap.read.scanning import Progress
+from distcap.read.split import StoredSplit
 
 
-def export_output(
-    output: Output,
+def export_split(
+    split: StoredSplit,
     format: str,
     to: str,
     *,
-    split: str,
     hooks: Sequence[str],
     dtype: str | None,
     progress: Progress,
 ) -> Exported:
     """`format` names a module of this package, which is imported only now: `datasets` takes a second."""
     target = local_path(to)
-    selection = Selection(output, chosen_split(output, split), _hooks(output, format, hooks), dtype, progress)
+    selection = Selection(split, _hooks(split, format, hooks), dtype, progress)
     if dtype and not selection.hooks:
         raise DistcapError("--dtype is for activations, and this export holds only tokens. Leave it out.")
     selection.refuse_overflow()
     exported: Exported = import_module(f"distcap.read.exports.{format}").export(selection, target)
     others = [
         f"Left out the {other} split ({counted(totals.sequences, 'sequence')}): use --split {other}."
-        for other, totals in output.manifest.totals.items()
-        if other != split and totals.sequences
+        for other, totals in split.manifest.totals.items()
+        if other != split.split and totals.sequences
     ]
     return exported._replace(notes=[*others, *exported.notes])
 
 
-def _hooks(output: Output, format: str, asked: Sequence[str]) -> list[str]:
+def _hooks(split: StoredSplit, format: str, asked: Sequence[str]) -> list[str]:
     if format == "tokens":
         if asked:
             raise DistcapError("--hook is for activations, and --format tokens holds none. Leave it out.")
         return []
     if asked:
-        return chosen_hooks(output, asked)
-    stored = output.manifest.hooks
+        return chosen_hooks(split, asked)
+    stored = split.hooks
     hooks = [name for name, hook in stored.items() if format != "npz" or npz.is_exported(hook.site)]
     if hooks or format == "datasets":
         return hooks
     if stored:
         raise DistcapError(
-            f"--format npz holds mlp_in and mlp_gate, and {output.folder.name} has neither. "
+            f"--format npz holds mlp_in and mlp_gate, and {split.name} has neither. "
             'Capture with capture.hooks=["mlp_in.*", "mlp_gate.*"], or choose another format.'
         )
-    raise DistcapError(f"{output.folder.name} has only tokens. Use --format tokens or datasets.")
+    raise DistcapError(f"{split.name} has only tokens. Use --format tokens or datasets.")

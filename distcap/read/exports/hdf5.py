@@ -32,13 +32,13 @@ def export(selection: Selection, target: Path) -> Exported:
     with (staged_file if one_file else staged_folder)(target, selection.dense_bytes()) as path:
         paths = {hook: path if one_file else path / f"{hook}.h5" for hook in selection.hooks}
         _write(selection, paths, count, positions)
-    short = selection.output.manifest.totals[selection.split].sequences - count
+    short = selection.split.sequences - count
     note = f"Left out {counted(short, 'sequence')} shorter than the rest: packing leaves one at a lane's end."
     return Exported(count, [note] if short else [])
 
 
 def _positions(selection: Selection, hook: str, lengths: Counter[int]) -> int:
-    manifest = selection.output.manifest
+    manifest = selection.split.manifest
     packed = manifest.tokens is not None and manifest.tokens.mode == "pack" and manifest.positions == "all"
     if len(lengths) > 1 and not packed:
         raise DistcapError(

@@ -25,9 +25,9 @@ def is_exported(site: str | None) -> bool:
 
 
 def export(selection: Selection, target: Path) -> Exported:
-    manifest = selection.output.manifest
+    manifest = selection.split.manifest
     arrays = _array_names(selection)
-    rows = manifest.totals[selection.split].rows[selection.hooks[0]]
+    rows = selection.split.totals.rows[selection.hooks[0]]
     widths = {manifest.hooks[hook].site: selection.columns(hook) for hook in reversed(selection.hooks)}
     data = manifest.job["data"]
     metadata = {
@@ -54,13 +54,13 @@ def export(selection: Selection, target: Path) -> Exported:
         notes.append(f"Left out {', '.join(others)}: the format holds only mlp_in and mlp_gate.")
     if any(manifest.hooks[hook].store == "sign" for hook in selection.hooks):
         notes.append("Hooks that were stored as signs are 1 where the value was above zero, and 0 elsewhere.")
-    return Exported(manifest.totals[selection.split].sequences, notes)
+    return Exported(selection.split.sequences, notes)
 
 
 def _array_names(selection: Selection) -> dict[str, str]:
     """Each array's hook. Every layer must have both."""
     arrays: dict[str, str] = {}
-    records = {name: selection.output.manifest.hooks[name] for name in selection.hooks}
+    records = {name: selection.split.hooks[name] for name in selection.hooks}
     present = {(record.site, record.layer) for record in records.values()}
     for name, record in records.items():
         if record.site not in _ARRAYS:

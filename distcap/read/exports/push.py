@@ -15,14 +15,13 @@ from huggingface_hub.hf_api import RepoFile
 
 from distcap.errors import DistcapError, FailureError
 from distcap.read.exports.card import dataset_card
-from distcap.read.exports.selection import Progress
+from distcap.read.scanning import Progress
 from distcap.store.folders.local import LocalFolder
 from distcap.store.inventory import list_lane_records, read_in_chunks, tar_checksum
 from distcap.store.names import MANIFEST_PATH, PLAN_PATH
 from distcap.store.output import Output
 from distcap.store.plan import read_plan
-from distcap.store.receipt import REPAIR, ShardEntry, read_required
-from distcap.store.records import DamageError
+from distcap.store.receipt import ShardEntry, read_required
 from distcap.store.statistics import STATISTICS_PATH
 
 COMMIT_FILES = 90
@@ -139,14 +138,14 @@ def _checked_file(output: Output, entry: ShardEntry, spool: Path) -> Path:
     """The shard on a local disk. A damaged one must not be published."""
     folder = output.folder
     if not folder.exists(entry.path):
-        raise DamageError(f"{folder.where(entry.path)} is missing. {REPAIR}")
+        raise output.damaged(entry, "is missing")
     if isinstance(folder, LocalFolder):
         path, checksum = folder.root / entry.path, tar_checksum(folder, entry.path)
     else:
         path = spool / f"{entry.shard}.tar"
         checksum = _copy(read_in_chunks(folder, entry.path), path)
     if checksum != entry.xxh3_128:
-        raise DamageError(f"{folder.where(entry.path)} does not match its checksum. {REPAIR}")
+        raise output.damaged(entry, "does not match its checksum")
     return path
 
 

@@ -31,11 +31,11 @@ def column_name(name: str, hook: HookRecord) -> str:
 
 
 def export(selection: Selection, target: Path) -> Exported:
-    manifest = selection.output.manifest
+    manifest = selection.split.manifest
     if manifest.tokens is None or manifest.positions != "all":
         has = f"has positions: {manifest.positions}" if manifest.tokens else "has no tokens"
         raise DistcapError(
-            f"SAELens's cache holds a row for every token, and {selection.output.folder.name} {has}. "
+            f"SAELens's cache holds a row for every token, and {selection.split.name} {has}. "
             "Hand its trainer `distcap.load(...).batches(...)` instead, or use --format datasets."
         )
     selection.refuse_pairs("saelens")
@@ -72,7 +72,7 @@ def export(selection: Selection, target: Path) -> Exported:
     )
     with staged_folder(target, selection.dense_bytes(signs=False)) as folder:
         write_arrow_folder(folder, selection, features, records)
-    short = manifest.totals[selection.split].sequences - full
+    short = selection.split.sequences - full
     notes = [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
     notes += [
         f"In SAELens, set hook_name={column!r}, context_size={length} and d_in={selection.columns(hook)}."

@@ -15,11 +15,11 @@ _DTYPES: dict[str, np.dtype[Any]] = {".npy": np.dtype("<i4"), ".bin": np.dtype("
 
 def export(selection: Selection, target: Path) -> Exported:
     suffix = target.suffix.lower()
-    if selection.output.manifest.tokens is None:
-        raise DistcapError(f"{selection.output.folder.name} has no tokens. Choose another --format.")
+    if selection.split.manifest.tokens is None:
+        raise DistcapError(f"{selection.split.name} has no tokens. Choose another --format.")
     if suffix not in _DTYPES:
         raise DistcapError(f"--to {target.name}: end the name with .npy (int32) or .bin (bare uint16).")
-    dtype, totals = _DTYPES[suffix], selection.output.manifest.totals[selection.split]
+    dtype, totals = _DTYPES[suffix], selection.split.totals
     largest = np.iinfo(dtype).max
     with staged_file(target, totals.tokens * dtype.itemsize) as path, open(path, "wb") as file:
         if suffix == ".npy":

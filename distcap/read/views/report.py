@@ -1,7 +1,6 @@
 """Fills the report: one HTML page that needs no other file, no script and no network."""
 
 import base64
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,20 +15,18 @@ import yaml
 from distcap.errors import DistcapError
 from distcap.job.quantities import counted, format_duration, format_size
 from distcap.read.exports.destination import local_path
+from distcap.read.split import StoredSplit
 from distcap.read.views.plots import draw_plots
 from distcap.read.views.survey import Survey, survey
 from distcap.read.views.token_texts import speller
-from distcap.read.views.values import Gauge, find_sample, shades
+from distcap.read.views.values import Gauge, shades
 from distcap.store.output import Output
 from distcap.store.rank_record import RankRecord, read_rank_records
-from distcap.store.records import DamageError, Split
 
 SHOWN_RANKS = 24
-READ_RANK_RECORDS = 4096
 SHOWN_TOKENS = 256
 
 _MARK = b'<meta name="generator" content="distcap report">'
-_log = logging.getLogger(__name__)
 
 
 class RankTime(NamedTuple):
@@ -52,7 +49,7 @@ class RankTime(NamedTuple):
         return round(self.tokens / working) if working > 0 else 0
 
 
-def write_report(output: Output, split: Split, to: str) -> Path:
+def write_report(split: StoredSplit, to: str) -> Path:
     """It replaces an earlier report, and no other file."""
     target = local_path(to)
     part = target.with_name(f".{target.name}.{os.getpid()}.part")
@@ -61,7 +58,7 @@ def write_report(output: Output, split: Split, to: str) -> Path:
             raise DistcapError(
                 f"{target} exists and is not a report. Choose another --to, such as report.html."
             )
-        page = render(output, split)
+        page = render(split)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             # A lone surrogate in a dataset's text has no UTF-8.
@@ -81,9 +78,8 @@ def _is_report(path: Path) -> bool:
         return _MARK in file.read(1000)
 
 
-def render(output: Output, split: Split) -> str:
-    manifest, found = output.manifest, survey(output, split)
-    totals = manifest.totals[split]
+def render(split: StoredSplit) -> str:
+    manifest, found = split.manifest, survey(split)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -96,18 +92,18 @@ def render(output: Output, split: Split) -> str:
         "words": lambda name: name.replace("_", " "),
         "base64": lambda content: base64.b64encode(content).decode(),
     }
-    ranks = _rank_times(output)
+    ranks = _rank_times(split.output)
     return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
-        name=output.folder.name,
+        name=split.name,
         manifest=manifest,
-        split=split,
-        totals=totals,
-        shards=len(output.shards(split)),
+        split=split.split,
+        totals=split.totals,
+        shards=len(split.entries),
         source=_source(manifest.job),
         hooks=found.hooks,
         outliers={hook.name: np.argsort(-hook.rms, kind="stable")[:3].tolist() for hook in found.hooks},
-        plots=draw_plots(found, "tokens" if manifest.tokens else "rows", totals.sequences),
-        example=_example(output, split, found),
+        plots=draw_plots(found, "tokens" if manifest.tokens else "rows", split.sequences),
+        example=_example(split, found),
         rank_count=len(ranks),
         ranks=sorted(ranks, key=lambda rank: -rank.total)[:SHOWN_RANKS]
         if len(ranks) > SHOWN_RANKS
@@ -134,14 +130,14 @@ def _without_blanks(settings: Any) -> Any:
     return settings
 
 
-def _example(output: Output, split: Split, found: Survey) -> dict[str, Any] | None:
+def _example(split: StoredSplit, found: Survey) -> dict[str, Any] | None:
     """The start of the first sequence, each token with its value and its shade."""
-    manifest = output.manifest
+    manifest = split.manifest
     if manifest.tokens is None:
         return None
     hooks = [] if manifest.positions == "mean" else [hook.name for hook in found.plotted or found.hooks]
-    gauge = Gauge(output, hooks[len(hooks) // 2]) if hooks else None
-    _, sample = find_sample(output, split, 0, [gauge.hook] if gauge else [])
+    gauge = Gauge(split, hooks[len(hooks) // 2]) if hooks else None
+    sample = split.sample(0, [gauge.hook] if gauge else [])
     assert sample.tokens is not None
     values = gauge.by_token(sample) if gauge else {}
     shade = shades(values)
@@ -154,13 +150,8 @@ def _example(output: Output, split: Split, found: Survey) -> dict[str, Any] | No
 
 
 def _rank_times(output: Output) -> list[RankTime]:
-    try:
-        records = read_rank_records(output.folder, READ_RANK_RECORDS)
-    except DamageError as error:
-        _log.warning("the report has no times: %s", error)
-        return []
     by_share: dict[tuple[int, int], list[RankRecord]] = defaultdict(list)
-    for record in records:
+    for record in read_rank_records(output.folder):
         by_share[record.shares, record.share].append(record)
     return [_summed(by_share[share]) for share in sorted(by_share)]
 

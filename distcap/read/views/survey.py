@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.read.scanning import is_pair, row_counts
+from distcap.read.scanning import row_counts
+from distcap.read.split import StoredSplit
 from distcap.read.views.values import Gauge
 from distcap.store.background import map_ahead
 from distcap.store.hooks import HookRecord
 from distcap.store.names import TOKENS_MEMBER
-from distcap.store.output import Output
 from distcap.store.receipt import Receipt
-from distcap.store.records import Split
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class HookSurvey(NamedTuple):
 
     @property
     def has_channels(self) -> bool:
-        return self.record.width > 1 and not is_pair(self.record)
+        return self.record.width > 1
 
     @property
     def has_sizes(self) -> bool:
@@ -70,14 +69,15 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[(2 * part + 1) * len(items) // (2 * parts)] for part in range(parts)]
 
 
-def survey(output: Output, split: Split) -> Survey:
-    hooks = [found for name in output.manifest.hooks if (found := _of_hook(output, split, name))]
+def survey(split: StoredSplit) -> Survey:
+    output = split.output
+    hooks = [found for name in split.hooks if (found := _of_hook(split, name))]
     plotted = _few([hook for hook in hooks if hook.has_channels])
-    entries = spread(output.shards(split), SAMPLED_SHARDS)
+    entries = spread(split.entries, SAMPLED_SHARDS)
     receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
-    lengths = np.concatenate([_lengths(output, receipt) for receipt in receipts])
+    lengths = np.concatenate([_lengths(split, receipt) for receipt in receipts])
     by_position = [hook.name for hook in plotted if hook.has_sizes and output.manifest.positions != "mean"]
-    return Survey(hooks, plotted, lengths, *_norms_by_position(output, receipts, by_position))
+    return Survey(hooks, plotted, lengths, *_norms_by_position(split, receipts, by_position))
 
 
 def _few(hooks: Sequence[HookSurvey]) -> list[HookSurvey]:
@@ -90,16 +90,16 @@ def _few(hooks: Sequence[HookSurvey]) -> list[HookSurvey]:
     return sorted(chosen, key=lambda hook: sites.index(hook.record.site))
 
 
-def _of_hook(output: Output, split: Split, name: str) -> HookSurvey | None:
-    every = output.statistics(split, name)
+def _of_hook(split: StoredSplit, name: str) -> HookSurvey | None:
+    every = split.output.statistics(split.split, name)
     if not every:
         return None
-    content = output.statistics(split, name, "content") or every
+    content = split.output.statistics(split.split, name, "content") or every
     special = int(every["count"] - content["count"])
     special_sum = float(every["mean_norm"] * every["count"] - content["mean_norm"] * content["count"])
     return HookSurvey(
         name,
-        output.manifest.hooks[name],
+        split.hooks[name],
         mean_norm=float(content["mean_norm"]),
         special_norm=special_sum / special if special else None,
         rms=np.hypot(content["mean"], content["std"]),
@@ -107,18 +107,18 @@ def _of_hook(output: Output, split: Split, name: str) -> HookSurvey | None:
     )
 
 
-def _lengths(output: Output, receipt: Receipt) -> NDArray[np.int64]:
+def _lengths(split: StoredSplit, receipt: Receipt) -> NDArray[np.int64]:
     if TOKENS_MEMBER in receipt.members:
         return np.array(receipt.members[TOKENS_MEMBER].sizes, np.int64) // 4
-    return row_counts(receipt, next(iter(output.manifest.hooks.values())))
+    return row_counts(receipt, next(iter(split.hooks.values())))
 
 
 def _norms_by_position(
-    output: Output, receipts: Sequence[Receipt], hooks: Sequence[str]
+    split: StoredSplit, receipts: Sequence[Receipt], hooks: Sequence[str]
 ) -> tuple[dict[str, NDArray[np.float64]], int]:
     if not hooks:
         return {}, 0
-    records = [output.manifest.hooks[name] for name in hooks]
+    records = [split.hooks[name] for name in hooks]
     size = sum(
         r.shard.rows_of(n) * h.row_bytes for r in receipts for n, h in zip(hooks, records, strict=True)
     )
@@ -128,13 +128,12 @@ def _norms_by_position(
 
     def read(receipt: Receipt) -> list[list[tuple[NDArray[Any], NDArray[Any]]]]:
         places = spread(range(receipt.shard.sequences), count // len(receipts))
-        gauges = [Gauge(output, name) for name in hooks]
-        samples = output.samples(receipt.shard, hooks, places, receipt)
+        gauges = [Gauge(split, name) for name in hooks]
+        samples = split.output.samples(receipt.shard, hooks, places, receipt)
         return [[(gauge.positions(sample), gauge.values(sample)) for gauge in gauges] for sample in samples]
 
-    found = [
-        one for part in map_ahead(read, receipts, min(output.folder.requests_at_once, 4)) for one in part
-    ]
+    ahead = min(split.output.folder.requests_at_once, 4)
+    found = [sample for samples in map_ahead(read, receipts, ahead) for sample in samples]
     means = {}
     for name, pairs in zip(hooks, zip(*found, strict=True), strict=True):
         positions, norms = map(np.concatenate, zip(*pairs, strict=True))

@@ -1,9 +1,8 @@
 """One number for each token of a sample, and the rows where that number is largest."""
 
 import heapq
-import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.scanning import dense_rows, is_pair, scan
+from distcap.read.scanning import Progress, dense_rows, is_pair, scan
+from distcap.read.split import StoredSplit
 from distcap.store.background import map_ahead
 from distcap.store.hooks import HookRecord
-from distcap.store.output import Output, StoredSample
+from distcap.store.output import StoredSample
 from distcap.store.receipt import ShardEntry, read_statistics
-from distcap.store.records import Split
 
 
 class Hit(NamedTuple):
@@ -26,16 +25,11 @@ class Hit(NamedTuple):
     position: int
 
 
-class Located(NamedTuple):
-    key: str
-    sample: StoredSample
-
-
 @dataclass(frozen=True)
 class Gauge:
     """What is shown of a row: one channel, or else its norm."""
 
-    output: Output
+    split: StoredSplit
     hook: str
     channel: int | None = None
 
@@ -47,7 +41,7 @@ class Gauge:
 
     @property
     def record(self) -> HookRecord:
-        return self.output.manifest.hooks[self.hook]
+        return self.split.hooks[self.hook]
 
     @property
     def label(self) -> str:
@@ -81,26 +75,10 @@ class Gauge:
         return {position: value for position, value in pairs if not math.isnan(value)}
 
 
-def find_sample(output: Output, split: Split, number: int, hooks: list[str]) -> Located:
-    place = number
-    for entry in output.shards(split):
-        if 0 <= place < entry.sequences:
-            (sample,) = output.samples(entry, hooks, [place])
-            return Located(entry.shard.lane.key(sample.ordinal), sample)
-        place -= entry.sequences
-    last = output.manifest.totals[split].sequences - 1
-    raise DistcapError(
-        f"--sample {number}: the {split} split of {output.folder.name} has samples 0 to {last}."
-    )
-
-
-def top_hits(
-    gauge: Gauge, split: Split, count: int, *, skip_special: bool, progress: Callable[[int, int], None]
-) -> list[Hit]:
+def top_hits(gauge: Gauge, count: int, *, skip_special: bool, progress: Progress) -> list[Hit]:
     """The largest values of the whole split; of equal ones, the earliest."""
-    output, tokens = gauge.output, gauge.output.manifest.tokens
-    entries = output.shards(split)
-    firsts = [0, *itertools.accumulate(entry.sequences for entry in entries)]
+    output, tokens = gauge.split.output, gauge.split.manifest.tokens
+    entries, firsts = gauge.split.entries, gauge.split.sequence_starts.tolist()
     special = tokens.special_ids if tokens and skip_special and output.manifest.positions != "mean" else []
     ceilings = list(
         map_ahead(lambda e: _ceiling(gauge, e, skip_special), entries, output.folder.requests_at_once)
@@ -125,7 +103,7 @@ def _ceiling(gauge: Gauge, entry: ShardEntry, skip_special: bool) -> float:
     """No value in the shard is above it. A shard's statistics tell, so most shards are never read."""
     if is_pair(gauge.record) or (gauge.channel is None and gauge.record.width > 1):
         return math.inf
-    statistics = read_statistics(gauge.output.folder, entry.shard.statistics_path(entry.xxh3_128))
+    statistics = read_statistics(gauge.split.output.folder, entry.shard.statistics_path(entry.xxh3_128))
     groups = [
         moments
         for (hook, group), moments in statistics.items()
