@@ -91,6 +91,8 @@ class Decoder:
     ) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise DistcapError(f"dtype={dtype!r} is not allowed. Use a floating type such as torch.bfloat16.")
+        if dtype is not None and normalize is None:
+            _refuse_overflow(hook, dtype, skip_special)
         self.hook, self.record, self._normalize = hook, hook.record, normalize
         self._dtype = dtype or (torch.bool if self.record.store == "sign" else torch.float32)
         self._device = _usable(device)
@@ -135,6 +137,18 @@ class Decoder:
         if self._shift is not None:
             rows -= self._shift.to(rows.device)
         return rows.div_(self._scale.to(rows.device))
+
+
+def _refuse_overflow(hook: Hook, dtype: torch.dtype, skip_special: bool) -> None:
+    largest = torch.finfo(dtype).max
+    if (
+        largest < torch.finfo(torch.bfloat16).max
+        and (peak := hook.split.peak(hook.name, skip_special)) > largest
+    ):
+        raise DistcapError(
+            f"{hook.name!r} reaches {peak:,.0f}, and {dtype} ends at {largest:,.0f}. "
+            "Use torch.bfloat16 or torch.float32, or set normalize."
+        )
 
 
 def _shift_and_scale(

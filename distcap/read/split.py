@@ -77,6 +77,11 @@ class StoredSplit:
     def row_bytes(self, hooks: Sequence[str]) -> int:
         return sum(self.hooks[hook].row_bytes for hook in hooks)
 
+    def peak(self, hook: str, skip_special: bool = False) -> float:
+        """The largest magnitude in a hook's rows, or 0 where there are no statistics."""
+        found = self.output.statistics(self.split, hook, "content" if skip_special else "all")
+        return max((float(np.abs(found[end]).max()) for end in ("min", "max") if end in found), default=0.0)
+
     def entry_of(self, sequence: int) -> ShardEntry:
         return self.entries[part_at(self.sequence_starts, sequence)[0]]
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from distcap.errors import DistcapError
 from distcap.read.arguments import position_in
 from distcap.read.hook import Decoder, Rows
 from distcap.read.rows import RowReader
@@ -16,7 +17,13 @@ class Windows(Dataset[Any]):
 
     def __init__(self, decoder: Decoder, parts: int, transform: Callable[[Rows], Any] | None) -> None:
         self._decoder, self._parts, self._transform = decoder, parts, transform
-        self._reader = RowReader(decoder.hook.split, [decoder.hook.name])
+        split, name = decoder.hook
+        if parts > 1 and 0 < split.rows(name) <= split.sequences:
+            raise DistcapError(
+                f"{split.name} holds one row of {name!r} for each sequence, so parts={parts} would leave "
+                "every window empty. Use parts=1, or arrays."
+            )
+        self._reader = RowReader(split, [name])
 
     def __len__(self) -> int:
         return self._reader.split.sequences * self._parts

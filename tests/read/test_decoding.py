@@ -66,6 +66,18 @@ def test_dtype_is_applied_to_every_store(stores, hook):
     assert stores.windows(hook, dtype=torch.float64)[0].dtype == torch.float64
 
 
+def test_a_dtype_that_the_rows_served_would_overflow_is_refused(tmp_path):
+    def huge_bos(hook, first, count, width):
+        return np.tile(np.float32([[-70_000], [3], [5]]), width)
+
+    acts = distcap.load(write_output(tmp_path / "run", [3] * 4, {"h": 2}, values=huge_bos).url)
+    for read in (acts.batches, acts.windows):
+        with pytest.raises(DistcapError, match=r"reaches 70,000, and torch\.float16 ends at 65,504"):
+            read("h", 3, dtype=torch.float16)
+    for way_out in ({"skip_special": True}, {"normalize": "standard"}, {"dtype": torch.bfloat16}):
+        assert next(acts.batches("h", **{"dtype": torch.float16} | way_out)).isfinite().all()
+
+
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_batches_arrive_on_the_device(stores, device):
     plain = next(stores.batches(["bfloat16", "int8"], 50, device=device, normalize="standard"))

@@ -27,6 +27,14 @@ def test_a_transform_is_applied_to_each_window(acts, ragged):
         acts.windows(HOOK, parts=0)
 
 
+@pytest.mark.parametrize("positions", ["last", "mean"])
+def test_a_single_row_is_not_cut_into_empty_windows(tmp_path, positions):
+    acts = distcap.load(write_output(tmp_path / "run", [6] * 3, positions=positions).url)
+    with pytest.raises(DistcapError, match="Use parts=1"):
+        acts.windows(HOOK)
+    assert [window[:, 0].tolist() for window in acts.windows(HOOK, parts=1)] == [[0], [1], [2]]
+
+
 def owner(sample, position):
     """The helper's second document opens with its BOS in the middle of the sequence."""
     docs = sample.json["docs"]

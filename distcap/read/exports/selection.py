@@ -50,9 +50,7 @@ class Selection:
     def refuse_overflow(self) -> None:
         """From the statistics, so that it is known before hours of writing."""
         for hook in self.hooks if self.dtype == "float16" else ():
-            found = self.split.output.statistics(self.split.split, hook)
-            peak = max(float(found["max"].max()), -float(found["min"].min())) if found else 0.0
-            if peak > FLOAT16_MAX:
+            if (peak := self.split.peak(hook)) > FLOAT16_MAX:
                 raise DistcapError(
                     f"{hook} reaches {peak:,.0f}, and float16 ends at {FLOAT16_MAX:,.0f}. "
                     "Use --dtype float32."
