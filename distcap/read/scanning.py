@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from distcap.store.background import map_ahead
 from distcap.store.hooks import HookRecord, decode
+from distcap.store.manifest import Manifest
 from distcap.store.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.store.output import Output, StoredSample
 from distcap.store.receipt import Receipt, ShardEntry
@@ -48,6 +49,10 @@ def row_counts(receipt: Receipt, hook: HookRecord) -> NDArray[np.int64]:
 def is_pair(hook: HookRecord) -> bool:
     """Logits stay values and indices: a zero in place of the others would be a likely token."""
     return hook.site == "logits"
+
+
+def stores_positions(manifest: Manifest) -> bool:
+    return manifest.tokens is not None and manifest.positions not in ("all", "mean")
 
 
 def dense_rows(hook: HookRecord, sample: StoredSample) -> NDArray[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from distcap import run
 from distcap.read.exports import arrow_folder, npz
 from tests.support.commands import distcap
 from tests.support.jobs import read_samples
@@ -150,6 +151,14 @@ def test_datasets_folder_of_a_job_that_only_tokenises(tokenised, tmp_path):
     exported = datasets.load_from_disk(tmp_path / "set")
     assert exported.column_names == ["__key__", "json", "input_ids"]
     assert exported[:]["input_ids"] == [sample["tokens.npy"].tolist() for sample in read_samples(tokenised)]
+
+
+def test_datasets_folder_keeps_the_positions_of_a_job_that_only_tokenises(tiny_model, corpus, tmp_path):
+    job = {"output": tmp_path / "run", "data": {"source": corpus, "max_docs": 5}}
+    run(job | {"tokens": {"tokenizer": tiny_model, "length": 32}, "capture": {"positions": "content"}})
+    export(tmp_path / "run", "datasets", tmp_path / "set")
+    expected = [sample["positions.npy"].tolist() for sample in read_samples(tmp_path / "run")]
+    assert datasets.load_from_disk(tmp_path / "set")[:]["positions"] == expected
 
 
 def test_tokens_are_one_flat_array(packed, samples, tmp_path):

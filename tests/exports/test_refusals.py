@@ -125,6 +125,14 @@ def test_export_that_cannot_fit_is_refused_first(run, monkeypatch):
     assert "needs about 9.22 kB" in result.stderr  # 12 sequences of 16 rows of 4 + 8 floats.
 
 
+def test_sequences_that_are_left_out_need_no_room(tmp_path, monkeypatch):
+    write_output(tmp_path / "run", [16] + [15] * 40)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    result = distcap("export", tmp_path / "run", "--format", "saelens", "--to", tmp_path / "out")
+    assert "Wrote 1 sequence " in result.stdout and "Left out 40 sequences" in result.stdout
+
+
 def test_disk_that_fills_is_a_failure_with_nothing_left(run, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from distcap.job.quantities import format_size
+from distcap.read.scanning import stores_positions
 from distcap.store.manifest import Manifest
 from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, SHARDS, TOKENS_MEMBER
 from distcap.store.plan import Plan
@@ -71,7 +72,7 @@ def _metadata(manifest: Manifest) -> dict[str, Any]:
     features: list[dict[str, Any]] = [{"name": JSON_MEMBER, "dtype": "json"}]
     if manifest.tokens:
         features.append({"name": TOKENS_MEMBER, "list": "int32"})
-    if manifest.tokens and manifest.positions not in ("all", "mean"):
+    if stores_positions(manifest):
         features.append({"name": POSITIONS_MEMBER, "list": "int32"})
     for hook in manifest.hooks.values():
         features += [{"name": member.name, "list": {"list": member.dtype.name}} for member in hook.layout]

@@ -10,7 +10,7 @@ from distcap.errors import DistcapError
 from distcap.read.exports.arrow_folder import write_arrow_folder
 from distcap.read.exports.destination import staged_folder
 from distcap.read.exports.selection import Exported, Selection
-from distcap.read.scanning import is_pair
+from distcap.read.scanning import is_pair, stores_positions
 from distcap.store.output import StoredSample
 
 
@@ -42,7 +42,7 @@ def _features(selection: Selection) -> datasets.Features:
     features: dict[str, Any] = {"__key__": datasets.Value("string"), "json": datasets.Value("string")}
     if manifest.tokens:
         features["input_ids"] = datasets.List(datasets.Value("int32"))
-    if selection.hooks and manifest.tokens and manifest.positions not in ("all", "mean"):
+    if stores_positions(manifest):
         features["positions"] = datasets.List(datasets.Value("int32"))
     for name in selection.hooks:
         if name in ("__key__", "input_ids"):

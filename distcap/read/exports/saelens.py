@@ -70,7 +70,8 @@ def export(selection: Selection, target: Path) -> Exported:
         for _, sample in selection.samples()
         if sample.tokens is not None and len(sample.tokens) == length
     )
-    with staged_folder(target, selection.dense_bytes(signs=False)) as folder:
+    size = selection.dense_bytes(signs=False) * full * length // selection.split.totals.tokens
+    with staged_folder(target, size) as folder:
         write_arrow_folder(folder, selection, features, records)
     short = selection.split.sequences - full
     notes = [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
