@@ -10,6 +10,7 @@ from rich.text import Text
 
 from distcap.cli.printing import printable, say
 from distcap.job.quantities import counted
+from distcap.read.origins import doc_at
 from distcap.read.split import StoredSplit
 from distcap.read.views.token_texts import speller
 from distcap.read.views.values import Gauge, Hit, shades
@@ -62,9 +63,9 @@ def say_hits(gauge: Gauge, hits: Sequence[Hit]) -> None:
         )
         shade = {} if whole else shades(gauge.by_token(sample))
         context = Text(" " * (_MARGIN + 4))
-        for position, text in enumerate(map(_one_line, texts), first):
+        for position, text in enumerate(texts, first):
             marked = position == hit.position and not whole
-            context.append(f"«{text}»" if marked else text, _style(shade.get(position)))
+            context.append(_one_line(f"«{text}»" if marked else text), _style(shade.get(position)))
         console.print(context, soft_wrap=True)
 
 
@@ -100,8 +101,12 @@ def _figure(value: float) -> str:
 
 
 def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    """With line breaks spelt out, and whatever the terminal's encoding lacks."""
+    line = printable(text).replace("\n", "\\n").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _origin(sample: StoredSample, position: int) -> str:
-    return _one_line(Sample(sample.ordinal, np.empty(0), sample.json).origin(position))
+    doc = doc_at(sample.json["docs"], position)
+    return _one_line(Sample(sample.ordinal, np.empty(0), {"docs": [doc] if doc else []}).origin())

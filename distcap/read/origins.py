@@ -40,14 +40,16 @@ def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, place: in
     docs, tokens = sample.json["docs"], [] if sample.tokens is None else sample.tokens.tolist()
     is_mean = split.manifest.positions == "mean"
     position = place if sample.positions is None else int(sample.positions[place])
-    doc = docs[int(_docs_at(docs, np.array([position]))[0])] if docs else None
-    if is_mean and len(docs) > 1:
-        doc = None
+    doc = None if is_mean and len(docs) > 1 else doc_at(docs, position)
     columns = doc["columns"] if doc else {}
     if is_mean or not tokens:
         return Origin(sequence, None if is_mean else position, None, [], [], doc, columns)
     before, after = tokens[max(0, position - context) : position], tokens[position + 1 :][:context]
     return Origin(sequence, position, tokens[position], before, after, doc, columns)
+
+
+def doc_at(docs: Sequence[DocSpan], position: int) -> DocSpan | None:
+    return docs[int(_docs_at(docs, np.array([position]))[0])] if docs else None
 
 
 def _docs_at(docs: Sequence[DocSpan], positions: NDArray[Any]) -> Numbers:

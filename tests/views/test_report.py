@@ -106,6 +106,13 @@ def test_outlier_and_dead_channels_are_named(tmp_path, no_plots):
     assert "float32 8 32 1.02 kB 50.1 75.0% 2 3 ×50.0 , 5 ×2.0 , 0 ×1.0" in page.words  # noqa: RUF001
 
 
+def test_logits_are_among_the_hooks_though_they_have_no_statistics(tmp_path, no_plots):
+    write_output(tmp_path / "run", [5], {"logits": (9, "topk:2")})
+    assert (
+        "logits logits, output topk:2 9 5 80 B" in write_page(tmp_path / "run", tmp_path / "page.html").words
+    )
+
+
 def test_rows_are_sampled_within_the_limit_from_all_parts(tmp_path, monkeypatch):
     written = write_output(tmp_path / "run", [16] * 60, {"resid_post.2": 256}, per_shard=10, values=noise)
     monkeypatch.setattr(survey, "SAMPLED_BYTES", 200_000)
@@ -178,7 +185,8 @@ def test_report_replaces_only_an_earlier_report(run, tmp_path, monkeypatch, no_p
     assert [distcap("report", run).returncode for _ in range(2)] == [0, 0]
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
     (tmp_path / "report.html").write_text("<p>mine</p>")
-    assert "is not a report" in distcap("report", run).stderr
+    for flags in ([], ["--to", tmp_path], ["--to", "/"]):
+        assert "is not a report" in distcap("report", run, *flags).stderr
     assert (tmp_path / "report.html").read_text() == "<p>mine</p>"
 
 

@@ -1,5 +1,7 @@
 """`distcap show`, against NumPy over what stock webdataset reads."""
 
+import contextlib
+import io
 import json
 import re
 
@@ -10,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from distcap.cli.app import main
 from distcap.read.views.token_texts import token_texts
 from tests.support.commands import distcap
 from tests.support.jobs import make_texts, read_samples
@@ -71,6 +74,14 @@ def test_dataset_text_stays_text(run):
     assert tokens_and_values(printed)[0].endswith(r"[boldred]x[/]\x1b[2J\x07$\frac${{7*7}}:smile:é日本")
 
 
+@pytest.mark.parametrize(("flags", "expected"), [([], r"\u65e5"), (["--top", "1"], r"\xab")])
+def test_what_the_terminal_cannot_encode_is_spelt_out(run, flags, expected):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with contextlib.redirect_stdout(terminal), pytest.raises(SystemExit) as end:
+        main(["show", str(run), *flags])
+    assert not end.value.code and expected in terminal.buffer.getvalue().decode()
+
+
 def test_terminal_gets_colours_and_no_other_codes(run, monkeypatch):
     plain = show(run)
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -110,6 +121,11 @@ def test_top_reads_only_the_shards_that_can_hold_a_larger_value(tmp_path):
     for path in sorted((tmp_path / "run" / "shards").iterdir())[:-1]:
         path.unlink()
     assert hits(show(tmp_path / "run", "--channel", 0, "--top", 2)) == [(191, 11, 15), (190, 11, 14)]
+
+
+def test_top_gives_a_separator_to_the_document_that_it_opens_as_locate_does(tmp_path):
+    write_output(tmp_path / "run", [8], values=lambda hook, first, count, width: np.eye(8, dtype="f4"))
+    assert "position 4 (notes.jsonl, row 1)" in show(tmp_path / "run", "--channel", 4, "--top", 1)
 
 
 def test_values_stand_under_the_stored_positions_of_the_chosen_split(tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
 import yaml
 
 from distcap.errors import DistcapError
@@ -52,7 +51,7 @@ class RankTime(NamedTuple):
 def write_report(split: StoredSplit, to: str) -> Path:
     """It replaces an earlier report, and no other file."""
     target = local_path(to)
-    part = target.with_name(f".{target.name}.{os.getpid()}.part")
+    part = target.parent / f".{target.name}.{os.getpid()}.part"
     try:
         if os.path.lexists(target) and not _is_report(target):
             raise DistcapError(
@@ -100,8 +99,7 @@ def render(split: StoredSplit) -> str:
         totals=split.totals,
         shards=len(split.entries),
         source=_source(manifest.job),
-        hooks=found.hooks,
-        outliers={hook.name: np.argsort(-hook.rms, kind="stable")[:3].tolist() for hook in found.hooks},
+        surveys={hook.name: hook for hook in found.hooks},
         plots=draw_plots(found, "tokens" if manifest.tokens else "rows", split.sequences),
         example=_example(split, found),
         rank_count=len(ranks),

@@ -21,6 +21,7 @@ SAMPLED_SHARDS = 32
 SAMPLED_SEQUENCES = 512
 SAMPLED_BYTES = 200_000_000
 PLOTTED_HOOKS = 6
+_NAMED_CHANNELS = 3
 
 
 class HookSurvey(NamedTuple):
@@ -43,6 +44,10 @@ class HookSurvey(NamedTuple):
     def has_sizes(self) -> bool:
         """Whether norms and outliers mean anything."""
         return self.has_channels and self.record.store != "sign"
+
+    @property
+    def largest_channels(self) -> list[int]:
+        return [int(channel) for channel in np.argsort(-self.rms, kind="stable")[:_NAMED_CHANNELS]]
 
     @property
     def relative_rms(self) -> NDArray[np.float64]:
