@@ -11,6 +11,7 @@ from distcap.store.folders.base import Folder
 from distcap.store.inventory import list_tars
 from distcap.store.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.store.plan import Plan, read_plan
+from distcap.store.rank_record import read_rank_records
 
 _ESTIMATE_MARGIN = 0.95
 
@@ -23,6 +24,10 @@ def output_folder(job: Job) -> Folder:
 
 def has_shards(folder: Folder) -> bool:
     return bool(folder.names(SHARDS)) or folder.exists(MANIFEST_PATH)
+
+
+def has_running_ranks(folder: Folder) -> bool:
+    return any(launch.running for launch in read_rank_records(folder))
 
 
 def require_job(folder: Folder, plan: Plan, job: Job) -> None:
@@ -50,7 +55,7 @@ def require_room(folder: Folder, plan: Plan) -> None:
     if free is None or needed <= free:
         return
     written = sum(entry.size for tars in list_tars(folder).values() for entry in tars.values())
-    remaining = needed * (1 - written / plan.estimate.bytes)
+    remaining = needed * (1 - written / max(plan.estimate.bytes, 1))
     if remaining > free:
         raise DistcapError(
             f"the remaining shards need about {format_size(remaining / _ESTIMATE_MARGIN)}, but "

@@ -1,7 +1,6 @@
 """Where a job stands, from listings and a few records. It reads no receipt."""
 
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,8 +14,7 @@ from distcap.store.plan import Plan
 from distcap.store.rank_record import RankRecord, read_rank_records
 
 _RECENT_SHARDS = 2000
-_SILENCE_SECONDS = 180  # Three missed saves of a rank's record.
-_RECENT_LAUNCHES = 4096
+_MOST_TASKS = 10**6
 
 
 @dataclass
@@ -71,16 +69,16 @@ def job_status(folder: Folder, plan: Plan) -> Status:
         unfinished_lanes=[str(inventory.lane) for inventory in unfinished if inventory.end is None],
         damaged=[ShardId(i.lane, number).path for i in unfinished for number in i.without_receipt],
     )
-    launches = read_rank_records(folder, _RECENT_LAUNCHES)
+    launches = read_rank_records(folder)
     latest = {launch.share: launch for launch in launches if launch.shares == launches[-1].shares}.values()
-    running = [r for r in latest if r.outcome == "running" and time.time() - r.updated < _SILENCE_SECONDS]
+    running = [launch for launch in latest if launch.running]
     status.running_ranks = len(running)
     if rate := _bytes_per_second(entries, running or list(latest)):
         status.tokens_per_second = rate * tokens_a_byte
         status.seconds_left = (expected_bytes - size) / rate
-    if launches:
+    if launches and launches[-1].tasks <= _MOST_TASKS:
         status.tasks = launches[-1].tasks
-        status.unfinished_tasks = _unfinished_tasks(plan, unfinished, list(latest))
+        status.unfinished_tasks = _unfinished_tasks(unfinished, plan.lane_count, status.tasks)
     status.command = _command(folder, status, bool(unfinished), launches)
     return status
 
@@ -98,11 +96,8 @@ def _bytes_per_second(entries: Sequence[Entry], launches: Sequence[RankRecord]) 
     return sum(entry.size for entry in recent) / (recent[-1].modified - began)
 
 
-def _unfinished_tasks(
-    plan: Plan, unfinished: Sequence[LaneInventory], latest: Sequence[RankRecord]
-) -> list[int]:
+def _unfinished_tasks(unfinished: Sequence[LaneInventory], lanes: int, tasks: int) -> list[int]:
     # A task's shards do not depend on its ranks, so it can be treated as one share.
-    tasks, lanes = latest[-1].tasks, plan.lane_count
     found = {share_of(ShardId(i.lane, number), lanes, tasks) for i in unfinished for number in i.missing}
     open_ended = {inventory.lane.number for inventory in unfinished if inventory.end is None}
     return sorted(found | {t for t in range(tasks) if open_ended.intersection(lanes_of(t, lanes, tasks))})

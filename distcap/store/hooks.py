@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from distcap.job.model_keys import STORE_PATTERN
 from distcap.store.records import Natural, Record
@@ -76,6 +76,16 @@ class HookRecord(Record):
     @property
     def row_bytes(self) -> int:
         return sum(member.row_bytes for member in self.layout)
+
+
+def _named_after_their_hooks(hooks: dict[str, HookRecord]) -> dict[str, HookRecord]:
+    for name, hook in hooks.items():
+        if hook.members != [member.name for member in members_of(name, hook.store, hook.width)]:
+            raise ValueError(f"the members of {name} are not named after it")
+    return hooks
+
+
+Hooks = Annotated[dict[HookName, HookRecord], AfterValidator(_named_after_their_hooks)]
 
 
 def decode(hook: HookRecord, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

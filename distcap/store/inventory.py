@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 import xxhash
 
@@ -13,6 +14,7 @@ from distcap.store.receipt import REPAIR, Receipt, read_receipt
 from distcap.store.records import DamageError, Natural, Versioned, parse_record
 
 _CHUNK_BYTES = 32 * 2**20
+_MOST_MISSING = 100_000  # A damaged record or a stray name can put a lane's end anywhere.
 
 
 class LaneEnd(Versioned):
@@ -42,9 +44,9 @@ class LaneInventory:
 
     @property
     def missing(self) -> list[int]:
-        """Until the lane's end is recorded, only the gaps are known."""
+        """Until the lane's end is recorded, only the gaps are known. Of very many, the first."""
         count = self.end.shards if self.end else max(self.tars, default=0)
-        return [number for number in range(count) if number not in self.tars]
+        return list(islice((number for number in range(count) if number not in self.tars), _MOST_MISSING))
 
     @property
     def complete(self) -> bool:

@@ -1,17 +1,18 @@
 """manifest.json: the whole of a complete output, in one record."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
 from distcap.job.model_keys import Positions
 from distcap.store.data_plan import TokenPlan
 from distcap.store.folders.base import Folder
-from distcap.store.hooks import HookName, HookRecord
+from distcap.store.hooks import Hooks
 from distcap.store.model_plan import ModelPlan
 from distcap.store.names import MANIFEST_PATH
 from distcap.store.receipt import ShardEntry
 from distcap.store.records import Natural, Record, Split, Versioned, parse_record
+from distcap.store.stored_job import StoredJob
 
 
 class Totals(Record):
@@ -33,11 +34,11 @@ class Shortfall(Record):
 
 class Manifest(Versioned):
     fingerprint: str
-    job: dict[str, Any]
+    job: StoredJob
     model: ModelPlan | None
     tokens: TokenPlan | None
     positions: Positions
-    hooks: dict[HookName, HookRecord]
+    hooks: Hooks
     totals: dict[Split, Totals]
     dropped: dict[str, Natural]
     truncated: Natural

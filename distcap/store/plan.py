@@ -1,21 +1,23 @@
 """job.json: everything about a job that is decided once, and that every rank then obeys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from distcap.errors import DistcapError
 from distcap.job.model_keys import Positions
 from distcap.store.data_plan import DataPlan
 from distcap.store.folders.base import STAGING, Folder
-from distcap.store.hooks import HookName, HookRecord
+from distcap.store.hooks import Hooks
 from distcap.store.model_plan import ModelPlan
 from distcap.store.names import PLAN_PATH, LaneId
 from distcap.store.records import DamageError, Natural, Record, Split, Versioned, parse_record
+from distcap.store.stored_job import StoredJob
 
 _HARMLESS = {STAGING, ".DS_Store", "lost+found"}
 
 Limit = Annotated[int, Field(ge=1, lt=2**62)]
+SpeltIds = Annotated[str, Field(pattern=r"^([0-9]{1,9}( [0-9]{1,9})*)?$")]
 
 
 class ShardLimits(Record):
@@ -43,9 +45,9 @@ class Estimate(Record):
 class TrialSequence(Record):
     """Kept here so that every rank checks its kernels on the same input, without reading the same lane."""
 
-    tokens: str
+    tokens: SpeltIds
     """Ids between spaces, which keeps job.json readable."""
-    positions: str | None
+    positions: SpeltIds | None
     docs: list[dict[str, Any]]
 
 
@@ -54,15 +56,25 @@ class Plan(Versioned):
     """The version of the rules for lanes, shuffles and cuts."""
     distcap: str
     fingerprint: str
-    job: dict[str, Any]
+    job: StoredJob
     positions: Positions = "all"
-    hooks: dict[HookName, HookRecord]
+    hooks: Hooks
     model: ModelPlan | None = None
     data: DataPlan | None = None
     """None for imported activations, which are one lane."""
     limits: ShardLimits
     estimate: Estimate
     trial: list[TrialSequence] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _indexes_are_in_range(self) -> Self:
+        if self.data is not None:
+            source = self.data.source
+            if any(piece.file >= len(source.files) for lane in self.data.lanes for piece in lane.pieces):
+                raise ValueError("a lane names a file that the source lacks")
+            if any(file.folder >= len(source.folders) for file in source.files):
+                raise ValueError("a file names a folder that the source lacks")
+        return self
 
     @property
     def lane_count(self) -> int:
@@ -100,8 +112,8 @@ def find_plan(folder: Folder) -> Plan | None:
 
 
 def read_plan(folder: Folder) -> Plan:
-    plan = find_plan(folder) if folder.exists(PLAN_PATH) else None
+    # The listing names the cause if it is a missing bucket, and makes NFS forget that the file was absent.
+    plan = find_plan(folder) if folder.exists(PLAN_PATH) or PLAN_PATH in folder.names("") else None
     if plan is None:
-        folder.names("")  # Names the cause if it is a missing bucket.
         raise DistcapError(f"{folder.name} is not a distcap output: it has no {PLAN_PATH}. Check the path.")
     return plan

@@ -1,18 +1,27 @@
 """What each launch of a rank leaves in logs/: how it was started, and where its time went."""
 
-from typing import Literal
+import logging
+import time
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from distcap.store.background import map_ahead
 from distcap.store.folders.base import Folder
 from distcap.store.names import LOGS
-from distcap.store.records import Natural, Versioned, parse_record
+from distcap.store.records import DamageError, Natural, Versioned, parse_record
+
+SILENCE_SECONDS = 180  # Three missed saves of a rank's record.
+_RECENT_LAUNCHES = 4096
+
+_log = logging.getLogger(__name__)
 
 
 class RankRecord(Versioned):
     share: Natural
     shares: Natural
     task: Natural
-    tasks: Natural
+    tasks: Annotated[Natural, Field(ge=1)]
     arguments: list[str]
     """The job file and overrides that it was given. Empty when it was started from Python."""
     started: float
@@ -27,12 +36,22 @@ class RankRecord(Versioned):
     seconds: dict[str, float]
     """`start_up`, `waiting_for_data`, `forward` and `waiting_for_writer`: together, its whole time."""
 
+    @property
+    def running(self) -> bool:
+        """As far as can be told: a rank that was killed seems to run until its silence is long enough."""
+        return self.outcome == "running" and time.time() - self.updated < SILENCE_SECONDS
 
-def read_rank_records(folder: Folder, latest: int | None = None) -> list[RankRecord]:
-    """Oldest first. Their names begin with their starting times."""
+
+def read_rank_records(folder: Folder, latest: int = _RECENT_LAUNCHES) -> list[RankRecord]:
+    """The latest ones, oldest first. Their names begin with their starting times."""
     names = sorted(name for name in folder.names(LOGS) if name.endswith(".json"))
 
-    def read(name: str) -> RankRecord:
-        return parse_record(RankRecord, folder.read(f"{LOGS}/{name}"), folder.where(f"{LOGS}/{name}"))
+    def read(name: str) -> RankRecord | None:
+        path = f"{LOGS}/{name}"
+        try:
+            return parse_record(RankRecord, folder.read(path), folder.where(path))
+        except (DamageError, FileNotFoundError):
+            _log.warning("%s is no rank's record, and is left out", folder.where(path))
+            return None
 
-    return list(map_ahead(read, names[-latest:] if latest else names, folder.requests_at_once))
+    return list(filter(None, map_ahead(read, names[-latest:], folder.requests_at_once)))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from distcap.errors import DistcapError, FailureError
 
 FORMAT = 1
+ALGORITHM = 1
 
 Split = Literal["train", "validation"]
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
@@ -39,18 +40,19 @@ def parse_record(kind: type[R], raw: bytes, where: str) -> R:
         return kind.model_validate_json(raw)
     except ValidationError as error:
         problem = error.errors()[0]
-        _refuse_newer_format(raw, where)
+        _refuse_newer(raw, where)
         field = ".".join(map(str, problem["loc"]))[:80]
         detail = f"{field}: {problem['msg']}" if field else problem["msg"]
         raise DamageError(f"{where} is damaged ({detail}). Run `distcap verify` on the output.") from None
 
 
-def _refuse_newer_format(raw: bytes, where: str) -> None:
+def _refuse_newer(raw: bytes, where: str) -> None:
     try:
-        found = json.loads(raw)["format"]
-    except (ValueError, LookupError, TypeError, RecursionError):
+        fields = dict(json.loads(raw))
+    except (ValueError, TypeError, RecursionError):
         return
-    if isinstance(found, int) and found > FORMAT:
-        raise DistcapError(
-            f"{where} has format {found}, and this distcap reads up to {FORMAT}. Upgrade distcap."
-        )
+    for name, known in (("format", FORMAT), ("algorithm", ALGORITHM)):
+        if isinstance(found := fields.get(name), int) and found > known:
+            raise DistcapError(
+                f"{where} has {name} {found}, and this distcap reads up to {known}. Upgrade distcap."
+            )

@@ -38,9 +38,8 @@ def fold_lane(plan: Plan, inventory: LaneInventory) -> FoldedLane:
     def read(number: int) -> tuple[Receipt, Statistics]:
         receipt, shard = inventory.receipt(number), ShardId(lane, number)
         require_same_job(folder, plan, shard.path, receipt.fingerprint)
-        return receipt, read_statistics(
-            folder, shard.statistics_path(receipt.shard.xxh3_128)
-        ) if plan.hooks else {}
+        path = shard.statistics_path(receipt.shard.xxh3_128)
+        return receipt, read_statistics(folder, path) if plan.hooks else {}
 
     def parts() -> Iterator[Statistics]:
         nonlocal first_rows

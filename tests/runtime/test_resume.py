@@ -10,7 +10,7 @@ import distcap
 from distcap.data.lanes import Lanes
 from distcap.model.capturer import Capturer
 from tests.support import commands
-from tests.support.jobs import read_samples, shard_bytes
+from tests.support.jobs import make_texts, read_samples, shard_bytes, write_jsonl
 
 # The real entry point, with a model that takes for ever over its fourth shard.
 HANGS_IN_MID_RUN = """
@@ -128,6 +128,44 @@ def test_a_plan_without_shards_can_be_replaced(job_file):
     assert "replace it with `distcap plan --write`" in commands.distcap("generate", job_file).stderr
     assert commands.distcap("plan", "--write", job_file).returncode == 0
     assert commands.distcap("generate", job_file).returncode == 0
+
+
+def test_a_plan_is_not_replaced_under_a_running_rank(job_file, tmp_path):
+    output, source = tmp_path / "out", f"data.source={tmp_path}/notes"
+    write_jsonl(tmp_path / "notes/a.jsonl", make_texts(3))
+    commands.distcap("generate", job_file, source, "--task", "49/50")
+    (path,), plan = output.glob("logs/*.json"), (output / "job.json").read_bytes()
+    running = json.loads(path.read_text()) | {"outcome": "running"}
+    path.write_text(json.dumps(running))
+    write_jsonl(tmp_path / "notes/b.jsonl", make_texts(3, seed=1))
+
+    same_job = commands.distcap("plan", "--write", job_file, source)
+    assert (same_job.returncode, "that plan stands" in same_job.stderr) == (0, True)
+    other_job = commands.distcap("plan", "--write", job_file, source, "seed=1")
+    assert (other_job.returncode, "Stop them" in other_job.stderr) == (2, True)
+    assert (output / "job.json").read_bytes() == plan
+
+    path.write_text(json.dumps(running | {"updated": time.time() - 200}))
+    assert commands.distcap("plan", "--write", job_file, source).returncode == 0
+    assert b"b.jsonl" in (output / "job.json").read_bytes()
+
+
+def test_a_refused_rank_leaves_the_plan_to_another_launch_that_is_running(
+    settings, reference, tmp_path, monkeypatch
+):
+    output, record = tmp_path / "out", json.loads(next(reference.glob("logs/*.json")).read_text())
+
+    def refuse(*_):
+        (output / "logs").mkdir(exist_ok=True)
+        (output / "logs/other.json").write_text(
+            json.dumps(record | {"outcome": "running", "updated": time.time()})
+        )
+        raise distcap.DistcapError("a value overflows float16")
+
+    monkeypatch.setattr("distcap.runtime.writing._OpenShard.add", refuse)
+    with pytest.raises(distcap.DistcapError, match="overflows"):
+        distcap.run(settings(output))
+    assert (output / "job.json").exists()
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "job.json", "manifest.json", "shards/train-00000-000000.tar"])
