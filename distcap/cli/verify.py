@@ -41,11 +41,13 @@ def verify(
             "--repair must not run beside live ranks: it would discard the shards that they are writing.",
             "note: ",
         )
+    if recompute:
+        from distcap.runtime.recompute import job_to_recompute, recompute_samples
+
+        job = job_to_recompute(folder, plan, job)  # Refused now, and not after hours of reading.
     verdict = verify_output(folder, plan)
     recomputed = []
-    if recompute:
-        from distcap.runtime.recompute import recompute_samples
-
+    if recompute and job:
         recomputed = list(recompute_samples(folder, plan, job, verdict.sound, recompute))
     problems = verdict.problems + [problem for problem in recomputed if problem]
     cleared = repair_output(folder, plan, problems) if repair else 0

@@ -22,18 +22,23 @@ from distcap.store.sample import Sample
 from distcap.store.verify import Problem
 
 
-def recompute_samples(
-    folder: Folder, plan: Plan, job: Job | None, shards: Sequence[ShardEntry], count: int
-) -> Iterator[Problem | None]:
-    """For each of `count` random samples of these shards, what is wrong with it."""
+def job_to_recompute(folder: Folder, plan: Plan, job: Job | None) -> Job:
+    """The job that was given, or else the output's own if that is safe to run."""
     if plan.model is None:
         raise DistcapError(f"--recompute: no model made {folder.name}, so there is nothing to run again.")
     if job is None:
         job = _stored_job(plan, folder.name)
     require_job(folder, plan, job)
-    output = Output(
-        folder, assemble(plan, [])[0]
-    )  # The hooks are all that it needs; the manifest may be damaged.
+    return job
+
+
+def recompute_samples(
+    folder: Folder, plan: Plan, job: Job, shards: Sequence[ShardEntry], count: int
+) -> Iterator[Problem | None]:
+    """For each of `count` random samples of these shards, what is wrong with it."""
+    assert plan.model is not None
+    # The hooks are all that it needs, and the manifest may be damaged.
+    output = Output(folder, assemble(plan, [])[0])
     model = PlainModel(job, plan.model, plan.hooks)
     starts = [0, *accumulate(entry.sequences for entry in shards)]
     for place in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):
@@ -46,9 +51,10 @@ def recompute_samples(
 
 
 def _stored_job(plan: Plan, output: str) -> Job:
-    job = parse_job(plan.job | {"output": output})
+    job = parse_job(plan.job | {"output": output, "run": None})
     model = job.model
-    assert model is not None
+    if model is None:
+        raise DistcapError(f"--recompute: the job in {output} names no model. Give its job file instead.")
     names_code = model.loader or model.trust_remote_code or model.kwargs or "/" in (model.attention or "")
     if names_code or (model.splice and model.splice.loader) or job.data.kind == "arrays":
         raise DistcapError(

@@ -10,9 +10,10 @@ from distcap.store.folders.base import Folder
 from distcap.store.inventory import list_lane_records, list_tars, take_inventory
 from distcap.store.manifest import Manifest, Shortfall, Totals, find_manifest
 from distcap.store.measures import measure
-from distcap.store.names import MANIFEST_PATH, LaneId
+from distcap.store.names import MANIFEST_PATH, SHARDS, LaneId
 from distcap.store.plan import Plan
-from distcap.store.records import Split
+from distcap.store.receipt import REPAIR
+from distcap.store.records import DamageError, Split
 from distcap.store.statistics import STATISTICS_PATH, Statistics, combined, statistics_archive
 from distcap.store.summary import FoldedLane, LaneSummary, fold_lane, read_summary, write_summary
 
@@ -42,13 +43,28 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
         raise DistcapError(
             f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
         )
-    try:
-        folder.clear_staging(".tar")  # Before the manifest, since a rerun stops at that.
-    except DistcapError as error:
-        _log.warning("could not look for uploads that killed ranks left behind: %s", error)
+    _require_shards(folder, manifest)
+    clear_leftovers(folder, ".tar")  # Before the manifest, since a rerun stops at that.
     folder.create(STATISTICS_PATH, statistics_archive(statistics))
     folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
     return manifest
+
+
+def _require_shards(folder: Folder, manifest: Manifest) -> None:
+    """A lane may have been summarised days ago, and scratch disks are purged."""
+    listed = {f"{SHARDS}/{name}" for name in folder.names(SHARDS)}
+    for entry in manifest.shards:
+        if entry.path not in listed and not folder.exists(entry.path):
+            raise DamageError(f"{folder.where(entry.path)} was written, but is gone. {REPAIR}")
+
+
+def clear_leftovers(folder: Folder, suffix: str = "") -> int:
+    """Many bucket policies do not allow listing uploads, and the output is sound without it."""
+    try:
+        return folder.clear_staging(suffix)
+    except DistcapError as error:
+        _log.warning("could not look for uploads that killed ranks left behind: %s", error)
+        return 0
 
 
 def assemble_so_far(folder: Folder, plan: Plan) -> tuple[Manifest, dict[Split, Statistics]]:

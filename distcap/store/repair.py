@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from distcap.store.folders.base import Folder
+from distcap.store.merge import clear_leftovers
 from distcap.store.names import DAMAGED, MANIFEST_PATH, SHARDS, parse_shard_name
 from distcap.store.plan import Plan
 from distcap.store.statistics import STATISTICS_PATH
@@ -33,4 +34,4 @@ def repair_output(folder: Folder, plan: Plan, problems: Sequence[Problem]) -> in
         # A damaged receipt would otherwise keep its name, and block the one that the rerun writes.
         for name in folder.entries(shard.lane.receipts, f"{shard.number:06d}."):
             folder.move(f"{shard.lane.receipts}/{name}", f"{aside}/{shard.lane.receipts}/{name}")
-    return folder.clear_staging()
+    return clear_leftovers(folder)

@@ -90,6 +90,9 @@ def _verify_lane(
     with _noting(verdict, folder, lane.end_path):
         if found := read_lane_end(folder, lane):
             require_same_job(folder, plan, lane.end_path, found.fingerprint)
+            if max(tars, default=-1) >= found.shards:
+                # Which of the two is wrong is not known. Repair withdraws both, and the rerun settles it.
+                verdict.problems.append(Problem(lane.end_path, "ends the lane before its last shard"))
             end = found
     inventory = LaneInventory(folder, lane, tars, list_checksums(folder, lane), end)
     numbers = sorted(tars)

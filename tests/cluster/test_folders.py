@@ -132,6 +132,14 @@ def test_a_rank_whose_staging_the_merge_has_cleared_just_loses_the_race(folder):
 
 
 @EXCLUSIVE
+def test_a_rank_whose_staging_a_repair_has_cleared_says_so(folder):
+    file = staged(folder, "shards/a.tar", bytes(SIZES["multipart"]))
+    folder.clear_staging()
+    with pytest.raises(FailureError, match="removed while it was being written"):
+        file.publish()
+
+
+@EXCLUSIVE
 @pytest.mark.parametrize(("size", "races"), [("small", 25), ("multipart", 2)])
 def test_of_racing_publishers_exactly_one_wins(folder, size, races):
     contents = [bytes([racer]) * SIZES[size] for racer in range(3)]

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from distcap import DistcapError
 from distcap.model.capturer import Capturer
+from distcap.store.folders.local import LocalFolder
 from tests.support.commands import distcap
 from tests.support.jobs import read_manifest, shard_bytes
 
@@ -92,6 +94,34 @@ def test_damage_is_found_and_healed_by_repair_and_rerun(output, reference, job_f
     assert read_manifest(output) == read_manifest(reference)
 
 
+def test_a_lane_end_that_comes_too_early_does_not_shorten_the_healed_output(output, reference, job_file):
+    edit_json(output / "receipts/lanes/train-00000.end.json", lambda end: end.update(shards=3))
+    assert "receipts/lanes/train-00000.end.json" in problems(output, "--repair")
+    assert distcap("generate", job_file).returncode == 0
+    assert read_manifest(output) == read_manifest(reference)
+
+
+def test_no_manifest_promises_a_shard_that_went_after_its_lane_was_summarised(output, reference, job_file):
+    for path in ("manifest.json", "stats.npz", shard(3)):
+        (output / path).unlink()
+    for command in (["merge", output], ["generate", job_file]):
+        done = distcap(*command)
+        assert (done.returncode, f"{shard(3)} was written, but is gone" in done.stderr) == (1, True)
+    assert not (output / "manifest.json").exists()
+    assert list(problems(output, "--repair")) == [shard(3)]
+    assert distcap("generate", job_file).returncode == 0
+    assert shard_bytes(output) == shard_bytes(reference)
+
+
+def test_repair_lists_the_damage_where_uploads_may_not_be_listed(output, monkeypatch):
+    def deny(*_):
+        raise DistcapError("access is denied")
+
+    monkeypatch.setattr(LocalFolder, "clear_staging", deny)
+    flip_a_bit(output / shard(1))
+    assert list(problems(output, "--repair")) == [shard(1)]
+
+
 def test_every_bad_shard_is_listed_and_kept_aside(output):
     for name in ("flipped bit", "cut tar", "deleted shard", "deleted receipt"):
         DAMAGE[name][0](output)
@@ -154,9 +184,11 @@ def test_recompute_finds_wrong_rows_behind_a_right_checksum(job_file, tmp_path, 
     assert "resid_post.1" in problems(tmp_path / "out", "--recompute", 1)[shard(0)]
 
 
-def test_recompute_runs_no_code_that_only_the_output_names(job_file, tmp_path):
+def test_recompute_runs_no_code_that_only_the_output_names(job_file, tmp_path, monkeypatch):
     overrides = ["model.trust_remote_code=true", "data.max_docs=2"]
     distcap("generate", job_file, *overrides)
-    refused = distcap("verify", tmp_path / "out", "--recompute", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("distcap.store.verify.verify_output", lambda *_: pytest.fail("refused too late"))
+        refused = distcap("verify", tmp_path / "out", "--recompute", 1)
     assert (refused.returncode, "Give its job file" in refused.stderr) == (2, True)
     assert problems(job_file, *overrides, "--recompute", 1) == {}

@@ -66,6 +66,13 @@ class Folder(ABC):
         """For messages."""
         return f"{self.name}/{path}" if path else self.name
 
+    def cleared(self, path: str) -> FailureError:
+        """For a staged file that vanished before it was published."""
+        return FailureError(
+            f"{self.where(path)} was removed while it was being written, perhaps by `distcap verify "
+            "--repair`. Run the same command again."
+        )
+
     @abstractmethod
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         """Fewer bytes than asked for if the file ends early; FileNotFoundError if it is not there."""

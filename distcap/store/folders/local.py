@@ -125,6 +125,8 @@ class _StagedFile(Staged):
             # Also when the job's merge has cleared the staging under a rank that came too late.
             if isinstance(error, FileExistsError) or self._target.exists():
                 return False
+            if isinstance(error, FileNotFoundError):
+                raise self._folder.cleared(self._path) from error
             if error.errno not in _UNSUPPORTED:
                 raise
             _warn_of_no_links(self._folder.name)

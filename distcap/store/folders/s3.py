@@ -161,11 +161,11 @@ class _Upload(Staged):
         part = {"UploadId": self._upload_id, "PartNumber": number, "Body": body}
         try:
             return str(self._folder.call("writing", self._path, "upload_part", **part)["ETag"])
-        except FileNotFoundError:
+        except FileNotFoundError as error:
             # The job's merge has cleared the upload under a rank that came too late; publish will say so.
             if self._discarded or self._folder.exists(self._path):
                 return "cleared"
-            raise
+            raise self._folder.cleared(self._path) from error
 
     def sync(self) -> None:
         if self._upload_id is not None:
@@ -189,6 +189,8 @@ class _Upload(Staged):
             # Stores word a lost race differently, and so does a retry after our own reply went missing.
             if s3_code(error) in ("PreconditionFailed", "NoSuchUpload") and self._folder.exists(self._path):
                 return False
+            if s3_code(error) == "NoSuchUpload":
+                raise self._folder.cleared(self._path) from error
             raise
         return True
 
