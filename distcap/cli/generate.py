@@ -1,7 +1,6 @@
 """`distcap generate`: runs one rank."""
 
 import os
-import re
 import sys
 from typing import Annotated, Any
 
@@ -12,14 +11,11 @@ from distcap.cli.printing import speak_as, warn
 from distcap.cli.script_flags import FLAG_KEYS, with_flags
 from distcap.cli.stats import say_stats
 from distcap.errors import Stopped
+from distcap.job.fingerprint import fingerprint
+from distcap.job.overrides import may_hold_secrets
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.signals import StopSignal, stop_on_signals
-
-_MAY_HOLD_SECRETS = re.compile(
-    r"run=|run\.\w+_options|model=\{.*kwargs|model\.kwargs=|model\.kwargs\..*(token|key|secret|password)\w*=",
-    re.I | re.S,
-)
 
 
 def _flag(name: str) -> Any:
@@ -54,7 +50,8 @@ def generate(
             settings = with_flags(from_file, flags, overrides)
             if show_stats and _only_show_stats(settings):
                 return
-            repeatable = [argument for argument in arguments or [] if not _MAY_HOLD_SECRETS.match(argument)]
+            private = set(filter(may_hold_secrets, overrides))
+            repeatable = [argument for argument in arguments or [] if argument not in private]
             repeatable += [word for flag, value in flags.items() for word in (f"--{flag}", value)]
             _run_rank(parse_job(settings), identity, stop, repeatable, show_stats)
     except Stopped as stopped:
@@ -71,10 +68,14 @@ def _only_show_stats(settings: dict[str, Any]) -> bool:
     output = settings.get("output")
     if not isinstance(output, str):
         return False
-    options = parse_job(settings).run.output_options if "data" in settings else {}
-    if "data" in settings and not open_folder(output, options).exists(MANIFEST_PATH):
+    job = parse_job(settings) if "data" in settings else None
+    options = job.run.output_options if job else {}
+    if job and not open_folder(output, options).exists(MANIFEST_PATH):
         return False
-    say_stats(Output.open(output, options).manifest)
+    found = Output.open(output, options)
+    if job and fingerprint(job) != found.manifest.fingerprint:
+        warn(f"{found.folder.name} holds another job, which these figures are of. Nothing ran.", "warning: ")
+    say_stats(found.manifest)
     return True
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from distcap.errors import DistcapError
+from distcap.job.secrets import without_secrets
 from distcap.job.yaml_text import parse_yaml, scalar
 
 _OVERRIDE = re.compile(r"(\w+(?:\.[^.=]+)*)=(.*)", re.DOTALL)
@@ -26,6 +27,15 @@ def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> dict[st
         value = parse_yaml(text, path) if text.startswith(("[", "{", '"', "'")) else scalar(text)
         set_key(result, path, value)
     return result
+
+
+def may_hold_secrets(override: str) -> bool:
+    """Whether it sets storage options, or passes a credential on to a model or a loader."""
+    settings = overridden({}, [override])
+    run = settings.get("run")
+    if isinstance(run, dict) and run.keys() & {"source_options", "output_options"}:
+        return True
+    return bool(settings.keys() & {"model", "tokens"}) and without_secrets(settings) != settings
 
 
 def set_key(settings: dict[str, Any], path: str, value: object) -> None:

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-_QUANTITY = re.compile(r"(\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([a-z]*)")
+_QUANTITY = re.compile(r"(\d[\d_]{0,40}(?:\.\d{1,20})?(?:e\+?\d{1,2})?)\s*([a-z]*)")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZE_UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power

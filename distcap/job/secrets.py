@@ -3,18 +3,24 @@
 import re
 from typing import Any
 
-_URL = re.compile(r"\b([a-z][a-z0-9+]{0,15}://)(?:[^/\s'\"]*@)?([^\s'\"?]*)(\?[^\s'\"]*=[^\s'\"]*)?", re.I)
+_URL = re.compile(r"\b([a-z][a-z0-9+]{0,15}://)([^/\s'\"]*@)?([^\s'\"?]*)(\?[^\s'\"]*=[^\s'\"]*)?", re.I)
 _SIGNATURE = re.compile(r"[?&][\w-]*(sig|signature|token|key|credential|secret|password|auth|code)=", re.I)
 _SECRET_KEY = re.compile(
-    r"(use_auth_|hf_|access_|api_|auth_)?token|(api_|access_)key|.*secret.*|password", re.I
+    r"((.*[_-])?(auth|hf|hub|access|api|session|security|bearer|refresh|sas)[_-]?)?token"
+    r"|(.*[_-])?(api|access|account|private)[_-]?key([_-]id)?"
+    r"|.*(secret|password).*|authorization|credentials?|connection_string",
+    re.I,
 )
+# Before the @, these name a container rather than a user.
+_AZURE_SCHEMES = ("abfs://", "abfss://", "az://")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 
 
 def _public_url(url: re.Match[str]) -> str:
-    scheme, rest, query = url[1], url[2], url[3] or ""
+    scheme, user, rest, query = url.groups("")
+    container = user if scheme in _AZURE_SCHEMES and ":" not in user else ""
     # A signed query goes whole, since its dates change each time the URL is signed again.
-    return scheme + rest + ("" if _SIGNATURE.search(query) else query)
+    return scheme + container + rest + ("" if _SIGNATURE.search(query) else query)
 
 
 def redacted(text: str) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from distcap import DistcapError, Job
 from distcap.job.fingerprint import fingerprint, stored_settings
+from distcap.job.overrides import may_hold_secrets
 from distcap.job.quantities import parse_count, parse_size
 from distcap.job.secrets import redacted
 
@@ -36,7 +37,7 @@ def test_counts_are_read_as_typed(typed, count):
     assert parse_count(typed) == count
 
 
-@pytest.mark.parametrize("typed", ["1.5", "-3", "1,000", "many", "1e999", True])
+@pytest.mark.parametrize("typed", ["1.5", "-3", "1,000", "many", "1e999", True, "9" * 99])
 def test_what_is_no_whole_count_is_refused(typed):
     with pytest.raises(ValueError, match="not a count"):
         parse_count(typed)
@@ -160,3 +161,40 @@ def test_a_url_signed_again_is_the_same_job_and_keeps_its_secret(load):
 
 def test_a_query_that_names_the_file_is_kept():
     assert redacted("see http://host/get?part=2 now") == "see http://host/get?part=2 now"
+
+
+def test_azure_containers_are_not_taken_for_users(load):
+    first, second = (load(f"data.source=abfs://{name}@lab.dfs.core.windows.net/a.jsonl") for name in "ab")
+    assert fingerprint(first) != fingerprint(second)
+    assert redacted("abfs://me:hunter2@host/a") == "abfs://host/a"
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "model.kwargs.token=hunter2",
+        "model.kwargs.hub={token: hunter2}",
+        "model.kwargs.headers.Authorization=hunter2",
+        "model.kwargs={wandb_api_key: hunter2}",
+        "model.kwargs.aws_session_token=hunter2",
+        "model.splice={site: resid_post.1, loader: 'a:b', kwargs: {token: hunter2}}",
+        "run={output_options: {key: hunter2}}",
+        "run.source_options.key=hunter2",
+    ],
+)
+def test_a_credential_is_neither_stored_nor_repeated(load, override):
+    assert "hunter2" not in str(stored_settings(load(override)))
+    assert may_hold_secrets(override)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "model.kwargs.num_key_value_heads=2",
+        "model.kwargs={pad_token: a}",
+        "data.where.token=a",
+        "output=sftp://me@host/run",
+    ],
+)
+def test_an_override_that_the_same_job_needs_is_repeated(override):
+    assert not may_hold_secrets(override)

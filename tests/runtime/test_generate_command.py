@@ -24,6 +24,8 @@ from tests.support.jobs import make_texts, read_manifest, read_samples, shard_by
         ("data.source={folder}/no-source.jsonl", "no-source.jsonl"),
         ("data.source={folder}/empty.jsonl", "empty"),
         ("output={folder}/empty.jsonl/out", "a file stands where a folder should be"),
+        ("output=s3:/bucket/run", "a URL starts with s3://"),
+        ("output={folder}/$SCRATCH/run", "does not expand $SCRATCH"),
         ("--task=2/2", "not I/N"),
     ],
 )
@@ -121,6 +123,8 @@ def test_the_flags_of_existing_scripts_run_a_job(tiny_model, corpus, tmp_path):
     stats = distcap("stats", tmp_path).stdout
     assert stats in done.stdout
     assert distcap("generate", "--show_stats", "--output_dir", tmp_path).stdout == stats
+    other = distcap("generate", *flags, "--show_stats")
+    assert (other.stdout, "holds another job" in other.stderr) == (stats, True)
 
 
 def test_the_scripts_defaults_yield_to_what_is_given():
