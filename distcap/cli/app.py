@@ -4,19 +4,46 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import typer
 from dotenv import load_dotenv
 
+from distcap.cli.adapt import adapt
+from distcap.cli.export import export
+from distcap.cli.generate import generate
+from distcap.cli.import_ import import_
+from distcap.cli.init import init
+from distcap.cli.merge import merge
+from distcap.cli.plan import plan
 from distcap.cli.printing import speak_as, warn
+from distcap.cli.push import push
+from distcap.cli.report import report
+from distcap.cli.show import show
+from distcap.cli.sites import sites
+from distcap.cli.stats import stats
+from distcap.cli.status import status
+from distcap.cli.verify import verify
 from distcap.errors import DistcapError
 from distcap.job.secrets import redacted
 
-_COMMANDS = "generate plan status merge verify stats sites show report export import_ push adapt init"
+_COMMANDS: list[Callable[..., None]] = [
+    generate,
+    plan,
+    status,
+    merge,
+    verify,
+    stats,
+    sites,
+    show,
+    report,
+    export,
+    import_,
+    push,
+    adapt,
+    init,
+]
 
 
 def build_app() -> typer.Typer:
@@ -28,9 +55,8 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(lambda: None)
-    for name in _COMMANDS.split():
-        if find_spec(f"distcap.cli.{name}"):
-            app.command(name.rstrip("_"))(getattr(import_module(f"distcap.cli.{name}"), name))
+    for command in _COMMANDS:
+        app.command(command.__name__.rstrip("_"))(command)
     return app
 
 

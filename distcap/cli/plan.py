@@ -42,12 +42,15 @@ def plan(
             ("hook", "width", "store", "tensor"),
         )
         say()
-    about_ = "" if estimate.exact else "about "
+    roughly = "" if estimate.exact else "about "
     lines = [
-        ("tokens", f"{about_}{estimate.tokens:,} in {counted(estimate.sequences, 'sequence')}"),
+        ("tokens", f"{roughly}{estimate.tokens:,} in {counted(estimate.sequences, 'sequence')}"),
         ("shards", f"about {estimate.shards:,}, from {counted(planned.lane_count, 'lane')}"),
         ("size", f"about {format_size(estimate.bytes)}, and {format_size(estimate.record_bytes)} of records"),
-        ("ranks", f"up to {estimate.shards:,} can be kept busy; over {planned.lane_count:,} share lanes"),
+        (
+            "ranks",
+            f"up to {estimate.shards:,} can be kept busy; beyond {planned.lane_count:,}, they share lanes",
+        ),
     ]
     if planned.model:
         lines.append(
