@@ -44,6 +44,13 @@ def test_a_folders_other_splits_are_left_out(planned, save, tmp_path):
     assert planned(tmp_path / "d", split="validation").texts() == ["val"]
 
 
+def test_a_folder_tells_the_split_before_a_files_name_does(planned, save, tmp_path):
+    for name in ("train/a", "train/dev_ops", "test/train_stations", "val"):
+        save(f"d/{name}.txt", name)
+    assert planned(tmp_path / "d").texts() == ["train/a", "train/dev_ops"]
+    assert planned(tmp_path / "d", split="validation").texts() == ["val"]
+
+
 def test_a_file_without_an_extension_is_known_by_its_content(planned, save, tmp_path):
     pq.write_table(pa.table({"text": ["a"]}), tmp_path / "table")
     assert planned([tmp_path / "table", save("lines", ["b"]), save("plain", "c")]).texts() == ["a", "b", "c"]

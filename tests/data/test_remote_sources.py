@@ -4,6 +4,7 @@ import gzip
 import io
 import itertools
 import json
+import os
 import time
 
 import pyarrow as pa
@@ -224,6 +225,111 @@ def test_a_gated_dataset_says_what_to_do(planned, refusal, hub, proxy, monkeypat
     job = planned("org/gated", config="en")
     assert job.texts() == TEXTS
     assert TOKEN.encode() not in job.plan.to_bytes()
+
+
+def test_a_cdn_gets_no_token_and_its_refusal_is_retried(planned, hub, proxy, monkeypatch, caplog):
+    hub.dataset("org/gated", DATASET, gated=True)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with running_hub() as hub.cdn:
+        hub.cdn.signature = "disposition=inline%3B+filename*%3DUTF-8%27%27a&Signature=a%7Esecret%2F__"
+        job = planned("org/gated", config="en")
+        hub.stale_signatures = 2
+        assert job.texts() == TEXTS
+        assert hub.cdn.authorizations == {None}
+    assert caplog.text.count("answered 403") == 2
+    assert "secret" not in caplog.text
+
+
+def card(*configs):
+    return f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
+
+
+def declared(name, **splits):
+    return {"config_name": name, "data_files": [{"split": s, "path": path} for s, path in splits.items()]}
+
+
+LAYOUTS = {
+    "fineweb": (
+        "data/CC-1/000.parquet sample/10BT/000.parquet sample/10BT/001.parquet sample/100BT/000.parquet",
+        {"README.md": card(declared("default", train="data/*/*"), declared("s", train="sample/10BT/*"))},
+        {"config": "s"},
+    ),
+    "imdb": (
+        "plain_text/train-00000-of-00001.parquet plain_text/unsupervised-00000-of-00001.parquet",
+        {"README.md": card(declared("plain_text", train="plain_text/train-*", more="plain_text/unsup*"))},
+        {},
+    ),
+    "pile": ("train/00.jsonl train/01.jsonl val.jsonl test.jsonl", {}, {}),
+    "a folder outweighs a name": ("train/a.jsonl test/train_stations.jsonl", {}, {}),
+    "other sharded splits": (
+        "data/train-00000-of-00001.parquet data/train_gen-00000-of-00001.parquet",
+        {},
+        {},
+    ),
+    "leftovers of an earlier upload": ("data/train-00000-of-00001.parquet raw/train.parquet", {}, {}),
+    "the data twice": ("a.parquet a.jsonl", {}, {}),
+    "a file of statistics": ("data/a.parquet data/b.parquet stats.json", {}, {}),
+    "a split by folder": ("en/dev/a.jsonl en/train/dev_ops.jsonl", {}, {"split": "validation"}),
+    "a glob that matches nothing": (
+        "a/1.jsonl a/.old/1.jsonl b/1.jsonl",
+        {"README.md": card(declared("default", train=["./a/**", "c/*"]))},
+        {},
+    ),
+    "a card beside the README": (
+        "a.jsonl b.jsonl",
+        {".huggingface.yaml": card(declared("x", train="b.*"))[4:-4]},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_repository_gives_the_files_that_datasets_loads(planned, hub, proxy, save, tmp_path, layout):
+    import datasets
+
+    names, cards, keys = LAYOUTS[layout]
+    files = cards | {name: (parquet if "parquet" in name else jsonl)([name]) for name in names.split()}
+    hub.dataset("org/data", files)
+    for name, content in files.items():
+        save(f"clone/{name}", content)
+    builder = datasets.load_dataset_builder(
+        str(tmp_path / "clone"), keys.get("config"), cache_dir=str(tmp_path)
+    )
+    paths = builder.config.data_files[keys.get("split", "train")]
+    assert planned("org/data", **keys).texts() == [
+        os.path.relpath(path, tmp_path / "clone") for path in paths
+    ]
+
+
+def test_a_glob_leaves_out_paperwork_and_code_has_no_splits(planned, hub, proxy):
+    hub.dataset(
+        "org/code", {name: name.encode() for name in (".gitattributes", "README.md", "a.py", "train.py")}
+    )
+    assert planned("org/code", files="*").texts() == ["a.py", "train.py"]
+    assert planned("org/code", files="README.md").texts() == ["README.md"]
+    assert planned("org/code", text_unit="file").texts() == ["a.py", "train.py"]
+
+
+def test_a_dataset_is_found_by_its_former_name(planned, hub, proxy):
+    hub.renamed["c4"] = "org/c4"
+    job = planned("c4", config="en")
+    assert (job.plan.source.repository, job.texts()) == ("org/c4", TEXTS)
+
+
+def test_a_card_that_cannot_be_followed_says_so(planned, refusal, hub, proxy, caplog):
+    hub.dataset("org/a", {"README.md": card({"config_name": "a", "sample_by": "document"}), "a.txt": b"a"})
+    assert planned("org/a").texts() == ["a"]
+    assert "its card sets sample_by" in caplog.text
+    hub.dataset("org/b", {"README.md": card(declared("b", train="gone.txt")), "a.txt": b"a"})
+    assert "names 'gone.txt'" in refusal("org/b")
+    hub.dataset("org/c", {"README.md": card({"config_name": "c", "data_files": [{"path": "a.txt"}]})})
+    assert "Name its files in data.files" in refusal("org/c")
+    hub.dataset(
+        "org/e", {"README.md": card(declared("e", train=["*.txt", f"{hub.url}/files/*"])), "a.txt": b"a"}
+    )
+    assert "not among its files" in refusal("org/e")
+    hub.dataset("org/d", {"README.md": b"Nothing yet."})
+    assert "holds no data file" in refusal("org/d")
 
 
 def test_a_script_only_dataset_shows_keys_that_work(planned, refusal, hub, proxy):

@@ -40,6 +40,13 @@ class Hub(ThreadingHTTPServer):
         self.signature = None
         """If set, files are served only to URLs whose query is this."""
         self.paths = []
+        self.authorizations = set()
+        self.cdn = None
+        """If set, another server, to which a dataset's files are redirected with a signature."""
+        self.stale_signatures = 0
+        """How many of the next redirects carry a signature that has expired."""
+        self.renamed = {}
+        """A dataset's id by its former one."""
 
     def dataset(self, name, files, gated=False):
         repository = self.repositories[name] = Repository(gated)
@@ -57,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         self.server.paths.append(self.path)
+        self.server.authorizations.add(self.headers["Authorization"])
+        if new_name := self.server.renamed.get(url.path.removeprefix("/api/datasets/")):
+            return self.reply(307, {"Location": f"/api/datasets/{new_name}?{url.query}"})
         if url.path.startswith("/files/"):
             if self.server.signature not in (None, url.query):
                 return self.reply(403)
@@ -76,9 +86,18 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, body=json.dumps({"id": match[1], "sha": sha}).encode())
         if repository.gated and path != "README.md" and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        if self.server.cdn and path in files:
+            return self.redirect_to_cdn(files[path])
         return self.send_file(files.get(path))
 
     do_HEAD = do_GET
+
+    def redirect_to_cdn(self, content):
+        cdn, name = self.server.cdn, hashlib.sha256(content).hexdigest()
+        cdn.files[name] = content
+        signature = "Signature=stale-secret" if self.server.stale_signatures else cdn.signature
+        self.server.stale_signatures = max(0, self.server.stale_signatures - 1)
+        return self.reply(302, {"Location": f"{cdn.url}/files/{name}?{signature}"})
 
     def send_tree(self, files, folder, recursive):
         prefix = f"{folder}/".lstrip("/")

@@ -1,9 +1,5 @@
-"""Lists a Hub dataset at a pinned commit, once, and fetches its files without listing it again.
+"""Lists a Hub dataset at a pinned commit, once, and fetches its files without listing it again."""
 
-`datasets` would resolve the same files, but with many requests to several services, and is slow to import.
-"""
-
-import os
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -14,8 +10,7 @@ from fsspec.utils import glob_translate
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from distcap.data.sources.hub_card import card_patterns
-from distcap.data.sources.names import data_files, format_of
+from distcap.data.sources.names import format_of
 from distcap.data.sources.web import WebFile
 from distcap.errors import DistcapError
 from distcap.job.run_keys import RunKeys
@@ -40,6 +35,8 @@ def _gated(repository: str) -> DistcapError:
 
 
 class HubFile(WebFile):
+    """Each range is asked of the Hub, which redirects to a newly signed URL; so no signature is kept."""
+
     def __init__(self, source: Source, file: SourceFile, run: RunKeys) -> None:
         assert source.repository is not None
         self._repository = source.repository
@@ -51,9 +48,14 @@ class HubFile(WebFile):
     def _headers(self) -> Mapping[str, str]:
         return build_hf_headers(token=self._token, library_name="distcap")
 
-    def _refusal(self, error: aiohttp.ClientError) -> DistcapError:
-        is_denied = getattr(error, "status", None) in (401, 403)
-        return _gated(self._repository) if is_denied else super()._refusal(error)
+    def _refusal(self, error: aiohttp.ClientError) -> Exception:
+        if not isinstance(error, aiohttp.ClientResponseError) or error.status not in (401, 403):
+            return super()._refusal(error)
+        if error.history and "X-Error-Code" not in (
+            error.headers or {}
+        ):  # The Hub explains its own refusals.
+            return ConnectionError(f"the Hub's file server answered {error.status} to a signed request")
+        return _gated(self._repository)
 
 
 class _Repository:
@@ -62,6 +64,8 @@ class _Repository:
         self._run = run
         self._api = HfApi(token=_token(run), library_name="distcap")
         self._listings: dict[tuple[str, bool], dict[str, int]] = {}
+        self.sizes: dict[str, int] = {}
+        """Of every file that has been listed, by path."""
         self.commit = revision
         info = self._ask(lambda: self._api.dataset_info(name, revision=revision, expand=["sha"], timeout=60))
         self.name, self.commit = info.id, info.sha
@@ -102,6 +106,7 @@ class _Repository:
 
         if (folder, recursive) not in self._listings:
             self._listings[folder, recursive] = self._ask(listing)
+            self.sizes |= self._listings[folder, recursive]
         return self._listings[folder, recursive]
 
     def matching(self, pattern: str) -> dict[str, int]:
@@ -115,8 +120,9 @@ class _Repository:
     def source(self, files: list[SourceFile]) -> Source:
         return Source(folders=[""], files=files, repository=self.name, revision=self.commit)
 
-    def readme(self) -> str:
-        file = SourceFile(name="README.md", format="text", size=self.files("", False).get("README.md", 0))
+    def text(self, name: str) -> str:
+        """A file at the repository's top; empty if there is none."""
+        file = SourceFile(name=name, format="text", size=self.files("", False).get(name, 0))
         stored = HubFile(self.source([]), file, self._run)
         try:
             return stored.read(0, file.size).decode(errors="replace")
@@ -133,42 +139,31 @@ def hub_source(job: Job) -> Source:
     if patterns and (data.config or data.split != "train"):
         raise DistcapError("data.files names the files itself. Remove data.config and data.split.")
     repository = _Repository(name, revision, job.run)
-    sizes = _named_files(repository, patterns, "data.files") if patterns else _split_files(repository, job)
     return repository.source(
         [
-            SourceFile(name=path, format=format_of(path, data) or "text", size=sizes[path])
-            for path in sorted(sizes)
+            SourceFile(name=path, format=format_of(path, data) or "text", size=repository.sizes[path])
+            for path in _paths(repository, patterns, job)
         ]
     )
 
 
-def _named_files(repository: _Repository, patterns: list[str], key: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for pattern in patterns:
-        found = repository.matching(pattern) or repository.files(pattern.rstrip("/"), recursive=True)
-        if not found:
-            raise DistcapError(
-                f"{key}: no file of {repository.name} matches {pattern!r}. Check its files on the Hub."
-            )
-        sizes |= found
-    return sizes
+def _paths(repository: _Repository, patterns: list[str], job: Job) -> list[str]:
+    # `datasets` is slow to import, and ranks that only fetch files do not need it.
+    from distcap.data.sources.hub_patterns import card_configs, named_paths, split_paths
 
-
-def _split_files(repository: _Repository, job: Job) -> dict[str, int]:
+    if patterns:
+        return named_paths(patterns, repository.matching, repository.name)
+    configs = card_configs(
+        repository.text("README.md"), repository.text(".huggingface.yaml"), repository.name
+    )
     script = f"{repository.name.rpartition('/')[2]}.py"
-    readme = repository.readme()
-    if script in repository.files("", False) and "data_files" not in readme:
+    if script in repository.files("", False) and not any(
+        "data_files" in config for config in configs.values()
+    ):
         raise DistcapError(
             f"data.source: {repository.name} is a loading script ({script}), and scripts are never run. Name "
             "its raw files, as in data.files='data/*.jsonl.gz', or the Hub's converted Parquet files, with "
             "data.revision=refs/convert/parquet "
             f"data.files='{job.data.config or 'default'}/{job.data.split}/*.parquet'."
         )
-    folder, patterns = card_patterns(readme, job.data, repository.name)
-    if patterns is None:
-        sizes = repository.files(folder, recursive=True)
-        return {path: sizes[path] for path in data_files(list(sizes), job.data, repository.name)}
-    sizes = _named_files(
-        repository, [os.path.normpath(os.path.join(folder, p)) for p in patterns], "data.config"
-    )
-    return {path: size for path, size in sizes.items() if format_of(path, job.data)} or sizes
+    return split_paths(configs, repository.matching, job.data, repository.name)

@@ -48,33 +48,58 @@ def format_of(name: str, data: DataKeys) -> Format | None:
 
 def data_files(names: Sequence[str], data: DataKeys, where: str) -> list[str]:
     """Those of a folder's files that hold the split's data. Names are relative to the folder."""
+    candidates, chosen = readable(names, data, where)
+    # In a folder of code or checkpoints, `test` and `train` in a name mean something else.
+    if data.split != "train" or not takes_any_file(data):
+        chosen = _of_split(chosen, data.split, where)
+    warn_of_left_out(candidates, chosen, where)
+    return chosen
+
+
+def takes_any_file(data: DataKeys) -> bool:
+    return data.kind == "bytes" or data.text_unit == "file"
+
+
+def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str], list[str]]:
+    """The files that may be data, and those of them that have a known format."""
     outputs = tuple(name.removesuffix(PLAN_PATH) for name in names if name.endswith(f"/{PLAN_PATH}"))
     names = [name for name in names if not name.startswith(outputs)]
     visible = [name for name in names if not re.search(r"(^|/)(\.|__\w+/|~\$)", name)]
     candidates = [name for name in visible if not _PAPERWORK.fullmatch(name.rpartition("/")[2])]
-    chosen = [name for name in candidates if format_of(name, data)]
-    if not chosen:
+    known = [name for name in candidates if format_of(name, data)]
+    if not known:
         raise DistcapError(
             f"data.source: {where} holds no data file. The extensions are {', '.join(_FORMATS)}; name other "
             "files by a glob, or set data.text_unit=file or data.kind=bytes."
         )
-    # In a folder of code or checkpoints, `test` and `train` in a name mean something else.
-    if data.split != "train" or (data.text_unit == "line" and data.kind != "bytes"):
-        chosen = _of_split(chosen, data.split, where)
+    return candidates, known
+
+
+def warn_of_left_out(candidates: Sequence[str], chosen: Sequence[str], where: str) -> None:
     if left_out := sorted(set(candidates) - set(chosen)):
         _log.warning(
-            "%s: leaving out files of another split or of no known format (%s of them, such as %s). "
+            "%s: leaving out files of another split or format (%s of them, such as %s). "
             "A glob reads exactly the files that it matches.",
             where,
             f"{len(left_out):,}",
             left_out[0],
         )
-    return chosen
+
+
+def _mentions(path: str, split: str) -> bool:
+    words = _SPLIT_WORDS.get(split, re.escape(split))
+    return bool(re.search(rf"(^|[-._ /\d])({words})[-._ /\d]", path, re.I))
 
 
 def _named(names: Sequence[str], split: str) -> list[str]:
-    words = _SPLIT_WORDS.get(split, re.escape(split))
-    return [name for name in names if re.search(rf"(^|[-._ /\d])({words})[-._ /\d]", name, re.I)]
+    """A folder outweighs a file's own name: `test/train_stations.txt` is no training data."""
+
+    def telling_part(name: str) -> str:
+        folder = name[: name.rfind("/") + 1]
+        return folder if any(_mentions(folder, usual) for usual in _SPLIT_WORDS) else name
+
+    is_usual = split in _SPLIT_WORDS
+    return [name for name in names if _mentions(telling_part(name) if is_usual else name, split)]
 
 
 def _of_split(names: list[str], split: str, where: str) -> list[str]:

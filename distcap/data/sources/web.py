@@ -14,7 +14,6 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from distcap.data.sources.remote import stall_seconds
 from distcap.data.sources.stored import Stored, unreadable
-from distcap.errors import DistcapError
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.store.data_plan import SourceFile
@@ -103,7 +102,8 @@ class WebFile(Stored):
     def _headers(self) -> Mapping[str, str]:
         return {}
 
-    def _refusal(self, error: aiohttp.ClientError) -> DistcapError:
+    def _refusal(self, error: aiohttp.ClientError) -> Exception:
+        """What to raise for an answer that is not known to pass."""
         gone = getattr(error, "status", None) in (404, 410)
         return self.changed("it is gone") if gone else unreadable(self.location, error)
 
