@@ -67,7 +67,8 @@ def _message(given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
         speaker = message.pop("from").lower()
-        message |= {"role": _ROLES.get(speaker, speaker), "content": message.pop("value", None)}
+        content = message.pop("value", message.get("content"))
+        message |= {"role": _ROLES.get(speaker, speaker), "content": content}
     if message.get("content") is None and "tool_calls" not in message:
         raise Malformed(f"a message of the {message['role'][:40]!r} role has no content")
     return message

@@ -101,8 +101,15 @@ def find_column(job: Job, files: SourceFiles) -> tuple[str | None, Kind]:
     if data.kind != "auto":
         return column, data.kind
     is_table = files.source.files[0].format in ("csv", "tsv")
-    kinds = (_kind(value_of(fields, column), is_table) for fields in records)
-    return column, next(filter(None, kinds), "text")
+    values = [value_of(fields, column) for fields in records]
+    kind: Kind = next(filter(None, (_kind(value, is_table) for value in values)), "text")
+    if kind == "chat" and not is_table and not any(map(is_chat, values)):
+        raise DistcapError(
+            f"data.column: in {shown(data)}, {column!r} holds lists of objects that are not messages (each "
+            "with role and content, or from and value). If they are the records, save them as JSONL or as "
+            "the file's top-level array."
+        )
+    return column, kind
 
 
 def _kind(value: Any, is_cell: bool = False) -> Kind | None:

@@ -61,6 +61,9 @@ def test_chat_ids_equal_the_templates_in_every_form(planned, save, tmp_path, smo
         save("a.jsonl", [{"messages": messages, "source": "x"} for messages in CHATS]),
         save("a.json", json.dumps([{"conversations": messages} for messages in share_gpt])),
         save("bare.jsonl", CHATS),
+        save(
+            "mixed.jsonl", [[{"from": m["role"], "content": m["content"]} for m in turns] for turns in CHATS]
+        ),
         save("a.csv", cells.getvalue()),
         tmp_path / "a.parquet",
     ):
@@ -142,3 +145,16 @@ def test_a_conversation_that_cannot_be_rendered_is_malformed(planned, refusal, s
     assert "a.jsonl, line 2" in message
     assert cause in message
     assert planned(source, keys, on_bad_row="skip").counts()[0].dropped == {"malformed": 1}
+
+
+def test_a_template_that_moves_the_reasoning_of_a_turn(planned, save):
+    """As Qwen 3's does: earlier turns lose their reasoning, and the last one always has the tags."""
+    template = (
+        "{% for m in messages %}{% set parts = m.content.split('</think>') %}[{{ m.role }}]"
+        "{% if loop.last %}<think>{{ parts[0].split('<think>')[-1] if parts[1:] }}</think>{% endif %}"
+        "{{ parts[-1] }}[end]{% endfor %}"
+    )
+    chats = [chat("q", "<think>old</think>a", "q", "<think>new</think>b"), chat("q", "c")]
+    source = save("a.jsonl", [{"messages": messages} for messages in chats])
+    samples = planned(source, templated(template), positions="assistant").samples()
+    assert [list(map(bytes, turns_of(sample))) for sample in samples] == [[b"a", b"new</think>b"], [b"c"]]

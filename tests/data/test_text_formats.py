@@ -255,3 +255,29 @@ def test_a_huge_document_is_never_held_whole(planned, refusal, save, name, befor
 )
 def test_a_broken_file_is_refused_even_when_skipping(refusal, save, name, content, cause):
     assert cause in refusal(save(name, content), on_bad_row="skip")
+
+
+@pytest.mark.parametrize(("body", "form"), [("one\ntwo", "text"), ("Title\nContent\nand more", "mail")])
+def test_a_cell_of_several_lines_does_not_move_the_header(planned, save, body, form):
+    source = save("a.csv", f'form,body\n{form},"{body}"\nmail,last\n')
+    assert planned(source, keep="form").texts() == [body, "last"]
+
+
+def test_packed_json_without_an_extension_is_not_read_as_text(planned, save):
+    assert planned(save("part-0.gz", gzip.compress(b'{"text": "a"}\n'))).texts() == ["a"]
+    assert planned(save("part-1", '\ufeff{"text": "b"}\n')).texts() == ["b"]
+    assert planned(save("part-2.gz", gzip.compress(b"c\n"))).texts() == ["c"]
+
+
+def test_a_csv_with_doubled_carriage_returns(planned, save):
+    source = save("a.csv", 'kind,body\r\r\nmail,a\r\r\ntext,"b\r\r\nc"\r\r\n')
+    assert planned(source, keep="kind").texts() == ["a", "b\nc"]
+
+
+def test_a_first_row_with_a_number_is_not_lost_as_the_header(planned, refusal, save):
+    assert "not a header" in refusal(save("a.csv", "good film,1\nbad film,0\n"))
+    assert planned(save("b.csv", "title,2020\ngood film,1\n"), column="title").texts() == ["good film"]
+
+
+def test_records_inside_an_object_are_not_taken_for_a_chat(refusal, save):
+    assert "top-level array" in refusal(save("a.json", '{"version": "1", "data": [{"text": "a"}]}'))

@@ -84,6 +84,14 @@ def gathered(blocks: Iterator[bytes], size: int) -> bytes:
     return b"".join(parts)
 
 
+def first_bytes(stored: Stored, size: int) -> bytes:
+    """How the file's content starts, once it is unpacked."""
+    head = stored.read(0, size)
+    if is_packed(head):
+        head = gathered(Unpacker(stored.location).blocks(raw_blocks(stored)), size)
+    return head[:size]
+
+
 def skipping(blocks: Iterator[bytes], count: int) -> Iterator[bytes]:
     for block in blocks:
         if count < len(block):

@@ -28,6 +28,7 @@ class Header(NamedTuple):
 
 class _Row(NamedTuple):
     cells: list[str]
+    first_line: int
     line: int
     filled: int
 
@@ -50,10 +51,21 @@ def find_header(
     """`usual` is the delimiter that the extension suggests, and `named` the columns that the job names."""
     hint = re.fullmatch(r'"?sep=(.)"?', lines[0], re.I) if lines else None  # Excel's way to say it.
     given = given or (hint[1] if hint else None)
+    tables = {
+        delimiter: _rows(lines, delimiter, skip=bool(hint)) for delimiter in given or usual + _DELIMITERS
+    }
+    # Under a wrong delimiter, each line of a quoted cell looks like a row, and may spell a column's name.
+    quoted = {
+        line
+        for row in itertools.chain(*tables.values())
+        if len(row.cells) > 1
+        for line in range(row.first_line + 1, row.line)
+    }
     candidates = [
-        candidate
-        for delimiter in given or dict.fromkeys(usual + _DELIMITERS)
-        for candidate in _candidates(_rows(lines, delimiter, skip=bool(hint)), delimiter, named)
+        (fit, header)
+        for delimiter, rows in tables.items()
+        for fit, header in _candidates(rows, delimiter, named)
+        if header.line not in quoted
     ]
     if not candidates:
         return Header(usual, [], len(lines))
@@ -64,7 +76,7 @@ def find_header(
             f"{where}: its cells could be separated by {' or by '.join(map(repr, rivals))}. "
             "Say which in data.delimiter."
         )
-    if not (named or fit.has_the_name) and any(map(_is_prose, header.names)):
+    if not (named or fit.has_the_name) and any(map(_is_a_value, header.names)):
         raise DistcapError(
             f"{where}, line {header.line}: this looks like a document, not a header. Add a header row, "
             "or name the column in data.column if it is one."
@@ -74,24 +86,33 @@ def find_header(
     return header
 
 
-def _is_prose(cell: str) -> bool:
-    return len(cell.split()) > 4 or cell.endswith((".", "!"))
+def _is_a_value(cell: str) -> bool:
+    """Prose or a number, which a column's name seldom is."""
+    return len(cell.split()) > 4 or cell.endswith((".", "!")) or bool(re.fullmatch(r"-?[\d.]+", cell))
 
 
 def _rows(lines: Sequence[str], delimiter: str, skip: bool) -> list[_Row]:
     reader = csv.reader((line.replace("\r", " ") + "\n" for line in lines), delimiter=delimiter)
-    rows = (_Row(cells, reader.line_num, sum(bool(cell.strip()) for cell in cells)) for cells in reader)
-    return list(itertools.islice((row for row in rows if row.filled and row.line > skip), _ROWS_COMPARED))
+    rows: list[_Row] = []
+    first_line = 1
+    for cells in reader:
+        filled = sum(bool(cell.strip()) for cell in cells)
+        if filled and reader.line_num > skip:
+            rows.append(_Row(cells, first_line, reader.line_num, filled))
+        if len(rows) == _ROWS_COMPARED:
+            break
+        first_line = reader.line_num + 1
+    return rows
 
 
 def _candidates(rows: list[_Row], delimiter: str, named: Sequence[str]) -> Iterator[tuple[_Fit, Header]]:
     names = {plain_name(name) for name in named or USUAL_NAMES}
     widths = collections.Counter(len(row.cells) for row in rows)
     fullest = max((row.filled for row in rows), default=0)
-    for above, (cells, line, filled) in zip([None, *rows], rows[:_LATEST_HEADER], strict=False):
+    for above, (cells, first_line, line, filled) in zip([None, *rows], rows[:_LATEST_HEADER], strict=False):
         # In the middle of a table, `text` is just a value.
         is_in_a_table = (
-            above and above.line == line - 1 and len(above.cells) == len(cells) and above.filled > 1
+            above and above.line == first_line - 1 and len(above.cells) == len(cells) and above.filled > 1
         )
         is_usual = widths[len(cells)] == max(widths.values())
         bare = [cell.strip().strip('"') for cell in cells]

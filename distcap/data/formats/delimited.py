@@ -56,17 +56,21 @@ class DelimitedReader(LineReader):
         lines = []
         for raw in self.head.split(b"\n"):
             try:
-                lines.append(self.decode(raw.removesuffix(b"\r")))
+                lines.append(self._text(raw))
             except Malformed:
                 lines.append(raw.decode(errors="replace"))
         usual = "\t" if self.stored.file.format == "tsv" else ","
         options = self.options
         return find_header(lines, usual, options.data.delimiter, options.needed, self.stored.location)
 
+    def _text(self, raw: bytes) -> str:
+        """Python's csv module on Windows often ends a row with CR CR LF."""
+        return self.decode(raw.rstrip(b"\r"))
+
     def _decoded(self) -> Iterator[_Line]:
         for raw in self.lines():
             try:
-                text: str | Malformed = Malformed(self.too_large()) if raw is None else self.decode(raw)
+                text: str | Malformed = Malformed(self.too_large()) if raw is None else self._text(raw)
             except Malformed as problem:
                 text = problem
             yield _Line(text, self.at, self.line)

@@ -1,5 +1,7 @@
 """Resolves `data.source` to a list of pinned files."""
 
+import codecs
+import contextlib
 import glob
 import itertools
 import os
@@ -7,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from distcap.data.formats.blocks import first_bytes
 from distcap.data.hashing import permutation
 from distcap.data.sources.demo import DEMO, demo_source
 from distcap.data.sources.names import data_files, extension, format_of
@@ -212,9 +215,8 @@ def _with_sniffed_formats(source: Source, job: Job) -> Source:
     files = list(source.files)
     for index, file in enumerate(files):
         if format_of(file.name, job.data) is None:
-            stored = opened.open(index)
-            head = stored.read(0, 8)
-            stored.close()
+            with contextlib.closing(opened.open(index)) as stored:
+                head = first_bytes(stored, 16).removeprefix(codecs.BOM_UTF8)
             sniffed = next((format_ for magic, format_ in _MAGIC.items() if head.startswith(magic)), "text")
             files[index] = file.model_copy(update={"format": sniffed})
     return source.model_copy(update={"files": files})
