@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distcap.errors import DistcapError
+from distcap.read.scanning import row_counts
 from distcap.read.split import Numbers, starts_of
 from distcap.store.hooks import Member
 from distcap.store.output import Output
@@ -48,9 +49,9 @@ def index_of(output: Output, receipt: Receipt, hooks: Sequence[str]) -> RowIndex
     damage = output.damaged(receipt.shard, "has a receipt that does not fit its hooks")
     offsets, counts = {}, {}
     for hook in hooks:
-        layout = output.manifest.hooks[hook].layout
-        counts[hook] = np.array(receipt.members[layout[0].name].sizes, np.int64) // layout[0].row_bytes
-        for member in layout:
+        record = output.manifest.hooks[hook]
+        counts[hook] = row_counts(receipt, record)
+        for member in record.layout:
             index = receipt.members[member.name]
             if not np.array_equal(index.sizes, counts[hook] * member.row_bytes):
                 raise damage

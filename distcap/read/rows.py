@@ -14,14 +14,14 @@ from distcap.read.index import RowIndex, index_bytes, index_of
 from distcap.read.spans import Span, fetch_local, fetch_remote, requests_for
 from distcap.read.split import Numbers, StoredSplit, by_part, part_at
 from distcap.store.background import in_background, map_ahead
+from distcap.store.output import GAP_BYTES
 
 Encoded = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""
 
 _INDEX_BYTES = 64_000_000
 _FEWEST_INDEXES = 32
-_NEAR = 32_000  # Reading across such a gap is cheaper than another request.
-_NEAR_FOR_TINY = 256_000
+_GAP_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
 _LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only pass the GIL around.
 _TASK_BYTES = 8_000_000
@@ -89,11 +89,11 @@ class RowReader:
                     index, rows[first : min(first + step, which.stop)] - self.row_starts[shard], into, first
                 )
                 if self.split.is_local:
-                    gap = _NEAR if member_bytes < _TINY_LOCAL else None
+                    gap = GAP_BYTES if member_bytes < _TINY_LOCAL else None
                     yield functools.partial(fetch_local, output, entry, spans, gap)
                 else:
                     for request in requests_for(
-                        spans, _NEAR_FOR_TINY if member_bytes < _TINY_REMOTE else _NEAR
+                        spans, _GAP_FOR_TINY if member_bytes < _TINY_REMOTE else GAP_BYTES
                     ):
                         yield functools.partial(fetch_remote, output, entry, request)
 

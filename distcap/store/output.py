@@ -22,7 +22,7 @@ from distcap.store.retry import DEFAULT_RETRY_SECONDS
 from distcap.store.sample import DocSpan, SampleJson
 from distcap.store.statistics import STATISTICS_PATH, statistics_archive
 
-_GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
+GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
 _REQUEST_BYTES = 16_000_000
 _SPAN_FIELDS = DocSpan.__required_keys__
 
@@ -148,7 +148,7 @@ class Output:
             start, end, after = spans[first][0], sum(spans[first]), first + 1
             while (
                 after < len(spans)
-                and 0 <= spans[after][0] - end <= _GAP_BYTES
+                and 0 <= spans[after][0] - end <= GAP_BYTES
                 and end - start < _REQUEST_BYTES
             ):
                 end, after = sum(spans[after]), after + 1
