@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
-from typing import Literal
 
 from distcap.errors import DistcapError, Stopped
 from distcap.job.secrets import redacted
@@ -19,13 +18,11 @@ from distcap.runtime.progress import Progress
 from distcap.store.background import in_background
 from distcap.store.folders.base import Folder
 from distcap.store.names import LOGS
-from distcap.store.rank_record import RankRecord
+from distcap.store.rank_record import Outcome, RankRecord
 
 _SAVE_EVERY_SECONDS = 60
 _SECONDS_TO_SAVE = {"stopped": 0.7, "failed": 5.0, "done": 30.0}
 _MOST_LINES = 5000
-
-Outcome = Literal["running", "done", "stopped", "failed"]
 
 
 class Journal(logging.Handler):

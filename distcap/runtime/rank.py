@@ -17,8 +17,8 @@ from distcap.runtime.journal import Journal
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.stages import Stages
-from distcap.store.manifest import Manifest, find_manifest
-from distcap.store.merge import merge
+from distcap.store.manifest import Manifest
+from distcap.store.merge import manifest_of, merge
 from distcap.store.plan import Plan, find_plan
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Rank:
         found = find_plan(folder)
         if found is not None:
             claim.require_job(folder, found, self._job)
-            if manifest := find_manifest(folder):
+            if manifest := manifest_of(folder, found):
                 return manifest
         folder.require_writable()
         with self._journal.listening(), closing(self._engine):

@@ -8,7 +8,7 @@ from distcap.runtime.slices import lanes_of, share_of
 from distcap.store.background import map_ahead
 from distcap.store.folders.base import Entry, Folder
 from distcap.store.inventory import LaneInventory, list_lane_records, list_tars, take_inventory
-from distcap.store.manifest import find_manifest
+from distcap.store.merge import manifest_of
 from distcap.store.names import ShardId
 from distcap.store.plan import Plan
 from distcap.store.rank_record import RankRecord, read_rank_records
@@ -42,7 +42,7 @@ class Status:
 
 
 def job_status(folder: Folder, plan: Plan) -> Status:
-    if manifest := find_manifest(folder):
+    if manifest := manifest_of(folder, plan):
         totals = manifest.totals.values()
         figures = len(manifest.shards), sum(t.bytes for t in totals), sum(t.tokens for t in totals)
         return Status(True, *figures, *figures)

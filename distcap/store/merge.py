@@ -15,14 +15,29 @@ from distcap.store.plan import Plan
 from distcap.store.receipt import REPAIR
 from distcap.store.records import DamageError, Split
 from distcap.store.statistics import STATISTICS_PATH, Statistics, combined, statistics_archive
-from distcap.store.summary import FoldedLane, LaneSummary, fold_lane, read_summary, write_summary
+from distcap.store.summary import (
+    FoldedLane,
+    LaneSummary,
+    fold_lane,
+    read_summary,
+    require_same_job,
+    write_summary,
+)
 
 _log = logging.getLogger(__name__)
 
 
+def manifest_of(folder: Folder, plan: Plan) -> Manifest | None:
+    """One that was copied in from another output does not make this job complete."""
+    manifest = find_manifest(folder)
+    if manifest is not None:
+        require_same_job(folder, plan, MANIFEST_PATH, manifest.fingerprint)
+    return manifest
+
+
 def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
     """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are."""
-    if manifest := find_manifest(folder):
+    if manifest := manifest_of(folder, plan):
         return manifest
     records = list_lane_records(folder)
     ended = [lane for lane in (plan.lanes if lanes is None else lanes) if lane.end_path in records]

@@ -16,6 +16,8 @@ _RECENT_LAUNCHES = 4096
 
 _log = logging.getLogger(__name__)
 
+Outcome = Literal["running", "done", "stopped", "failed"]
+
 
 class RankRecord(Versioned):
     share: Natural
@@ -27,7 +29,7 @@ class RankRecord(Versioned):
     started: float
     """Seconds since 1970, like `updated`."""
     updated: float
-    outcome: Literal["running", "done", "stopped", "failed"]
+    outcome: Outcome
     shards: Natural
     tokens: Natural
     """Of the shards that it published, like `bytes`."""

@@ -55,6 +55,13 @@ def test_a_hostile_plan_is_refused(output, job_file, key, value):
         assert (done.returncode, "job.json is damaged" in done.stderr) == (2, True)
 
 
+def test_another_jobs_manifest_does_not_make_a_job_complete(output, job_file):
+    edit(output / "manifest.json", "fingerprint", "0" * 32)
+    for command in ("generate", "status", "merge"):
+        done = distcap(command, job_file)
+        assert (done.returncode, "written by another job" in done.stderr) == (1, True)
+
+
 def test_a_plan_by_newer_rules_asks_for_an_upgrade(output, job_file):
     edit(output / "job.json", "algorithm", 2)
     done = distcap("generate", job_file)
