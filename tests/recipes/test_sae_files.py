@@ -54,6 +54,50 @@ def test_gemma_scope_subtracts_no_bias_from_the_input(tmp_path, name):
     assert load(tmp_path / name, shapes_only=True).width == WIDTH
 
 
+@pytest.mark.parametrize(
+    ("model", "hook_key", "stated", "centred"),
+    [
+        ("gpt2-small", "hook_point", None, True),
+        ("gpt2-small", "hook_point", False, False),
+        ("gpt2-small", "hook_name", None, None),
+        ("pythia-70m", "hook_name", True, True),
+        ("gemma-2b", "hook_point", None, False),
+        ("gemma-2b", "hook_name", True, False),
+    ],
+)
+def test_rows_are_centred_if_transformer_lens_had_centred_them(tmp_path, model, hook_key, stated, centred):
+    options = {} if stated is None else {"center_writing_weights": stated}
+    about = {
+        "model_name": model,
+        hook_key: "blocks.8.hook_resid_pre",
+        "model_from_pretrained_kwargs": options,
+    }
+    sae = load(save_saelens(tmp_path, metadata=None, **about))
+    assert sae.provenance == ("resid_pre.8", centred)
+    mean = ROWS.mean(-1, keepdims=True) if centred else 0
+    assert_gives(sae, reconstruction(ROWS - mean, WEIGHTS) + mean)
+
+
+@pytest.mark.parametrize(
+    ("folder", "site"),
+    [
+        ("models--google--gemma-scope-2b-pt-res/snapshots/c/layer_20/width_16k/l0_71", "resid_post.20"),
+        ("gemma-scope-9b-pt-att/layer_3/width_16k/l0_12", "attn_z.3"),
+        ("gemma-scope-9b-pt-mlp/layer_3/width_16k/l0_12", "mlp_out.3"),
+        ("sae-llama-3-8b-32x/layers.10", "resid_post.10"),
+        ("sae-pythia-70m-32k/layers.3.mlp", None),
+    ],
+)
+def test_an_saes_place_in_its_release_names_its_site(tmp_path, folder, site):
+    if "gemma" in folder:
+        (tmp_path / folder).mkdir(parents=True)
+        np.savez(tmp_path / folder / "params.npz", **JUMPING)
+    else:
+        earliest = {"expansion_factor": 2, "normalize_decoder": True, "signed": False}
+        save_sparsify(tmp_path / folder, WEIGHTS, k=6, **earliest)
+    assert load(tmp_path / folder, shapes_only=True).provenance.site == site
+
+
 def test_a_large_batch_goes_through_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(autoencoder, "_MOST_LATENTS", 3 * 64)
     assert_gives(load(save_saelens(tmp_path)), reconstruction(ROWS, WEIGHTS))
@@ -112,6 +156,10 @@ def test_wrong_paths_say_what_is_there(tmp_path, monkeypatch):
         load("release/layers.4")
     with pytest.raises(DistcapError, match=r"model\.splice\.revision"):
         load("release/layers.3", "main")
+    with pytest.raises(DistcapError, match="is a URL"):
+        load("s3://bucket/sae")
+    with pytest.raises(DistcapError, match=r"other format with model\.splice\.loader"):
+        load(".")
     Path("release/layers.3/cfg.json").unlink()
     with pytest.raises(DistcapError, match=r"no cfg\.json beside it"):
         load("release/layers.3")

@@ -183,9 +183,28 @@ def test_plan_warns_of_an_sae_that_was_trained_on_other_rows(job, tmp_path):
     def warning(metadata):
         return plan(job({"sae": save_saelens(tmp_path / "sae", metadata=metadata)}, ["kl"]), tmp_path).stderr
 
-    assert "trained on blocks.1.hook_resid_pre" in warning({"hook_name": "blocks.1.hook_resid_pre"})
+    assert "trained on resid_pre.1" in warning({"hook_name": "blocks.1.hook_resid_pre"})
     assert warning({"hook_name": "blocks.2.hook_resid_pre"}) == ""
     assert "centred" in warning(None)
+
+
+def test_an_sae_of_centred_rows_costs_what_it_does_in_a_model_with_centred_weights(job, tmp_path):
+    weights, about = random_weights(), {"model_name": "gpt2-small", "hook_point": "blocks.2.hook_resid_pre"}
+    settings = job({"sae": save_saelens(tmp_path / "sae", weights, metadata=None, **about)}, ["loss"])
+    model = plain_model(settings)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
+    for name, weight in model.transformer.named_parameters():  # As TransformerLens does.
+        if any(writer in name for writer in ("wte", "wpe", "c_proj")):
+            weight -= weight.mean(-1, keepdim=True)
+
+    def change(rows):
+        return torch.from_numpy(reconstruction(rows.numpy(), weights))
+
+    for sample in captured(settings):
+        tokens = sample["tokens.npy"]
+        spliced = log_probabilities(model, tokens, "transformer.h.1", change)
+        expected = functional.nll_loss(spliced, torch.tensor(tokens[1:]).long(), reduction="none")
+        np.testing.assert_allclose(sample["loss.npy"][1:, 0], expected, atol=1e-4)
 
 
 def test_a_share_of_a_fused_projection_is_spliced(job):

@@ -1,23 +1,18 @@
 """The one sparse autoencoder that every supported file format is read into."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from distcap.model.sae.provenance import Provenance
 
 Scaling = Literal["none", "constant_norm_rescale", "layer_norm"]
 """How each row is normalised on its way in, and restored on its way out. The names are SAELens's."""
 
 _MOST_LATENTS = 2**25  # At once: 134 MB. A whole batch through a million latents would not fit any GPU.
 _LAYER_NORM_EPSILON = 1e-5
-
-
-class Provenance(NamedTuple):
-    hook_name: str
-    """SAELens's name for the site that the SAE was trained at."""
-    maybe_centred: bool
-    """Its file is too old to say whether TransformerLens had centred those rows."""
 
 
 class Autoencoder(nn.Module):
@@ -40,10 +35,10 @@ class Autoencoder(nn.Module):
         decoder_bias: Tensor,
         *,
         subtract_bias: bool,
+        provenance: Provenance,
         threshold: Tensor | None = None,
         k: int | None = None,
         scaling: Scaling = "none",
-        provenance: Provenance | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("encoder", encoder)
@@ -57,7 +52,13 @@ class Autoencoder(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         pieces = rows.split(max(1, _MOST_LATENTS // self.latents))
-        return torch.cat([self._scaled(piece) for piece in pieces])
+        return torch.cat([self._centred(piece) for piece in pieces])
+
+    def _centred(self, rows: Tensor) -> Tensor:
+        if not self.provenance.centred:
+            return self._scaled(rows)
+        mean = rows.mean(-1, keepdim=True)
+        return self._scaled(rows - mean) + mean
 
     def _scaled(self, rows: Tensor) -> Tensor:
         if self.scaling == "layer_norm":

@@ -4,18 +4,25 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from distcap.errors import DistcapError
+from distcap.job.secrets import redacted
 from distcap.model.sae.formats import GEMMA_SCOPE_FILE, SAELENS_FILE, SETTINGS_FILE, SPARSIFY_FILE
 from distcap.model.weights.pinning import AbsentFileError, fetch, file_digest
 from distcap.store.model_plan import Pinned
 
 _KEY = "model.splice.sae"
 _WEIGHTS = (SAELENS_FILE, SPARSIFY_FILE, GEMMA_SCOPE_FILE)
-_EXPECTED = f"It should be a .npz file, or a folder with {', '.join(_WEIGHTS[:2])} or {_WEIGHTS[2]}."
+_EXPECTED = (
+    f"It should be a .npz file, or a folder with {', '.join(_WEIGHTS[:2])} or {_WEIGHTS[2]}. "
+    "Load any other format with model.splice.loader."
+)
+_FORMS = "Give a path, or OWNER/REPOSITORY[/PATH] on the Hub."
 _OTHERS_SHOWN = 3
 
 
 def pin_sae(name: str, revision: str | None, seconds: float) -> Pinned:
     """`files` lists the weights first, then any settings."""
+    if "://" in name:
+        raise DistcapError(f"{_KEY}: {redacted(name)} is a URL. {_FORMS}")
     path = Path(name).expanduser()
     # A Hub id is OWNER/REPOSITORY, so a mistyped path under a folder that is here never goes to the Hub.
     if path.exists() or name.startswith(".") or len(path.parts) < 2 or Path(path.parts[0]).is_dir():
@@ -41,7 +48,7 @@ def pinned_files(pinned: Pinned, seconds: float) -> list[Path]:
 
 def local_files(path: Path) -> list[Path]:
     if not path.exists():
-        raise DistcapError(f"{_KEY}: there is no {path}. Give a path, or OWNER/REPOSITORY[/PATH] on the Hub.")
+        raise DistcapError(f"{_KEY}: there is no {path}. {_FORMS}")
     for names in _layouts(PurePosixPath(path)):
         if Path(names[0]).is_file():
             if not Path(names[-1]).is_file():
@@ -82,6 +89,6 @@ def _pin_on_hub(repository: str, inside: PurePosixPath, revision: str | None, se
     if not absent.answered:
         raise absent
     raise DistcapError(
-        f"{_KEY}: {repository / inside} on the Hub is not an SAE. {_EXPECTED} "
-        "Name one inside a repository as OWNER/REPOSITORY/PATH."
+        f"{_KEY}: {repository / inside} on the Hub is not an SAE. "
+        f"Name one inside a repository as OWNER/REPOSITORY/PATH. {_EXPECTED}"
     )

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from distcap.errors import DistcapError
-from distcap.model.sae.autoencoder import Autoencoder, Provenance, Scaling
+from distcap.model.sae.autoencoder import Autoencoder, Scaling
+from distcap.model.sae.provenance import gemma_scope_provenance, saelens_provenance, sparsify_provenance
 from distcap.model.sae.settings import Settings
 from distcap.model.sae.weights import Weights
 
@@ -26,8 +27,6 @@ _SAELENS_HARMLESS = """
     jumprelu_ste_to_input
 """
 _SPARSIFY_HARMLESS = "d_in num_latents expansion_factor normalize_decoder multi_topk"
-# With these, TransformerLens rewrites a model's weights, so the SAE saw other activations than the model's.
-_REWRITES = "center_writing_weights fold_ln fold_value_biases refactor_factored_attn_matrices"
 
 
 def read_autoencoder(files: Sequence[Path], *, shapes_only: bool = False) -> Autoencoder:
@@ -48,7 +47,7 @@ def _gemma_scope(path: Path, weights: Weights) -> Autoencoder:
     if kind := re.search(r"gemma-scope.*(transcoders|/embedding/)", path.as_posix()):
         raise DistcapError(
             f"model.splice.sae: {path} is in Gemma Scope's {kind[1].strip('/')} set, whose output is not a "
-            "reconstruction of a site's rows. Choose an SAE, or adapt this one in model.splice.loader."
+            "reconstruction of a site's rows. Choose an SAE, or load this one with model.splice.loader."
         )
     width, latents = weights.matrix_shape("W_enc")
     return Autoencoder(
@@ -58,6 +57,7 @@ def _gemma_scope(path: Path, weights: Weights) -> Autoencoder:
         weights.take("b_dec", width),
         threshold=weights.take("threshold", latents),
         subtract_bias=False,
+        provenance=gemma_scope_provenance(path),
     )
 
 
@@ -75,6 +75,7 @@ def _sparsify(settings: Settings, weights: Weights) -> Autoencoder:
         weights.take("b_dec", width),
         k=k,
         subtract_bias=True,
+        provenance=sparsify_provenance(settings.path),
     )
 
 
@@ -82,11 +83,12 @@ def _saelens(settings: Settings, weights: Weights) -> Autoencoder:
     # Before version 6, the file was one flat list that also held every setting of the training run.
     is_flat = "metadata" not in settings
     architecture = settings.choice("architecture", "standard", "jumprelu", "topk")
-    provenance = _saelens_provenance(settings if is_flat else settings.section("metadata"), is_flat)
+    provenance = saelens_provenance(settings if is_flat else settings.section("metadata"), is_flat)
     width, latents = weights.matrix_shape("W_enc")
-    k = settings.count("k", latents) if architecture == "topk" and not is_flat else None
     if is_flat:
         k = _flat_k(settings, architecture, latents)
+    else:
+        k = settings.count("k", latents) if architecture == "topk" else None
     scaling: Any = settings.choice("normalize_activations", *get_args(Scaling), False) or "none"
     subtract_bias = settings.choice("apply_b_dec_to_input", True, False)
     unit_decoder = k is not None and settings.choice("rescale_acts_by_decoder_norm", False, True)
@@ -119,14 +121,3 @@ def _flat_k(settings: Settings, architecture: str, latents: int) -> int | None:
     if "topk" not in (architecture, *names):
         return None
     return (settings if "k" in settings else settings.section("activation_fn_kwargs")).count("k", latents)
-
-
-def _saelens_provenance(about: Settings, is_flat: bool) -> Provenance:
-    """It refuses an SAE that does not take and give the model's own whole rows."""
-    for key in ("hook_head_index", "hook_point_head_index", "hook_name_out"):
-        about.choice(key, None)
-    model_options = about.section("model_from_pretrained_kwargs")
-    maybe_centred = is_flat and "center_writing_weights" not in model_options
-    for key in _REWRITES.split():
-        model_options.choice(key, False)
-    return Provenance(str(about.take("hook_name") or about.take("hook_point") or ""), maybe_centred)

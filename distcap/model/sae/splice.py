@@ -1,7 +1,6 @@
 """Replaces one site's rows by a module's reconstruction of them, for as long as a pass lasts."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
@@ -30,7 +29,6 @@ from distcap.store.model_plan import Pinned
 _log = logging.getLogger(__name__)
 
 _LOADER = "model.splice.loader"
-_SAELENS_SITE = re.compile(r"blocks\.(\d+)\.hook_(resid_pre|resid_mid|resid_post|attn_out|mlp_out)")
 _PROBE_ROWS = 9
 
 
@@ -95,15 +93,15 @@ class Splice:
 
     def warn_of_other_rows(self) -> None:
         """If the SAE's file suggests that it was trained on other rows than it gets here."""
-        if not isinstance(self.module, Autoencoder) or self.module.provenance is None:
+        if not isinstance(self.module, Autoencoder):
             return
-        own = _SAELENS_SITE.fullmatch(self.module.provenance.hook_name)
-        if own and not _same_tensor(f"{own[2]}.{own[1]}", self.site):
-            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own[0], self.site)
-        if self.module.provenance.maybe_centred:
+        own = self.module.provenance
+        if not own.fits(self.site):
+            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own.site, self.site)
+        if own.centred is None and self.module.scaling != "layer_norm":  # Which centres them in any case.
             _log.warning(
-                "%s does not say whether it was trained on rows that TransformerLens had centred, as early "
-                "SAEs for GPT-2 and Pythia were. If so, it needs a loader: see docs/recipes.md",
+                "%s does not say whether it was trained on rows that TransformerLens had centred, as many "
+                "early SAEs were. If it was, the results will be wrong: docs/recipes.md says what to do",
                 self._keys.sae,
             )
 
@@ -197,11 +195,3 @@ class Splice:
 
 def _refuse_site(problem: str) -> NoReturn:
     raise DistcapError(f"model.splice.site: {problem}. Name one activation, such as resid_post.6.")
-
-
-def _same_tensor(one: str, other: str) -> bool:
-    def as_input(site: str) -> str:
-        name, _, layer = site.partition(".")
-        return f"resid_pre.{int(layer) + 1}" if name == "resid_post" else site
-
-    return as_input(one) == as_input(other)
