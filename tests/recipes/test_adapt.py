@@ -274,6 +274,34 @@ def test_several_srun_tasks_are_refused(adapt, tmp_path, monkeypatch):
     assert "accelerate launch" in adapt(tmp_path, code=2).stderr
 
 
+def test_more_ranks_than_gpus_are_refused(adapt, tmp_path, monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert "at most 1 ranks a node" in adapt(tmp_path, "run.device=auto", code=2).stderr
+
+
+def test_ranks_that_accelerate_leaves_apart_are_refused(adapt, finished, tmp_path, monkeypatch):
+    """Accelerate keeps the state of `finished`'s run: one process. So it does on GPUs without LOCAL_RANK."""
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "each would train alone" in adapt(tmp_path, code=2).stderr
+
+
+def test_ranks_that_find_different_checkpoints_are_refused(adapt, tmp_path, monkeypatch):
+    with terminated_after_step(1):
+        adapt(tmp_path, code=75)
+    restored, other_ranks = Training._restored, iter([4, True, 0, False])  # LoRA rank 4, at step 0.
+
+    def beside_a_rank_without_it(training):
+        training._ranks.count = 2
+        training._ranks.sums = lambda own: [own + next(other_ranks)]
+        return restored(training)
+
+    monkeypatch.setattr(Training, "_restored", beside_a_rank_without_it)
+    assert "every node shares" in adapt(tmp_path, code=2).stderr
+
+
 def test_a_folder_of_other_files_is_refused(adapt, tmp_path):
     (tmp_path / "results.json").write_text("mine")
     assert "not distcap's" in adapt(tmp_path, code=2).stderr

@@ -13,6 +13,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from distcap.errors import DistcapError, Stopped
 from distcap.job.launcher import launcher_rank, started_by_launcher
 from distcap.job.schema import Job
+from distcap.model.placement import Seat
 from distcap.runtime.signals import StopSignal
 from distcap.store.folders.base import Folder
 from distcap.store.folders.local import LocalFolder
@@ -22,8 +23,8 @@ T = TypeVar("T")
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
-def check_launch(job: Job, folder: Folder, environ: Mapping[str, str]) -> None:
-    """Refuse what accelerate would pass over in silence."""
+def check_launch(job: Job, folder: Folder, seat: Seat, environ: Mapping[str, str]) -> None:
+    """Refuse what accelerate would pass over in silence, or NCCL would end with a traceback."""
     assert job.adapt is not None
     if launcher_rank(environ)[1] > 1 and not started_by_launcher(environ):
         raise DistcapError(
@@ -32,6 +33,12 @@ def check_launch(job: Job, folder: Folder, environ: Mapping[str, str]) -> None:
         )
     if launcher_rank(environ)[1] > 1 and job.run.device not in ("auto", "cpu", "cuda"):
         raise DistcapError(f"run.device={job.run.device} would put every rank on one device. Use auto.")
+    gpus = torch.cuda.device_count() if job.run.device in ("auto", "cuda") else 0
+    if 0 < gpus < seat.local_ranks:
+        raise DistcapError(
+            f"this node has {gpus} GPUs for {seat.local_ranks} ranks, and in adapt each needs its own. "
+            f"Start at most {gpus} ranks a node."
+        )
     if "tensorboard" in job.adapt.trackers and not isinstance(folder, LocalFolder):
         raise DistcapError(
             "adapt.trackers: tensorboard appends to files in the output, which only a local folder allows. "
@@ -54,6 +61,11 @@ class Ranks:
                 f"accelerate is set up for {kind.value}, and adapt uses plain data parallelism. "
                 "Launch it with --multi_gpu, and without that part of accelerate's configuration."
             )
+        if self.count != (started := launcher_rank(os.environ)[1]):
+            raise DistcapError(
+                f"{started} ranks were started, but accelerate joined {self.count}, so each would train "
+                "alone. Start them with `accelerate launch --multi_gpu -m distcap.adapt`, or with torchrun."
+            )
 
     def part_of(self, batch: Sequence[T]) -> Sequence[T]:
         return batch[self.accelerator.process_index :: self.count]
@@ -64,6 +76,11 @@ class Ranks:
             return list(values)
         own = torch.tensor(values, dtype=torch.float64, device=self.accelerator.device)
         return list(self.accelerator.reduce(own, "sum").tolist())
+
+    def agree_on(self, number: int) -> bool:
+        """Every rank gets the same answer."""
+        is_the_mean = self.sums(number)[0] == number * self.count
+        return self.sums(is_the_mean)[0] == self.count
 
     def check_for_signals(self) -> None:
         """Stops every rank at the same point, whichever of them the signal has reached by now."""

@@ -33,7 +33,7 @@ class Sweep:
     def __init__(self, job: Job, plan: AdaptPlan, output: AdaptOutput, seat: Seat) -> None:
         assert job.adapt is not None
         self._job, self._keys, self._plan, self._output = job, job.adapt, plan, output
-        check_launch(job, output.folder, os.environ)
+        check_launch(job, output.folder, seat, os.environ)
         placement, blueprint = place(job.run, seat), draw_blueprint(job, plan.model)
         if blueprint.structure is None or blueprint.structure.head is None:
             raise DistcapError(

@@ -36,6 +36,12 @@ class Training:
         self._weights = student.lora.weights
         self._optimizer = torch.optim.AdamW(self._weights.values(), lr=keys.lr)
         self._progress = self._restored()
+        # Ranks that began at different steps would sum the gradients of different batches, and then hang.
+        if not (ranks.agree_on(lora_rank) and ranks.agree_on(self._progress.step)):
+            raise DistcapError(
+                f"the ranks find different checkpoints in {output.folder.name}. "
+                "Move it to storage that every node shares, and run the command again."
+            )
         self._parallel = ranks.accelerator.prepare_model(student.train(), device_placement=False)
 
     def run(self, announce: Announce) -> Progress:
