@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
@@ -80,7 +81,8 @@ def is_passing(error: BaseException) -> bool:
 
 def _retry_after(error: BaseException | None) -> float:
     for cause in causes(error):
-        if value := (_reply(cause)[1] or {}).get("retry-after"):
+        headers = _reply(cause)[1] or {}
+        if value := headers.get("retry-after"):
             try:
                 return (
                     float(value)
@@ -89,6 +91,9 @@ def _retry_after(error: BaseException | None) -> float:
                 )
             except ValueError:
                 break
+        # The Hub's way: no requests remain, and its window ends in t seconds.
+        if spent := re.search(r";\s*r=0\s*;\s*t=(\d{1,9})", headers.get("ratelimit", "")):
+            return float(spent[1])
     return 0.0
 
 
