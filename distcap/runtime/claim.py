@@ -18,7 +18,10 @@ _ESTIMATE_MARGIN = 0.95
 
 def output_folder(job: Job) -> Folder:
     if job.adapt is not None:
-        raise DistcapError("this job has an adapt section. Run it with `distcap adapt`, or set adapt=null.")
+        raise DistcapError(
+            "this job has an adapt section, so run it with `distcap adapt`. To check its model, SAE and data "
+            "first, give `distcap plan` the overrides adapt=null capture.hooks=kl."
+        )
     return open_folder(job.output, job.run.output_options, job.run.retry_seconds)
 
 
