@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, cast
 
 import numpy as np
 import safetensors.numpy
+import xxhash
 from numpy.typing import NDArray
 
 from distcap.store.records import DamageError, Split
@@ -84,13 +85,22 @@ def pack_statistics(statistics: Statistics) -> bytes:
         sums: list[NDArray[Any]] = [np.array([m.count, m.norm_sum]), m.mean, m.squares, m.positive]
         arrays[f"{hook}/{group}/sums"] = np.concatenate(sums, dtype=np.float64)
         arrays[f"{hook}/{group}/range"] = np.stack([m.min, m.max], dtype=np.float32)
-    return safetensors.numpy.save(arrays)
+    return safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
+
+
+def _checksum(arrays: Mapping[str, NDArray[Any]]) -> NDArray[np.uint8]:
+    checksum = xxhash.xxh3_64()
+    for name in sorted(arrays):
+        checksum.update(name.encode() + arrays[name].tobytes())
+    return np.frombuffer(checksum.digest(), np.uint8)
 
 
 def unpack_statistics(raw: bytes, where: str) -> Statistics:
     statistics: Statistics = {}
     try:
         arrays = safetensors.numpy.load(raw)
+        if arrays.pop("checksum").tobytes() != _checksum(arrays).tobytes():
+            raise ValueError("it does not match its checksum")
         for key in sorted(name.removesuffix("/sums") for name in arrays if name.endswith("/sums")):
             hook, group = key.split("/")
             sums, (low, high) = arrays[f"{key}/sums"], arrays[f"{key}/range"]

@@ -50,6 +50,7 @@ DAMAGE = {
     "garbled receipt": (lambda out: receipt(out, 5).write_text("{"), shard(5), "is damaged"),
     "wrong offset": (lambda out: edit_json(receipt(out, 6), shift_an_offset), shard(6), "do not add up"),
     "lost statistics": (lambda out: receipt(out, 7, "safetensors").unlink(), shard(7), "is missing"),
+    "flipped moment": (lambda out: flip_a_bit(receipt(out, 8, "safetensors")), shard(8), "checksum"),
     "stray file": (lambda out: (out / "shards/notes.txt").write_text("x"), "shards/notes.txt", "not one of"),
     "garbled manifest": (lambda out: (out / "manifest.json").write_text("[]"), "manifest.json", "is damaged"),
     "edited manifest": (
