@@ -11,7 +11,6 @@ from distcap.job.schema import Job
 from distcap.model.devices import place
 from distcap.model.placement import Seat
 from distcap.model.rounding import rounding_allowances
-from distcap.model.sites.points import Point
 from distcap.model.subject import Rows, Subject
 from distcap.model.tolerance import excess, row_errors
 from distcap.store.hooks import HookRecord, decode
@@ -28,15 +27,12 @@ class PlainModel:
         self._hooks, self._dtype = hooks, model.dtype
         wider = {name: _with_spare_logits(hook) for name, hook in hooks.items()}
         self._subject = Subject(job, model, wider, place(job.run, Seat()))
-        blocks = self._subject.structure.blocks if self._subject.structure else []
-        routed = any(isinstance(block.sites["router"], Point) for block in blocks)
-        # Rounding can change which experts or which SAE latents a token gets, which moves that row far.
-        self._chooses = routed or self._subject.splice is not None
 
     def mismatch(self, sample: Sample, stored: Mapping[str, NDArray[Any]]) -> str | None:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""
         plain = self._subject.float_rows([sample])
         rounding = rounding_allowances(self._subject, [sample])
+        outliers = 1.0 if self._subject.chooses else 0.0
         for name, hook in self._hooks.items():
             for member in hook.layout:
                 shape, array = (len(plain[name].values), member.columns), stored.get(member.name)
@@ -47,7 +43,7 @@ class PlainModel:
                 return f"{name} has an index beyond its {hook.width} channels"
             errors = row_errors(_gaps(hook, arrays, plain[name]), plain[name].values)
             allowance = rounding[name] + _STORE_ROUNDING.get(hook.store, 0)
-            if problem := excess(errors, self._dtype, allowance, outliers=self._chooses):
+            if problem := excess(errors, self._dtype, allowance, outliers=outliers):
                 return f"{name} differs from a plain pass: {problem}"
         return None
 

@@ -13,7 +13,7 @@ from distcap.model.rows.selection import stacked_arrays
 from distcap.model.sae.comparison import COMPARED
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
-from distcap.model.sites.points import is_within
+from distcap.model.sites.points import is_within_any
 from distcap.model.sites.structure import SPLICE_SITES
 from distcap.model.sites.trace import Trace
 from distcap.model.subject import array_dtype, unneeded_modules
@@ -169,9 +169,7 @@ def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: Model
 
 def _weight_bytes(job: Job, blueprint: Blueprint, unneeded: list[str]) -> int:
     kept = [
-        weight
-        for path, weight in blueprint.module.named_parameters()
-        if not any(is_within(path, other) for other in unneeded)
+        weight for path, weight in blueprint.module.named_parameters() if not is_within_any(path, unneeded)
     ]
     if model_keys(job).loader is not None:
         return sum(weight.nbytes for weight in kept)

@@ -16,9 +16,10 @@ from distcap.model.rows.selection import ArraySelection, Selection, TokenSelecti
 from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, choose_hooks
+from distcap.model.sites.points import Point
 from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
 from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
-from distcap.model.weights.loading import load_model
+from distcap.model.weights.loading import input_device, load_model
 from distcap.model.weights.skeleton import DTYPES
 from distcap.store.hooks import HookRecord
 from distcap.store.model_plan import ModelPlan
@@ -53,7 +54,7 @@ class Subject:
     ) -> None:
         blueprint = draw_blueprint(job, plan)
         self.job, self.plan, self.records = job, plan, records
-        self.name, self.structure, self.device = blueprint.name, blueprint.structure, placement.device
+        self.name, self.structure = blueprint.name, blueprint.structure
         self.hooks = choose_hooks(job.capture, blueprint.module, self.structure, self.name)
         planned = {name: (record.module, record.side) for name, record in records.items()}
         if planned != {name: (hook.point.module, hook.point.side) for name, hook in self.hooks.items()}:
@@ -61,8 +62,9 @@ class Subject:
                 f"capture.hooks: the modules of {self.name} are not those that the job was planned with. "
                 "Use the same version of transformers on every rank, or choose a new output."
             )
-        self.splice = None if plan.splice is None else Splice(job, blueprint, self.device)
+        self.splice = None if plan.splice is None else Splice(job, blueprint, placement.device)
         self.model = load_model(job, blueprint, placement, unneeded_modules(job, blueprint, self.hooks))
+        self.device = input_device(self.model, placement)
         self.masks_padding = True
         self.selection: Selection | None = None
         """That of the pass under way."""
@@ -70,6 +72,12 @@ class Subject:
     @property
     def can_pad(self) -> bool:
         return self.structure is not None and takes_mask(self.model)
+
+    @property
+    def chooses(self) -> bool:
+        """Whether rounding can change which experts or SAE latents a token gets, and so move its row far."""
+        blocks = self.structure.blocks if self.structure else []
+        return self.splice is not None or any(isinstance(block.sites["router"], Point) for block in blocks)
 
     def select(self, samples: Sequence[Sample]) -> Selection:
         mean = self.job.capture.positions == "mean"

@@ -27,14 +27,14 @@ def row_errors(gaps: Tensor, expected: Tensor) -> Tensor:
     return torch.div(gaps.double().norm(dim=1), sizes.clamp_min(floor))
 
 
-def excess(errors: Tensor, dtype: str, allowance: float = 0, *, outliers: bool = False) -> str | None:
+def excess(errors: Tensor, dtype: str, allowance: float = 0, *, outliers: float = 0) -> str | None:
     """A phrase if the errors are more than the compute dtype's rounding and a store's `allowance`.
 
-    With `outliers`, only the median counts.
+    `outliers` is the share of the rows that may be off by any amount, as long as the median is not.
     """
     tolerance = TOLERANCES[dtype]
     errors = torch.nan_to_num(errors, nan=torch.inf, posinf=torch.inf)
-    worst_is_close = outliers or errors.max() <= tolerance.worst + allowance
-    if errors.median() <= tolerance.median + allowance and worst_is_close:
+    far = int((errors > tolerance.worst + allowance).sum())
+    if errors.median() <= tolerance.median + allowance and far <= outliers * len(errors):
         return None
     return f"rows are off by {errors.median():.2%}, and row {int(errors.argmax())} by {errors.max():.2%}"

@@ -23,6 +23,8 @@ from distcap.store.sample import Sample
 log = logging.getLogger(__name__)
 
 _LENGTHS = (40, 23, 9)
+_REROUTED_SHARE = 0.1
+"""Less than the shortest sequence's share of the rows, so that harm from padding still shows."""
 
 Batching = Literal["padded", "equal", "single"]
 
@@ -61,6 +63,7 @@ class Trial:
             found = self._subject.float_rows(self._probes)
         except Exception as error:
             return f"the pass fails ({one_line(error)})"
+        dtype, outliers = self._subject.plan.dtype, _REROUTED_SHARE if self._subject.chooses else 0
         for name, expected in self._expected.items():
             # Rows that are not finite are reported with their document, when they are captured.
             sound = expected.isfinite().all(dim=1)
@@ -68,7 +71,7 @@ class Trial:
                 return f"{name} has another shape"
             if sound.any():
                 errors = row_errors((found[name].values - expected)[sound], expected[sound])
-                if problem := excess(errors, self._subject.plan.dtype, self._allowances[name]):
+                if problem := excess(errors, dtype, self._allowances[name], outliers=outliers):
                     return f"{name} differs: {problem}"
         return None
 

@@ -43,5 +43,11 @@ def mixes_the_batch():
     return nn.Sequential(_Applies(lambda x: x + x.mean(0)))
 
 
+def with_attention():
+    """torch's attention reads its output projection's weights without calling it."""
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation=nn.Tanh())
+    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(4), layer, nn.Linear(8, 3))
+
+
 def over_tokens():
     return nn.Sequential(nn.Embedding(97, 6), _Applies(lambda x: x.flip(1).cumsum(1).transpose(1, 2)))

@@ -10,10 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from distcap.errors import DistcapError, FailureError
 from distcap.model.batching import WINDOW_BYTES, Limits, Size, batches, gpu_batch_tokens
 from distcap.model.rows import transfer
+from distcap.model.rows.encoding import encode
 from distcap.model.tuning import catalogue, linear
 from tests.support.models import (
     captured,
@@ -124,20 +126,49 @@ def test_out_of_memory_halves_the_batch(family):
             members_from(capturer, SAMPLES)
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Llama", "Gemma 3"])
-def test_a_pass_never_reads_a_value_back(family, name, monkeypatch):
-    """On a GPU, each of these operations would wait for the device."""
-    monkeypatch.delitem(catalogue.TUNINGS, "banded attention")
-    seen = set()
+@pytest.mark.parametrize("positions", ["all", "content", "last", "mean"])
+@pytest.mark.parametrize("name", ["GPT-2", "GPT-NeoX", "Gemma 3, multimodal", "Llama"])
+def test_a_pass_stays_on_its_device_and_reads_no_value_back(family, name, positions, monkeypatch):
+    """The meta device stands for a GPU. It has no values, so whatever would wait for one fails."""
+    hooks = [*HOOKS, {"site": "attn_z.0", "store": "topk:3"}, {"site": "mlp_in.0", "store": "bfloat16"}]
+    hooks += [] if positions == "mean" else [{"site": "logits", "store": "topk:3"}]
+    kept = {"content": slice(1, None), "last": slice(-1, None)}.get(positions)
+    samples = [token_sample(length, length, kept) for length in (30, 29)]
+    mixed, sent = [], set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, kinds, args=(), kwargs=None):
-            seen.add(op.overloadpacket.__name__)
+            tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+            if len({tensor.device for tensor in tensors if tensor.ndim}) > 1:
+                mixed.append(op)
             return op(*args, **kwargs or {})
 
-    with started(job_for(family(name)[0], HOOKS), SAMPLES) as (capturer, _), Watch():
-        list(capturer.capture(SAMPLES))
-    assert "amax" in seen and not seen & {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal"}
+    def send(_, tensor):
+        sent.add(tensor.device.type)
+        return torch.empty_like(tensor, device="cpu").numpy()
+
+    for tuning in ("packed weights", "banded attention", "fused norms"):
+        monkeypatch.delitem(catalogue.TUNINGS, tuning)
+    with started(job_for(family(name)[0], hooks, positions=positions), samples) as (capturer, _):
+        capturer.subject.device = capturer.subject.model.to("meta").device
+        monkeypatch.setattr(transfer.Transfer, "send", send)
+        with Watch():
+            [batch] = capturer.capture(samples)
+    assert (batch.padding, mixed, sent) == (1, [], {"meta"})
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "batched"), [("Mixtral", 1, True), ("Mixtral", 9, False), ("Llama", 1, False)]
+)
+def test_a_token_that_changes_experts_does_not_stop_batching(family, name, rows, batched):
+    def reroute(_, __, output):
+        if len(output) > 1:
+            output[-1, :rows] *= -1
+
+    with started(job_for(family(name)[0], ["mlp_out.1"], run={"optimize": False}), SAMPLES) as (capturer, _):
+        capturer.subject.model.model.layers[1].mlp.register_forward_hook(reroute)
+        capturer.trial(SAMPLES)
+        assert (len(next(capturer.capture(SAMPLES)).indices) > 1) == batched
 
 
 class SlowCuda:
@@ -195,13 +226,34 @@ def test_late_copies_give_the_same_bytes_and_buffers_live_until_written(family, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("run", [{"device": "cuda"}, {"device": "cuda", "device_map": "auto"}])
+@pytest.mark.parametrize("store", ["float16", "bfloat16", "int8", "sign", "topk:4"])
+def test_a_gpu_encodes_as_the_cpu_does(store):
+    rows = torch.randn(50, 45, generator=torch.Generator().manual_seed(0))
+    copies = transfer.Transfer({})
+    found = [copies.send(member) for member in encode(rows.cuda(), store, borrowed=True).members]
+    for wait in copies.waits():
+        wait()
+    for ours, theirs in zip(found, encode(rows, store, borrowed=True).members, strict=True):
+        np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "run",
+    [
+        {},
+        {"device_map": "auto"},
+        {"device_map": "auto", "max_memory": {"0": 50_000}},
+        {"device_map": "auto", "max_memory": {"0": 1}},
+    ],
+)
 @pytest.mark.parametrize("name", ["GPT-2", "Llama", "GPT-NeoX"])
 def test_a_gpu_gives_the_cpus_rows_and_never_synchronises(family, name, run):
     hooks = ["resid_post.1", "attn_k.1", "loss"]
     expected = captured(job_for(family(name)[0], hooks), SAMPLES)
-    with started(job_for(family(name)[0], hooks, run=run | {"batch_tokens": 100}), SAMPLES) as (capturer, _):
-        torch.cuda.set_sync_debug_mode("default" if "device_map" in run else "error")
+    job = job_for(family(name)[0], hooks, run=run | {"device": "cuda", "batch_tokens": 100})
+    with started(job, SAMPLES) as (capturer, _):
+        torch.cuda.set_sync_debug_mode("default" if run else "error")
         try:
             ahead = list(capturer.capture(SAMPLES))
         finally:

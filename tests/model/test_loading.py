@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 from distcap.errors import DistcapError
 from distcap.model.capturer import Capturer
+from distcap.model.devices import Placement
 from distcap.model.placement import Seat, gpus_of, memory_budgets, threads_of
 from distcap.model.planning import pin_model, plan_hooks
+from distcap.model.subject import Subject
 from tests.support.commands import distcap
 from tests.support.models import (
     captured,
@@ -116,6 +118,63 @@ def test_changed_files_are_refused_and_missing_weights_are_never_random(family, 
         Capturer(job, plan, hooks, Seat())
     with pytest.raises(DistcapError, match=r"no weights for model\.layers\.0\.mlp\.up_proj"):
         captured(job, SAMPLES)
+
+
+def test_scales_that_transformers_would_ignore_are_refused(family, tmp_path):
+    folder = shutil.copytree(family("Llama")[0], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "new"}}))
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    key = "model.layers.1.mlp.up_proj.weight"
+    weights |= {key: (weights[key] * 100).to(torch.float8_e4m3fn), f"{key}_scale": torch.tensor(0.01)}
+    weights |= {"model.layers.0.self_attn.masked_bias": torch.zeros(1), "score.weight": torch.zeros(2, 24)}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(DistcapError, match=r"would ignore model\.layers\.1\.mlp\.up_proj\.weight_scale \(1 "):
+        captured(job_for(folder, ["resid_post.1"]), SAMPLES)
+    captured(job_for(folder, ["resid_post.0"]), SAMPLES)
+
+
+@pytest.mark.parametrize("run", [{}, {"device_map": "auto", "max_memory": {"cpu": 30_000}}])
+@pytest.mark.parametrize("name", ["GPT-2", "Mixtral"])
+def test_files_of_later_blocks_are_never_fetched(family, name, run, tmp_path):
+    """They are absent from a Hub cache that may not be added to."""
+    model, commit = family(name)[1], "c" * 40
+    snapshot = tmp_path / "models--someone--model/snapshots" / commit
+    model.save_pretrained(snapshot, max_shard_size=8_000)
+    files = json.loads((snapshot / "model.safetensors.index.json").read_text())["weight_map"]
+    later = set(files.values()) - {file for key, file in files.items() if key.split(".")[2:3] != ["2"]}
+    assert later
+    for file in later:
+        (snapshot / file).unlink()
+    kwargs = {"cache_dir": str(tmp_path), "local_files_only": True}
+    keys = {"name": "someone/model", "revision": commit, "kwargs": kwargs}
+    [rows] = captured(job_for(keys, ["resid_post.1"], run=run), SAMPLES[:1])
+    assert worst_error(rows["resid_post.1"], plain_sites(model, SAMPLES[0].input, 1)["resid_post.1"]) < 1e-4
+    with pytest.raises(DistcapError, match="cannot load someone/model"):
+        captured(job_for(keys, ["resid_post.2"], run=run), SAMPLES[:1])
+
+
+def test_batches_go_where_a_map_has_put_the_whole_model(family):
+    """As when the rank's first GPU is too full. The meta device stands for that GPU."""
+    folder, model = family("Llama")
+    job = job_for(folder, ["resid_post.1"])
+    plan = pin_model(job)
+    placement = Placement(torch.device("meta"), "auto", {"cpu": 10**9})
+    rows = Subject(job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, placement).float_rows(SAMPLES[:1])
+    expected = plain_sites(model, SAMPLES[0].input, 1)["resid_post.1"]
+    assert worst_error(rows["resid_post.1"].values.numpy(), expected) < 1e-4
+
+
+def test_a_post_norm_opt_in_a_bin_file_gives_its_own_rows(tmp_path):
+    model = save_family("OPT", tmp_path, word_embed_proj_dim=16, do_layer_norm_before=False)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    hooks = ["resid_post.1", "loss"]
+    for sample, rows in zip(SAMPLES, captured(job_for(tmp_path, hooks), SAMPLES), strict=True):
+        expected = plain_sites(model, sample.input, 1)
+        assert all(worst_error(rows[hook], expected[hook]) < 1e-4 for hook in hooks)
+    with pytest.raises(DistcapError, match="normalises after it adds"):
+        captured(job_for(tmp_path, ["mlp_out.1"]), SAMPLES)
 
 
 def test_attention_and_kwargs_reach_the_model(family):

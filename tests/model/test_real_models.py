@@ -127,7 +127,7 @@ def test_coarse_dtypes_keep_their_optimisations_and_verify_but_not_as_another_la
         transformers.AutoTokenizer.from_pretrained(name)(" ".join(WORDS[:70]))["input_ids"], np.int32
     )
     samples = [dataclasses.replace(token_sample(len(tokens)), input=tokens)]
-    job = job_for({"name": name, "dtype": dtype}, ["resid_post.3", "resid_post.5"])
+    job = job_for({"name": name, "dtype": dtype}, ["resid_post.3", "resid_post.4"])
     with started(job, samples) as (capturer, hooks):
         [members] = members_from(capturer, samples)
     assert not [record for record in caplog.records if record.name.startswith("distcap")]

@@ -121,6 +121,18 @@ def test_a_loader_over_tokens_is_never_padded():
         assert worst_error(rows["1"], network(torch.tensor(sample.input)[None])[0].T) < 1e-5
 
 
+@pytest.mark.parametrize("run", [{"max_memory": {"cpu": 1500}}, {"device_map": {"": "disk"}}, {}])
+def test_a_loaders_module_takes_a_device_map(run):
+    arrays, keys = normal(3, 4, 5), {"loader": "tests.model.networks:with_attention"}
+    job = job_for(keys, [{"module": "3"}], kind="arrays", run={"device_map": "auto"} | run)
+    with started(job, array_samples(arrays)) as (capturer, _):
+        assert ("disk" in capturer.description) == bool(run)
+        found = np.concatenate([rows["3.npy"] for rows in members_from(capturer, array_samples(arrays))])
+    torch.manual_seed(42)
+    network = networks.with_attention().eval().requires_grad_(False)
+    assert worst_error(found, network(torch.tensor(arrays)).flatten(end_dim=1)) < 1e-5
+
+
 def test_a_module_that_mixes_its_batch_gets_one_sample_a_pass():
     arrays = normal(3, 2, 5)
     found = [rows["0"] for rows in captured(array_job("mixes_the_batch"), array_samples(arrays))]

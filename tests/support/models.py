@@ -33,7 +33,10 @@ FAMILIES = {
     "Mistral": ("MistralForCausalLM", _GROUPED | {"sliding_window": 5}),
     "Qwen 2": ("Qwen2ForCausalLM", _GROUPED),
     "Qwen 3": ("Qwen3ForCausalLM", _GROUPED | {"head_dim": 8}),
-    "Gemma 2": ("Gemma2ForCausalLM", _GEMMA | {"final_logit_softcapping": 2.0}),
+    "Gemma 2": (
+        "Gemma2ForCausalLM",
+        _GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.1},
+    ),
     "Gemma 3": ("Gemma3ForCausalLM", _GEMMA),
     "Gemma 3, multimodal": (
         "Gemma3ForConditionalGeneration",

@@ -1,6 +1,6 @@
 """A point is a place on a module's boundary where a tensor can be read or replaced."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -105,3 +105,7 @@ def attach(
 
 def is_within(path: str, ancestor: str) -> bool:
     return path == ancestor or path.startswith(f"{ancestor}.") or not ancestor
+
+
+def is_within_any(path: str, ancestors: Iterable[str]) -> bool:
+    return any(is_within(path, ancestor) for ancestor in ancestors)

@@ -102,7 +102,7 @@ class Trace(TorchDispatchMode):
         inputs = [self._view(tensor) for tensor in tensors]
         result = run_hollow(func, args, kwargs, tensors)
         op = func.overloadpacket.__name__.rstrip("_")
-        constants = tuple(item for item in given if not isinstance(item, Tensor))
+        constants = tuple(item for item in given if not output_tensors(item))
         for tensor in output_tensors(result):
             storage = StorageWeakRef(tensor.untyped_storage())
             if storage in self._held and not func._schema.is_mutable:

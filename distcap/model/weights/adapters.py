@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.model.forward import one_line
+from distcap.model.sites.points import is_within_any
 from distcap.store.model_plan import Pinned
 
 _SAVED_PREFIX = "base_model.model."
@@ -40,8 +41,7 @@ def add_adapter(
     try:
         saved = peft.load_peft_weights(adapter.name, device="cpu", revision=adapter.revision, **options)
         weights = _renamed(saved, model)
-        left_out = tuple(f"{path}." for path in unloaded)
-        weights = {key: tensor for key, tensor in weights.items() if not key.startswith(left_out)}
+        weights = {key: tensor for key, tensor in weights.items() if not is_within_any(key, unloaded)}
         if saved and not weights:
             return  # It only changes what comes after the last hook.
         config.inference_mode = True

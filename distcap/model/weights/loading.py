@@ -15,12 +15,16 @@ from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
 from distcap.model.devices import Placement
 from distcap.model.forward import one_line
-from distcap.model.sites.points import is_within
+from distcap.model.sites.points import is_within_any
 from distcap.model.weights.adapters import add_adapter
 from distcap.model.weights.blueprint import Blueprint, model_keys
+from distcap.model.weights.checkpoint import refuse_misfit, skipping_files
 from distcap.model.weights.pinning import hub_options, refuse_changes
 from distcap.model.weights.skeleton import DTYPES, quiet_transformers
 from distcap.store.retry import retrying
+
+_READ_THEIR_PARTS = ["MultiheadAttention", "TransformerEncoderLayer"]
+"""These use their children's weights without calling them, so they are placed and fetched whole."""
 
 
 class Unloaded(nn.Module):
@@ -62,6 +66,13 @@ def load_model(
     return model.eval().requires_grad_(False)
 
 
+def input_device(model: nn.Module, placement: Placement) -> torch.device:
+    """A map may put the whole model on any one of its devices, and then nothing moves a batch there."""
+    homes = {weight.device for weight in model.parameters()}
+    is_spread = len(homes) != 1 or any(hasattr(module, "_hf_hook") for module in model.modules())
+    return placement.device if is_spread else homes.pop()
+
+
 def _offload_folder(placement: Placement) -> str | None:
     """Each rank has its own, so that none reads what another is still writing."""
     if placement.device_map is None:
@@ -80,7 +91,7 @@ def _pretrained(
     keys, plan = model_keys(job), blueprint.plan
     device_map: Any = placement.device_map or {"": placement.device}
     if isinstance(device_map, dict):
-        device_map = {path: to for path, to in device_map.items() if not _is_left_out(path, unneeded)}
+        device_map = {path: to for path, to in device_map.items() if not is_within_any(path, unneeded)}
     arguments = {
         "revision": plan.revision,
         "dtype": DTYPES[plan.dtype],
@@ -92,20 +103,12 @@ def _pretrained(
         **keys.kwargs,
     }
     kind = _without(type(blueprint.module), unneeded)
-    with quiet_transformers():
+    with quiet_transformers(), skipping_files(unneeded):
         request = lambda: kind.from_pretrained(plan.name, **arguments)  # noqa: E731
         model, report = retrying(f"loading {plan.name}", request, job.run.retry_seconds)
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
-        raise DistcapError(
-            f"model.name: {plan.name} has no weights for {', '.join(absent[:3])} ({len(absent)} in all), "
-            "and they would be random. Check the checkpoint and model.kwargs, or hook an earlier module."
-        )
+    refuse_misfit(plan.name, model, report)
     loaded: nn.Module = model
     return loaded
-
-
-def _is_left_out(path: str, unneeded: list[str]) -> bool:
-    return any(is_within(path, other) for other in unneeded)
 
 
 def _without(kind: Any, unneeded: list[str]) -> Any:
@@ -118,7 +121,7 @@ def _without(kind: Any, unneeded: list[str]) -> Any:
         for prefix, module in self.named_modules():
             ties = getattr(module, "all_tied_weights_keys", {})
             for tie in list(ties.items()):
-                if any(_is_left_out(f"{prefix}.{end}".lstrip("."), unneeded) for end in tie):
+                if any(is_within_any(f"{prefix}.{end}".lstrip("."), unneeded) for end in tie):
                     del ties[tie[0]]
 
     # transformers looks a class up by its name and module, to rename a checkpoint's weights.
@@ -132,7 +135,11 @@ def _dispatched(model: nn.Module, placement: Placement, folder: str | None) -> n
     if device_map is None:
         return model.to(placement.device)
     if device_map == "auto":
-        whole = getattr(model, "_no_split_modules", None) or []
-        device_map = accelerate.infer_auto_device_map(model, placement.max_memory, list(whole))
-    dispatched: nn.Module = accelerate.dispatch_model(model, device_map, offload_dir=folder)
+        whole = [*_READ_THEIR_PARTS, *(getattr(model, "_no_split_modules", None) or [])]
+        device_map = accelerate.infer_auto_device_map(model, placement.max_memory, whole)
+    if device_map == {"": "disk"}:  # accelerate finds no weights under the empty path.
+        device_map = {key.partition(".")[0]: "disk" for key in model.state_dict()}
+    dispatched: nn.Module = accelerate.dispatch_model(
+        model, device_map, offload_dir=folder, preload_module_classes=_READ_THEIR_PARTS
+    )
     return dispatched
