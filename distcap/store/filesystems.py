@@ -18,7 +18,12 @@ def filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     if url.startswith(S3_SCHEMES):
         require_extra("s3", "An s3:// URL")
         client = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
-        settings |= {"use_listings_cache": False, "config_kwargs": client | settings.get("config_kwargs", {})}
+        # With more concurrency, s3fs asks for a file's size before reading it: slower, and a vaguer error.
+        settings |= {
+            "max_concurrency": 1,
+            "use_listings_cache": False,
+            "config_kwargs": client | settings.get("config_kwargs", {}),
+        }
     try:
         fs, path = fsspec.core.url_to_fs(url, **settings)
     except (ImportError, TypeError, ValueError) as error:

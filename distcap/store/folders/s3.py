@@ -41,8 +41,7 @@ class S3Folder(RemoteFolder):
 
     def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
         try:
-            # Without max_concurrency, s3fs first asks for the size: a second request, and a vaguer error.
-            return bytes(self.fs.cat_file(full_path, max_concurrency=1, **span))
+            return super()._fetch(full_path, span)
         except OSError as error:
             if s3_code(error) == "InvalidRange":
                 return b""
