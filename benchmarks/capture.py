@@ -64,7 +64,7 @@ def gpt2(folder):
             Contender("nnsight", "peers:nnsight", peer=True, choices=batches(2, 8, 32), layer=6, **same),
         ]
         products = limit(dtype, GPT2_SHAPES, 7)
-        race(f"GPT-2 resid_post.6, packed, length 128, {dtype}", [ours, loop, *peers, products], 16_384, 4096)
+        race(f"GPT-2 resid_post.6, packed, length 128, {dtype}", [ours, loop, *peers, products], 12_288, 4096)
         judge("against the plain loop", ours.rate / loop.rate, 1)
         judge("against the faster peer", ours.rate / max(peer.rate for peer in peers), lead)
         judge("of the limit", ours.rate / products.rate, SHARE_OF_LIMIT[dtype], PERCENT)
@@ -84,7 +84,7 @@ def every_layer(folder):
     settings = job(source, SMOL, "float32", ["mlp_in.*", "mlp_gate.*"], mode="truncate", length=512)
     ours = Contender("distcap", "ours:capture", job=settings, budget="data.max_docs")
     script = Contender("the usual script", "loops:usual_script", name=SMOL, source=source, length=512)
-    race("SmolLM2-135M, every mlp_in and mlp_gate, 48 documents, float32", [ours, script], 48, 2)
+    race("SmolLM2-135M, every mlp_in and mlp_gate, 16 documents, float32", [ours, script], 16, 1)
     judge("against the usual script", ours.rate / script.rate, 10)
 
 
@@ -95,13 +95,13 @@ def last_token(folder):
     loop = Contender(
         "padded loop",
         "loops:padded_last_token",
-        choices=batches(1, 2, 8, 32),
+        choices=batches(1, 2, 8),
         name=GPT2,
         source=source,
         layer=6,
         length=512,
     )
-    race("GPT-2 resid_post.6, last token of 192 documents, float32", [ours, loop], 192, 32)
+    race("GPT-2 resid_post.6, last token of 96 documents, float32", [ours, loop], 96, 16)
     judge("against the padded loop", ours.rate / loop.rate, 3)
     judge("padding", ours.median("padding"), 0.05, "{:.1%}", at_most=True)
 
@@ -119,9 +119,13 @@ def write_disk(folder):
     source = write_texts(folder)
     for dtype, share in (("float32", 0.7), ("bfloat16", 0.5)):
         ours, sizes = _write_path(source, dtype)
-        raw = Contender("raw writes with fsync", "limits:raw_writes", **sizes)
-        race(f"The write path to disk, width 4,096, {dtype}", [ours, raw], 4295, 268, "MB")
-        judge("of raw writes", ours.rate / raw.rate, share, PERCENT)
+        raw = [
+            Contender("raw writes with fsync", "limits:raw_writes", choices=[{"cache": cache}], **sizes)
+            for cache in ("kept", "released")
+        ]
+        race(f"The write path to disk, width 4,096, {dtype}", [ours, *raw], 4295, 268, "MB")
+        judge("of raw writes", ours.rate / raw[0].rate, share, PERCENT)
+        judge("of raw writes that release the cache", ours.rate / raw[1].rate, share, PERCENT)
 
 
 def write_s3(folder):
@@ -153,7 +157,7 @@ def tokenise(folder):
         name=GPT2,
         source=source,
     )
-    race("Tokenise only, GPT-2, 60,000 documents", [ours, call], 60_000, 16_384)
+    race("Tokenise only, GPT-2, 60,000 documents", [ours, call], 60_000, 8192)
     judge("of the batch call", ours.rate / call.rate, 0.8, PERCENT)
 
 

@@ -36,15 +36,20 @@ def _arrays(array_bytes):
 
 
 def raw_writes(array_bytes, file_bytes):
+    """It may release the page cache as it goes, like distcap, which is faster where fresh memory is slow."""
     arrays = _arrays(array_bytes)
 
-    def run(folder, amount):
+    def run(folder, amount, cache):
         files = max(1, round(amount * 1e6 / file_bytes))
         for number in range(files):
             with open(folder / f"{number}.bin", "wb", buffering=0) as file:
                 for place in range(file_bytes // array_bytes):
                     file.write(arrays[place % len(arrays)])
+                    if cache == "released" and place % 16 == 0:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 os.fsync(file.fileno())
+                if cache == "released":
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
 
     return run

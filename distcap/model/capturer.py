@@ -15,7 +15,7 @@ from distcap.job.schema import Job
 from distcap.model.batching import Limits, Size, batches, cpu_batch_tokens, gpu_batch_tokens
 from distcap.model.devices import place, usable_cores
 from distcap.model.forward import model_failure
-from distcap.model.placement import Seat, threads_of
+from distcap.model.placement import Seat, beside_the_writer, threads_of
 from distcap.model.rows.batch import Batch, Captured, Sent, send
 from distcap.model.rows.transfer import CopyStream, Transfer
 from distcap.model.subject import Rows, Subject
@@ -48,6 +48,10 @@ class Capturer:
                 # Or this rank would open a context on GPU 0 as well.
                 undo.enter_context(torch.cuda.device(placement.device))
             self.subject = Subject(job, model, hooks, placement)
+            if job.run.threads == "auto" and job.capture.positions not in ("last", "mean"):
+                weights = sum(weight.numel() for weight in self.subject.model.parameters())
+                self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
+                torch.set_num_threads(self._threads)
             self._limits = Limits(self._batch_tokens(), _BATCH_BYTES)
             if not self.subject.can_pad:
                 self._limits = replace(self._limits, padding=0)

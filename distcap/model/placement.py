@@ -8,6 +8,7 @@ from distcap.errors import DistcapError
 _BATCH_ROOM_SHARE = 0.15
 _LEAST_BATCH_ROOM = 2 * 2**30
 _HOST_SHARE = 0.7
+_PRODUCTS_A_WRITTEN_BYTE = 50  # A core multiplies by this many weights in the time that it writes a byte.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ def gpus_of(seat: Seat, gpus: int) -> range:
 def threads_of(seat: Seat, cores: int) -> int:
     """The same for each rank of a node, since the number of threads can change a sum's rounding."""
     return max(1, cores // seat.local_ranks)
+
+
+def beside_the_writer(threads: int, weights: int, row_bytes: int) -> int:
+    """One less where the writer needs a core, since torch's threads wait for the one that it displaces."""
+    writing, computing = row_bytes * _PRODUCTS_A_WRITTEN_BYTE, weights
+    return threads - 1 if threads > 1 and writing * (threads - 1) > computing else threads
 
 
 def own_device(key: str, device: int | str, gpus: range) -> int | str:

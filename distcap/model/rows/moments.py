@@ -1,5 +1,6 @@
 """Per-channel statistics of a batch's rows: summed on the device, and finished in float64 on the host."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,28 +19,36 @@ _MOST_ROWS = 8192  # Sums in float32 drift over more.
 
 
 def partial_sums(rows: Tensor, chosen: OnDevices | None) -> Iterator[tuple[int, Tensor]]:
-    """For each piece of the chosen rows: how many they are, and what `finished` takes."""
+    """For each part of the chosen rows: how many they are, and what `finished` takes."""
     elements = _PIECE_ELEMENTS.get(rows.device.type, _ACCELERATOR_PIECE_ELEMENTS)
-    step = min(max(64, elements // rows.shape[1]), _MOST_ROWS)
-    ones = torch.ones(min(step, len(rows)), dtype=torch.float32, device=rows.device)
-    scratch = ones.new_empty(len(ones), rows.shape[1])
-    pieces: Iterable[Tensor] = rows.split(step)
-    if chosen is not None:
-        pieces = (rows.index_select(0, index) for index in chosen.on(rows.device).split(step))
-    for piece in pieces:
-        count = len(piece)
-        yield count, _sums(piece.float(), ones[:count], scratch[:count])
+    step = max(64, elements // rows.shape[1])
+    if chosen is None:
+        for part in rows.split(_MOST_ROWS):
+            yield len(part), _sums(part.split(step))
+    else:
+        for index in chosen.on(rows.device).split(_MOST_ROWS):
+            yield len(index), _sums(rows.index_select(0, some) for some in index.split(step))
 
 
-def _sums(piece: Tensor, ones: Tensor, scratch: Tensor) -> Tensor:
+def _sums(pieces: Iterable[Tensor]) -> Tensor:
     """A product with `ones` adds up the rows, in half the time that `sum` takes."""
-    low, high = piece.amin(0), piece.amax(0)
-    norms = torch.linalg.vector_norm(piece, dim=1).sum(0, keepdim=True)
-    positive = ones @ torch.gt(piece, 0, out=scratch)
+    wide = (piece.float() for piece in pieces)
+    first = next(wide)
+    all_ones, all_scratch = first.new_ones(len(first)), torch.empty_like(first)
     # About a centre near the mean, float32 sums lose nothing to a mean far larger than the spread.
-    centre = piece[:: max(1, len(piece) // 32)].mean(0)
-    gaps = ones @ torch.sub(piece, centre, out=scratch)
-    return torch.cat([centre, gaps, ones @ scratch.mul_(scratch), low, high, positive, norms])
+    centre = first[:: max(1, len(first) // 32)].mean(0)
+    gaps, squares, positive = first.new_zeros(3, first.shape[1])
+    lows, highs, norms = [], [], []
+    for piece in itertools.chain([first], wide):
+        ones, scratch = all_ones[: len(piece)], all_scratch[: len(piece)]
+        lows.append(piece.amin(0))
+        highs.append(piece.amax(0))
+        norms.append(torch.linalg.vector_norm(piece, dim=1))
+        positive.addmv_(torch.gt(piece, 0, out=scratch).T, ones)
+        gaps.addmv_(torch.sub(piece, centre, out=scratch).T, ones)
+        squares.addmv_(scratch.mul_(scratch).T, ones)
+    low, high = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
+    return torch.cat([centre, gaps, squares, low, high, positive, torch.cat(norms).sum(0, keepdim=True)])
 
 
 def finished(count: int, sums: NDArray[Any]) -> Moments:

@@ -14,6 +14,7 @@ from pathlib import Path
 from distcap.store.folders.base import STAGING, Buffer, Entry, Folder, Staged
 
 _log = logging.getLogger(__name__)
+_CACHED_BYTES = 16 * 2**20
 _MAX_BUFFERS = 512  # Below every system's IOV_MAX.
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
 
@@ -94,6 +95,7 @@ class _StagedFile(Staged):
     def __init__(self, folder: LocalFolder, path: str) -> None:
         self._folder, self._path = folder, path
         self._target = folder.root / path
+        self._cached = 0
         self.temporary = folder.root / STAGING / f"{uuid.uuid4().hex}-{self._target.name}.part"
         self.temporary.parent.mkdir(parents=True, exist_ok=True)
         self._file = open(self.temporary, "xb", buffering=0)  # noqa: SIM115
@@ -104,14 +106,26 @@ class _StagedFile(Staged):
         with self._in_use, self._folder.explaining("writing", self._path):
             while pending:
                 written = os.writev(self._file.fileno(), pending[: -_MAX_BUFFERS - 1 : -1])
+                self._cached += written
                 while pending and written >= len(pending[-1]):
                     written -= len(pending.pop())
                 if written:
                     pending[-1] = memoryview(pending[-1])[written:]
+            if self._cached >= _CACHED_BYTES:
+                self._cached = 0
+                self._release_cache()
+
+    def _release_cache(self) -> None:
+        """Starts the write-back and frees the pages that are done, or terabytes would evict all else."""
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         with self._in_use, self._folder.explaining("writing", self._path):
             os.fsync(self._file.fileno())
+            if self._file.tell() >= _CACHED_BYTES:
+                self._release_cache()
             self._file.close()
 
     def publish(self) -> bool:
