@@ -4,7 +4,7 @@ output: s3://my-bucket/gemma-2-2b-resid-12
 model:
   name: google/gemma-2-2b
   dtype: bfloat16       # the checkpoint is float32, which would double the output
-  attention: eager      # the one implementation without extra packages that applies Gemma 2's soft cap
+  attention: eager      # sdpa lacks Gemma 2's soft cap; flash_attention_2 has it, and is faster
 data:
   source: HuggingFaceFW/fineweb
   config: sample-10BT

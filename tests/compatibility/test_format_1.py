@@ -1,6 +1,6 @@
 """format-1/ holds outputs that the first release wrote. Never regenerate or edit them.
 
-`complete` has every store. `half` is the same job with gaps, a lane that never ended, and a receipt with no tar.
+`complete` has every store. `half` is the same job with gaps, unended lanes, and a receipt with no tar.
 Their plans name the model and the source under /PROJECT, which stands for wherever they are copied to.
 """
 

@@ -24,7 +24,7 @@ def blocks(page):
 
 @pytest.fixture(scope="module")
 def starting_folder(tmp_path_factory):
-    """What the pages take for granted: the demo's output, the repository's examples, and a reader's own CSV."""
+    """What the pages take for granted: the demo's output, the examples, and a reader's own CSV."""
     folder = tmp_path_factory.mktemp("docs")
     distcap.run(
         distcap.Job.from_file(

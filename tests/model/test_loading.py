@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from distcap.errors import DistcapError
 from distcap.model.capturer import Capturer
 from distcap.model.devices import Placement
-from distcap.model.placement import Seat, gpus_of, memory_budgets, threads_of
+from distcap.model.placement import Seat, beside_the_writer, gpus_of, memory_budgets, threads_of
 from distcap.model.planning import pin_model, plan_hooks
 from distcap.model.subject import Subject
 from tests.support.commands import distcap
@@ -48,6 +48,12 @@ def test_budgets_leave_room_and_count_gpus_within_the_rank():
     assert [threads_of(Seat(0, ranks), 8) for ranks in (1, 3, 16)] == [8, 2, 1]
     with pytest.raises(DistcapError, match="2 GPUs for 3 ranks"):
         gpus_of(Seat(0, 3), 2)
+
+
+def test_only_a_job_that_writes_much_for_its_model_leaves_the_writer_a_core():
+    table, gpt2, row = 64 * 4096, 90_000_000, 4 * 768
+    assert [beside_the_writer(threads, table, 4 * 4096) for threads in (1, 2, 8)] == [1, 1, 7]
+    assert [beside_the_writer(threads, gpt2, row) for threads in (2, 64)] == [2, 64]
 
 
 def test_no_parameter_of_a_later_block_is_held():
