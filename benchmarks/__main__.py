@@ -26,6 +26,7 @@ ON_A_CPU = {
     "source-reads": scale.source_reads,
     "resuming": scale.resuming,
     "growth": scale.growth,
+    "source-growth": scale.source_growth,
 }
 BENCHMARKS = ON_A_CPU | {"gpu": gpu}
 

@@ -154,6 +154,29 @@ def growth(folder):
         _, memory = command("generate", path, f"output={output}", f"data.max_tokens={tokens}")
         figures.append((capture_seconds(output), memory))
         print(f"  {tokens:>12,} tokens {figures[-1][0]:>8.1f} s {memory / 1e6:>8,.0f} MB at the peak")
+    judge_growth(figures)
+
+
+def source_growth(folder):
+    print("\nTen times the source: all is read and shuffled, and one document in a hundred is tokenised")
+    lines = Path(write_texts(folder, 100_000)).read_text().splitlines()
+    block = "".join(f'{{"part": {number % 100}, {line[1:]}\n' for number, line in enumerate(lines))
+    figures = []
+    for copies in (1, 10):
+        source, output = folder / f"{copies}.jsonl", folder / str(copies)
+        with source.open("w") as file:
+            file.writelines([block] * copies)
+        path = saved(
+            folder, {"data": {"source": str(source), "where": {"part": 0}}, "tokens": {"tokenizer": GPT2}}
+        )
+        _, memory = command("generate", path, f"output={output}")
+        figures.append((capture_seconds(output), memory))
+        size = source.stat().st_size / 1e6
+        print(f"  {size:>8,.0f} MB {figures[-1][0]:>8.1f} s {memory / 1e6:>8,.0f} MB at the peak")
+    judge_growth(figures)
+
+
+def judge_growth(figures):
     (short, small), (long, large) = figures
     judge("time", long / short, 11, at_most=True)
     judge("memory", large / small, 1.1, at_most=True)

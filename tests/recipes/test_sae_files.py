@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
-import httpx2 as httpx
 import numpy as np
 import pytest
 import torch
@@ -184,7 +184,7 @@ def hub(tmp_path, monkeypatch):
         assert repository == "owner/saes"
         asked.append(revision)
         if not (snapshot / file).is_file():
-            reply = httpx.Response(404, request=httpx.Request("HEAD", "http://127.0.0.1/"))
+            reply = SimpleNamespace(status_code=404, headers={}, request=None)
             raise errors.RemoteEntryNotFoundError("no such file", response=reply)
         return str(snapshot / file)
 

@@ -158,11 +158,13 @@ def test_repair_on_s3_heals_and_clears_only_this_jobs_uploads(job_file, referenc
     fs.pipe(f"{output}/{shard(1)}", fs.cat(f"{output}/{shard(1)}")[:-2048] + bytes([1]) * 2048)
     fs.rm(f"{output}/{shard(3)}")
     for key in (f"out/{shard(9)}", f"out2/{shard(9)}"):
-        fs.call_s3("create_multipart_upload", Bucket=name, Key=key)
+        upload = fs.call_s3("create_multipart_upload", Bucket=name, Key=key)["UploadId"]
     assert list(problems(output, "--repair")) == [shard(1), shard(3)]
     assert [u["Key"] for u in fs.call_s3("list_multipart_uploads", Bucket=name)["Uploads"]] == [
         f"out2/{shard(9)}"
     ]
+    # MinIO lists every bucket's uploads, so other tests would see this one.
+    fs.call_s3("abort_multipart_upload", Bucket=name, Key=key, UploadId=upload)
     assert distcap("generate", job_file, f"output={output}").returncode == 0
     assert json.loads(fs.cat(f"{output}/manifest.json")) == read_manifest(reference)
 

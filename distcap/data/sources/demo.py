@@ -48,19 +48,19 @@ def _definitions(
 
 
 @functools.cache
-def _content() -> bytes:
+def demo_content() -> bytes:
     by_text = {document["text"]: document for document in _documents()}  # Some topics are repeated.
     return "".join(json.dumps(document) + "\n" for document in by_text.values()).encode()
 
 
 def demo_source() -> Source:
-    content = _content()
+    content = demo_content()
     file = SourceFile(name=DEMO, format="json", size=len(content), digest=xxhash.xxh3_64_hexdigest(content))
     return Source(folders=[""], files=[file])
 
 
 def open_demo(file: SourceFile) -> Stored:
-    stored = MemoryFile(DEMO, file, _content())
+    stored = MemoryFile(DEMO, file, demo_content())
     if demo_source().files[0].digest != file.digest:
         raise stored.changed("it is made from Python's documentation, and this is another version of Python")
     return stored

@@ -37,16 +37,17 @@ def _sums(pieces: Iterable[Tensor]) -> Tensor:
     all_ones, all_scratch = first.new_ones(len(first)), torch.empty_like(first)
     # About a centre near the mean, float32 sums lose nothing to a mean far larger than the spread.
     centre = first[:: max(1, len(first) // 32)].mean(0)
-    gaps, squares, positive = first.new_zeros(3, first.shape[1])
-    lows, highs, norms = [], [], []
+    lows, highs, norms, sums = [], [], [], []
     for piece in itertools.chain([first], wide):
         ones, scratch = all_ones[: len(piece)], all_scratch[: len(piece)]
         lows.append(piece.amin(0))
         highs.append(piece.amax(0))
         norms.append(torch.linalg.vector_norm(piece, dim=1))
-        positive.addmv_(torch.gt(piece, 0, out=scratch).T, ones)
-        gaps.addmv_(torch.sub(piece, centre, out=scratch).T, ones)
-        squares.addmv_(scratch.mul_(scratch).T, ones)
+        sums.append(ones @ torch.gt(piece, 0, out=scratch))
+        sums.append(ones @ torch.sub(piece, centre, out=scratch))
+        sums.append(ones @ scratch.mul_(scratch))
+    # Summed apart and then together: one running sum over all the rows would drift.
+    positive, gaps, squares = torch.stack(sums).view(len(lows), 3, -1).sum(0)
     low, high = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
     return torch.cat([centre, gaps, squares, low, high, positive, torch.cat(norms).sum(0, keepdim=True)])
 
