@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from distcap.store.records import Split
 
 PLAN_PATH = "job.json"
+ADAPT_PLAN_PATH = "adapt.json"
 MANIFEST_PATH = "manifest.json"
 SHARDS = "shards"
 RECEIPTS = "receipts"

@@ -10,7 +10,7 @@ from distcap.store.data_plan import DataPlan
 from distcap.store.folders.base import STAGING, Folder
 from distcap.store.hooks import Hooks
 from distcap.store.model_plan import ModelPlan
-from distcap.store.names import PLAN_PATH, LaneId
+from distcap.store.names import ADAPT_PLAN_PATH, PLAN_PATH, LaneId
 from distcap.store.records import DamageError, Natural, Record, Split, Versioned, parse_record
 from distcap.store.stored_job import StoredJob
 
@@ -97,6 +97,8 @@ def find_plan(folder: Folder) -> Plan | None:
         others = sorted(set(folder.names("")) - _HARMLESS)
         if not others:
             return None
+        if ADAPT_PLAN_PATH in others:
+            raise DistcapError(f"{folder.name} holds adapters, not shards. Its results.json describes them.")
         # Another rank may have written the plan since we looked.
         raw = folder.read_if_present(PLAN_PATH)
         if raw is None:
@@ -113,7 +115,8 @@ def find_plan(folder: Folder) -> Plan | None:
 
 def read_plan(folder: Folder) -> Plan:
     # The listing names the cause if it is a missing bucket, and makes NFS forget that the file was absent.
-    plan = find_plan(folder) if folder.exists(PLAN_PATH) or PLAN_PATH in folder.names("") else None
+    is_ours = folder.exists(PLAN_PATH) or {PLAN_PATH, ADAPT_PLAN_PATH}.intersection(folder.names(""))
+    plan = find_plan(folder) if is_ours else None
     if plan is None:
         raise DistcapError(f"{folder.name} is not a distcap output: it has no {PLAN_PATH}. Check the path.")
     return plan

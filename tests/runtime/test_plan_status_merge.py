@@ -89,6 +89,12 @@ def test_a_folder_that_is_no_output_is_refused(command, tmp_path):
     assert (done.returncode, "is not a distcap output" in done.stderr) == (2, True)
 
 
+def test_an_output_of_adapt_is_named_for_what_it_is(tmp_path):
+    (tmp_path / "adapt.json").write_text("{}")
+    done = distcap("status", tmp_path)
+    assert (done.returncode, "holds adapters, not shards" in done.stderr) == (2, True)
+
+
 def test_idle_ranks_and_crowded_lanes_are_warned_of(job_file):
     assert "some will be idle" in distcap("generate", job_file, "--task", "0/50").stderr
     assert "tokenise once" in distcap("generate", job_file, "--task", "0/8").stderr

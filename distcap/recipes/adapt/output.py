@@ -14,9 +14,9 @@ from distcap.job.schema import Job
 from distcap.recipes.adapt.records import AdaptPlan, Progress, Result, Results
 from distcap.store.folder import open_folder
 from distcap.store.plan import find_plan
+from distcap.store.names import ADAPT_PLAN_PATH
 from distcap.store.records import DamageError, R, parse_record
 
-_PLAN = "adapt.json"
 _RESULTS = "results.json"
 _HEADER_LENGTH_BYTES = 8
 
@@ -40,13 +40,13 @@ class AdaptOutput:
                 raise DistcapError(f"{self.folder.name} holds a capture job. Choose a new output.")
         except DistcapError:
             # Asked second, since another rank may write the plan at any moment.
-            if not self.folder.exists(_PLAN):
+            if not self.folder.exists(ADAPT_PLAN_PATH):
                 raise
-        return self._record(AdaptPlan, _PLAN)
+        return self._record(AdaptPlan, ADAPT_PLAN_PATH)
 
     def claim(self, plan: AdaptPlan) -> AdaptPlan:
         """The plan to obey: this one, or that of a rank which was quicker."""
-        if self.folder.create(_PLAN, plan.to_bytes(indent=1)):
+        if self.folder.create(ADAPT_PLAN_PATH, plan.to_bytes(indent=1)):
             return plan
         winner = self.find_plan()
         assert winner is not None
