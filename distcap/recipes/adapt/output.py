@@ -13,8 +13,8 @@ from distcap.job.fingerprint import differences
 from distcap.job.schema import Job
 from distcap.recipes.adapt.records import AdaptPlan, Progress, Result, Results
 from distcap.store.folder import open_folder
-from distcap.store.plan import find_plan
 from distcap.store.names import ADAPT_PLAN_PATH
+from distcap.store.plan import find_plan
 from distcap.store.records import DamageError, R, parse_record
 
 _RESULTS = "results.json"
