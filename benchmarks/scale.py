@@ -149,7 +149,7 @@ def growth(folder):
         tiny_job(folder, write_texts(folder, 150_000)), ["data.shuffle=true", "shards.size=16MB"]
     )
     path, figures = saved(folder, settings), []
-    for tokens in (3_000_000, 30_000_000):
+    for tokens in (300_000, 3_000_000):
         output = folder / str(tokens)
         _, memory = command("generate", path, f"output={output}", f"data.max_tokens={tokens}")
         figures.append((capture_seconds(output), memory))
