@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, say_table
-from distcap.job.quantities import format_size
+from distcap.job.quantities import first_few, format_size
 
 if TYPE_CHECKING:
     from distcap.store.manifest import Manifest
@@ -41,7 +41,7 @@ def say_stats(manifest: "Manifest") -> None:
     if manifest.model:
         say(f"Model: {manifest.model.name} ({manifest.model.dtype})")
     if source := manifest.job.get("data", {}).get("source"):
-        say(f"Source: {source[0]}" + (f" and {len(source) - 1:,} more" if len(source) > 1 else ""))
+        say(f"Source: {first_few(source, 1)}")
     say()
     shards = Counter(entry.split for entry in manifest.shards)
     say_table(

@@ -1,12 +1,11 @@
 """`distcap status`: where a job stands."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, say_table
-from distcap.job.quantities import counted, format_duration, format_size
+from distcap.job.quantities import counted, first_few, format_duration, format_size
 
 if TYPE_CHECKING:
     from distcap.runtime.status import Status
@@ -49,12 +48,8 @@ def say_unfinished(output: str, found: "Status") -> None:
         "lanes not at their end": found.unfinished_lanes,
         "without a receipt": found.damaged,
     }
-    lines += [(label, _some(names)) for label, names in lists.items() if names]
+    lines += [(label, first_few(names, _NAMED)) for label, names in lists.items() if names]
     if found.tasks > 1 and found.unfinished_tasks:
         lines.append(("unfinished tasks", f"{','.join(map(str, found.unfinished_tasks))} (of {found.tasks})"))
     say_table(lines)
     say(f"To finish it, under any launcher:\n    {found.command}")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -15,7 +14,7 @@ from distcap.read.split import StoredSplit
 from distcap.read.views.token_texts import speller
 from distcap.read.views.values import Gauge, Hit, shades
 from distcap.store.output import StoredSample
-from distcap.store.sample import Sample
+from distcap.store.sample import origin_among
 
 _BEFORE, _AFTER = 16, 6
 _SHOWN_DOCUMENTS = 5
@@ -109,4 +108,4 @@ def _one_line(text: str) -> str:
 
 def _origin(sample: StoredSample, position: int) -> str:
     doc = doc_at(sample.json["docs"], position)
-    return _one_line(Sample(sample.ordinal, np.empty(0), {"docs": [doc] if doc else []}).origin())
+    return _one_line(origin_among([doc] if doc else [], sample.ordinal, position))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
+from distcap.cli.meter import meter
 from distcap.cli.printing import say, say_json, warn
 from distcap.errors import FailureError
 from distcap.job.quantities import counted, format_size
@@ -45,7 +46,8 @@ def verify(
         from distcap.runtime.recompute import job_to_recompute, recompute_samples
 
         job = job_to_recompute(folder, plan, job)  # Refused now, and not after hours of reading.
-    verdict = verify_output(folder, plan)
+    with meter("verifying") as progress:
+        verdict = verify_output(folder, plan, progress)
     recomputed = []
     if recompute and job:
         recomputed = list(recompute_samples(folder, plan, job, verdict.sound, recompute))

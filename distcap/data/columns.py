@@ -10,6 +10,7 @@ import numpy as np
 
 from distcap.data.formats.reader import Fields, ReadOptions
 from distcap.errors import DistcapError, suggestion
+from distcap.job.quantities import first_few
 
 MISSING: Any = object()
 
@@ -45,10 +46,7 @@ def value_of(fields: Fields, name: str) -> Any:
 
 
 def listed_columns(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(repr(name[:60]) for name in names[:_SHOWN_COLUMNS]) + ", ..." * (
-        len(names) > _SHOWN_COLUMNS
-    )
+    return first_few([repr(name[:60]) for name in names], _SHOWN_COLUMNS)
 
 
 def no_such_column(name: str, names: Iterable[str], options: ReadOptions, location: str) -> DistcapError:

@@ -13,7 +13,6 @@ from distcap.data.columns import MISSING, as_json, as_text, listed_columns, valu
 from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.reader import Fields, PieceReader, ReadOptions
 from distcap.errors import DistcapError
-from distcap.job.quantities import format_size
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind
 
@@ -86,7 +85,7 @@ class Sieve:
             if content is None:
                 return "empty"
             if size > self._limit:
-                raise Malformed(f"larger than data.max_doc_bytes ({format_size(self._limit)})")
+                raise Malformed(self.options.too_large)
         except Malformed as problem:
             return bad_row(origin_of(reader), problem, self._job)
         columns = {name: _kept(value_of(fields, name)) for name in self._keep}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from distcap.data.documents import Document
 from distcap.data.forming import ArrayFormer, Budget, TokenFormer
-from distcap.data.modes import Progress
+from distcap.data.modes import LaneState
 from distcap.data.survey import Probe, Survey
 from distcap.data.windows import FIRST_WINDOW, Entry
 from distcap.job.model_keys import Positions
@@ -71,9 +71,9 @@ def whole_yield(
     chosen = _representatives(
         docs, shorten=not (plan and one_a_document and plan.overflow in ("drop", "error"))
     )
-    progress = Progress()
+    state = LaneState()
     entries = (Entry(FIRST_WINDOW, place, False, doc) for place, doc in enumerate(chosen))
-    part = measure(former.samples(entries, progress, Budget()), positions)
+    part = measure(former.samples(entries, state, Budget()), positions)
     # Tokens go with bytes far more steadily than with documents, so the larger sample sets the scale.
     count = size = 0.0
     for probe, weight in zip(found.probes, weights(found, total), strict=True):
@@ -83,7 +83,7 @@ def whole_yield(
     by_size = size / max(1, sum(min(doc.size, cap) for doc in chosen))
     by_sequence = by_count if one_a_document else by_size
     return Yield(
-        docs=progress.finished_docs * by_count,
+        docs=state.finished_docs * by_count,
         sequences=part.sequences * by_sequence,
         tokens=part.tokens * by_size,
         rows=part.rows * (by_sequence if positions in ("last", "mean") else by_size),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distcap.data.modes import Progress, form
+from distcap.data.modes import LaneState, form
 from distcap.data.samples import Finisher, cursor_at, doc_span
 from distcap.data.tokenising import Encoder
 from distcap.data.tokenizer import Tokenizer
@@ -18,9 +18,9 @@ class Budget(NamedTuple):
     docs: int | None = None
     tokens: int | None = None
 
-    def is_spent(self, progress: Progress) -> bool:
+    def is_spent(self, state: LaneState) -> bool:
         docs, tokens = (math.inf if limit is None else limit for limit in self)
-        return progress.finished_docs >= docs or progress.tokens >= tokens
+        return state.finished_docs >= docs or state.tokens >= tokens
 
 
 class TokenFormer:
@@ -30,28 +30,28 @@ class TokenFormer:
         self._encoder = Encoder(job, kind, tokenizer)
         self._finisher = Finisher(job, plan)
 
-    def samples(self, entries: Iterator[Entry], progress: Progress, budget: Budget) -> Iterator[Sample]:
-        cuts = form(self._encoder.stream(entries), self._plan, self._min_length, progress, budget.docs)
+    def samples(self, entries: Iterator[Entry], state: LaneState, budget: Budget) -> Iterator[Sample]:
+        cuts = form(self._encoder.stream(entries), self._plan, self._min_length, state, budget.docs)
         tokens = math.inf if budget.tokens is None else budget.tokens
-        while progress.tokens < tokens and (cut := next(cuts, None)):
-            if sample := self._finisher.of_cut(cut, progress):
+        while state.tokens < tokens and (cut := next(cuts, None)):
+            if sample := self._finisher.of_cut(cut, state):
                 yield sample
 
 
 class ArrayFormer:
-    def samples(self, entries: Iterator[Entry], progress: Progress, budget: Budget) -> Iterator[Sample]:
-        while not budget.is_spent(progress):
+    def samples(self, entries: Iterator[Entry], state: LaneState, budget: Budget) -> Iterator[Sample]:
+        while not budget.is_spent(state):
             entry = next(entries, None)
             if entry is None:
-                progress.at_end = True
+                state.at_end = True
                 return
-            progress.leave(entry)
+            state.leave(entry)
             if isinstance(doc := entry.item, str):
-                progress.drop(doc)
+                state.drop(doc)
                 continue
             length = max(doc.content.shape, default=1)
-            progress.ordinal = progress.stored_docs = progress.finished_docs = progress.ordinal + 1
-            progress.tokens += length
-            progress.source_bytes += doc.size
+            state.ordinal = state.stored_docs = state.finished_docs = state.ordinal + 1
+            state.tokens += length
+            state.source_bytes += doc.size
             docs = [doc_span(doc, 0, 0, length)]
-            yield Sample(progress.ordinal - 1, doc.content, {"docs": docs}, cursor=cursor_at(progress))
+            yield Sample(state.ordinal - 1, doc.content, {"docs": docs}, cursor=cursor_at(state))

@@ -6,9 +6,9 @@ from collections.abc import Generator, Iterator
 
 from distcap.data.documents import Sieve
 from distcap.data.forming import ArrayFormer, Budget, TokenFormer
-from distcap.data.modes import Progress
+from distcap.data.modes import LaneState
 from distcap.data.replay import Replay
-from distcap.data.samples import counts_at, progress_at
+from distcap.data.samples import counts_at, state_at
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.tokenizer import Tokenizer
 from distcap.data.windows import Windows
@@ -57,33 +57,33 @@ class Lanes:
         return LaneReader(self._split(split, lane, cursor))
 
     def _split(self, split: Split, lane: int, cursor: Cursor | None) -> Generator[Sample, None, LaneCounts]:
-        progress = progress_at(cursor)
+        state = state_at(cursor)
         budgets = self._plan.lanes[lane].budgets
         in_docs = split == "train" and self._job.data.max_docs is not None
         limit = budgets.get(split)
         budget = Budget(docs=limit) if in_docs else Budget(tokens=limit)
         if self._plan.kind == "sequences":
-            yield from self._replay.samples(split, lane, progress, budget)
+            yield from self._replay.samples(split, lane, state, budget)
         elif split == "train" or limit:
             if split == "train" and not cursor and (held_out := budgets.get("validation")):
-                progress = self._after_validation(lane, held_out)
-            yield from self._samples(lane, progress, budget)
-        return counts_at(progress, in_docs, self._plan.seven_bit)
+                state = self._after_validation(lane, held_out)
+            yield from self._samples(lane, state, budget)
+        return counts_at(state, in_docs, self._plan.seven_bit)
 
-    def _after_validation(self, lane: int, tokens: int) -> Progress:
+    def _after_validation(self, lane: int, tokens: int) -> LaneState:
         """The rest of a document that validation began is used by neither split."""
-        end = Progress()
+        end = LaneState()
         collections.deque(self._samples(lane, end, Budget(tokens=tokens)), maxlen=0)
-        return Progress(end.window, end.place + (end.offset > 0), at_end=end.at_end)
+        return LaneState(end.window, end.place + (end.offset > 0), at_end=end.at_end)
 
-    def _samples(self, lane: int, progress: Progress, budget: Budget) -> Iterator[Sample]:
-        if progress.at_end:
+    def _samples(self, lane: int, state: LaneState, budget: Budget) -> Iterator[Sample]:
+        if state.at_end:
             return
         job, plan = self._job, self._plan
         key = (job.seed, lane) if job.data.shuffle else None
         windows = Windows(self._files, plan.lanes[lane].pieces, self._sieve, plan.window, key)
-        with contextlib.closing(windows.entries(progress.window, progress.place)) as entries:
-            yield from self._former.samples(entries, progress, budget)
+        with contextlib.closing(windows.entries(state.window, state.place)) as entries:
+            yield from self._former.samples(entries, state, budget)
 
 
 def _pinned(plan: TokenPlan, job: Job) -> Tokenizer:

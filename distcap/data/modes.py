@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(slots=True)
-class Progress:
+class LaneState:
     """Where one split of a lane stands after a sequence. Its fields, in order, are the cursor."""
 
     window: Window = FIRST_WINDOW
@@ -61,31 +61,31 @@ class Progress:
         self.window, self.place, self.offset, self.at_end = entry.window, entry.place + 1, 0, entry.is_last
 
 
-def _documents(stream: Stream, progress: Progress, max_docs: int | None) -> Iterator[tuple[Entry, Tokenised]]:
-    while max_docs is None or progress.finished_docs < max_docs:
+def _documents(stream: Stream, state: LaneState, max_docs: int | None) -> Iterator[tuple[Entry, Tokenised]]:
+    while max_docs is None or state.finished_docs < max_docs:
         entry, item = next(stream, (None, None))
         if entry is None or item is None:
-            progress.at_end = True
+            state.at_end = True
             return
         if isinstance(item, str):
-            progress.drop(item)
-            progress.leave(entry)
+            state.drop(item)
+            state.leave(entry)
         else:
-            progress.enter(entry)
+            state.enter(entry)
             yield entry, item
 
 
 def form(
-    stream: Stream, plan: TokenPlan, min_length: int, progress: Progress, max_docs: int | None
+    stream: Stream, plan: TokenPlan, min_length: int, state: LaneState, max_docs: int | None
 ) -> Iterator[Cut]:
-    """At each yield, `progress` is the place from which the later sequences follow."""
-    documents = _documents(stream, progress, max_docs)
+    """At each yield, `state` is the place from which the later sequences follow."""
+    documents = _documents(stream, state, max_docs)
     if plan.mode == "pack":
-        return _pack(documents, plan, progress)
-    return (_chunk if plan.mode == "chunk" else _truncate)(documents, plan, min_length, progress)
+        return _pack(documents, plan, state)
+    return (_chunk if plan.mode == "chunk" else _truncate)(documents, plan, min_length, state)
 
 
-def _pack(documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, progress: Progress) -> Iterator[Cut]:
+def _pack(documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, state: LaneState) -> Iterator[Cut]:
     length, separator = plan.length, plan.separator
     bos = plan.prefix[0] if plan.prefix else None
     tokens, filled = np.empty(length, np.int32), 0
@@ -93,21 +93,21 @@ def _pack(documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, progres
     for entry, doc in documents:
         ids, is_finished = doc.ids, False
         while not is_finished:
-            offset = progress.offset
-            separate = progress.separate and ids[0] != separator
+            offset = state.offset
+            separate = state.separate and ids[0] != separator
             if filled == 0 and bos is not None and (separator if separate else ids[offset]) != bos:
                 tokens[0], filled = bos, 1
             if separate and separator is not None:
                 tokens[filled], filled = separator, filled + 1
-            progress.separate = False
+            state.separate = False
             if count := min(length - filled, len(ids) - offset):
                 tokens[filled : filled + count] = ids[offset : offset + count]
                 spans.append(Span(doc, offset, filled, filled + count))
-                filled, progress.offset = filled + count, offset + count
-            if is_finished := progress.offset == len(ids):
-                progress.separate = separator is not None and bool(ids[-1] != separator)
-                progress.finished_docs += 1
-                progress.leave(entry)
+                filled, state.offset = filled + count, offset + count
+            if is_finished := state.offset == len(ids):
+                state.separate = separator is not None and bool(ids[-1] != separator)
+                state.finished_docs += 1
+                state.leave(entry)
             if filled == length:
                 yield Cut(tokens, spans)
                 tokens, filled, spans = np.empty(length, np.int32), 0, []
@@ -137,29 +137,29 @@ def _used(cut: Cut) -> int:
 
 
 def _chunk(
-    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, progress: Progress
+    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, state: LaneState
 ) -> Iterator[Cut]:
     for entry, doc in documents:
         is_finished = False
         while not is_finished:
-            cut = _framed(doc, plan, progress.offset)
+            cut = _framed(doc, plan, state.offset)
             is_kept = len(cut.tokens) >= min_length
-            gave_a_sequence = is_kept or progress.offset > 0
-            progress.offset = _used(cut)
-            if is_finished := progress.offset == len(doc.ids):
-                progress.finished_docs += gave_a_sequence
-                progress.leave(entry)
+            gave_a_sequence = is_kept or state.offset > 0
+            state.offset = _used(cut)
+            if is_finished := state.offset == len(doc.ids):
+                state.finished_docs += gave_a_sequence
+                state.leave(entry)
             if is_kept:
                 yield cut
             else:
-                progress.drop("short")
+                state.drop("short")
 
 
 def _truncate(
-    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, progress: Progress
+    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, state: LaneState
 ) -> Iterator[Cut]:
     for entry, doc in documents:
-        progress.leave(entry)
+        state.leave(entry)
         cut = _framed(doc, plan, 0)
         if _used(cut) < len(doc.ids):
             if plan.overflow == "error":
@@ -169,14 +169,14 @@ def _truncate(
                     "keep_start or drop."
                 )
             if plan.overflow == "drop":
-                progress.drop("too_long")
+                state.drop("too_long")
                 continue
-            progress.truncated += 1
+            state.truncated += 1
             if plan.overflow == "keep_end":
                 suffix = 0 if doc.ids[-len(plan.suffix) :].tolist() == plan.suffix else len(plan.suffix)
                 cut = _framed(doc, plan, len(doc.ids) - (plan.length - len(plan.prefix) - suffix))
         elif len(cut.tokens) < min_length:
-            progress.drop("short")
+            state.drop("short")
             continue
-        progress.finished_docs += 1
+        state.finished_docs += 1
         yield cut

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from distcap.data.forming import Budget
-from distcap.data.modes import Progress
+from distcap.data.modes import LaneState
 from distcap.data.samples import Finisher
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
@@ -45,43 +45,43 @@ class Replay:
         self._wants_turns = job.capture.positions == "assistant"
         self._finisher = Finisher(job, plan.tokens)
 
-    def samples(self, split: Split, lane: int, progress: Progress, budget: Budget) -> Iterator[Sample]:
+    def samples(self, split: Split, lane: int, state: LaneState, budget: Budget) -> Iterator[Sample]:
         entries = self._output.shards(split)
         first, last = (
             bisect.bisect_left(entries, n, key=lambda e: e.shard.lane.number) for n in (lane, lane + 1)
         )
         totals = self._output.manifest.totals[split]
         before = sum(entry.tokens for entry in entries[:first])
-        progress.at_end = progress.at_end or first == last
-        for number, entry in itertools.islice(enumerate(entries[first:last]), progress.window[0], None):
-            start = progress.place if number == progress.window[0] else 0
+        state.at_end = state.at_end or first == last
+        for number, entry in itertools.islice(enumerate(entries[first:last]), state.window[0], None):
+            start = state.place if number == state.window[0] else 0
             stored = self._output.samples(entry, which=range(start, entry.sequences))
             for place in range(start + 1, entry.sequences + 1):
-                if budget.is_spent(progress):
+                if budget.is_spent(state):
                     return
-                progress.window, progress.place = [number], place
-                progress.at_end = place == entry.sequences and first + number + 1 == last
+                state.window, state.place = [number], place
+                state.at_end = place == entry.sequences and first + number + 1 == last
                 sample = next(stored)
                 # The source's bytes are shared out by tokens, so that they add up to its own total.
                 assert sample.tokens is not None
-                at = before + progress.tokens
+                at = before + state.tokens
                 begun, ended = (
                     totals.source_bytes * n // totals.tokens for n in (at, at + len(sample.tokens))
                 )
-                if finished := self._finished(sample, ended - begun, progress):
+                if finished := self._finished(sample, ended - begun, state):
                     yield finished
 
-    def _finished(self, stored: StoredSample, source_bytes: int, progress: Progress) -> Sample | None:
+    def _finished(self, stored: StoredSample, source_bytes: int, state: LaneState) -> Sample | None:
         assert stored.tokens is not None
         assistant = None
         if self._wants_turns:
             assistant = np.zeros(len(stored.tokens), bool)
             assistant[stored.positions] = True
         docs = stored.json["docs"]
-        progress.ordinal = stored.ordinal
-        progress.finished_docs += 1 if self._is_truncated() else sum(doc["offset"] == 0 for doc in docs)
+        state.ordinal = stored.ordinal
+        state.finished_docs += 1 if self._is_truncated() else sum(doc["offset"] == 0 for doc in docs)
         return self._finisher.sample(
-            stored.tokens.astype(np.int32), stored.json, assistant, source_bytes, progress
+            stored.tokens.astype(np.int32), stored.json, assistant, source_bytes, state
         )
 
     def _is_truncated(self) -> bool:

@@ -10,34 +10,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.documents import Document
-from distcap.data.modes import Cut, Progress
+from distcap.data.modes import Cut, LaneState
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import LaneCounts, TokenPlan
-from distcap.store.sample import Cursor, DocSpan, Sample, SampleJson
+from distcap.store.sample import Cursor, DocSpan, Sample, SampleJson, origin_among
 
-_STATE: Callable[[Progress], tuple[Any, ...]] = operator.attrgetter(
-    *(field.name for field in dataclasses.fields(Progress))
+_STATE: Callable[[LaneState], tuple[Any, ...]] = operator.attrgetter(
+    *(field.name for field in dataclasses.fields(LaneState))
 )
 
 
-def cursor_at(progress: Progress) -> Cursor:
-    return {"lane": list(_STATE(progress))}
+def cursor_at(state: LaneState) -> Cursor:
+    return {"lane": list(_STATE(state))}
 
 
-def progress_at(cursor: Cursor | None) -> Progress:
-    return Progress(*cursor["lane"]) if cursor else Progress()
+def state_at(cursor: Cursor | None) -> LaneState:
+    return LaneState(*cursor["lane"]) if cursor else LaneState()
 
 
-def counts_at(progress: Progress, in_docs: bool, seven_bit: bool) -> LaneCounts:
+def counts_at(state: LaneState, in_docs: bool, seven_bit: bool) -> LaneCounts:
     return LaneCounts(
-        docs=progress.stored_docs,
-        dropped=dict(sorted(progress.dropped.items())),
-        truncated=progress.truncated,
-        source_bytes=progress.source_bytes,
-        lost_bits=progress.source_bytes * seven_bit,
-        budget_used=progress.finished_docs if in_docs else progress.tokens,
-        exhausted=progress.at_end,
+        docs=state.stored_docs,
+        dropped=dict(sorted(state.dropped.items())),
+        truncated=state.truncated,
+        source_bytes=state.source_bytes,
+        lost_bits=state.source_bytes * seven_bit,
+        budget_used=state.finished_docs if in_docs else state.tokens,
+        exhausted=state.at_end,
     )
 
 
@@ -53,6 +53,10 @@ def doc_span(doc: Document, offset: int, start: int, end: int) -> DocSpan:
     }
 
 
+def _identity(doc: DocSpan) -> list[str | int]:
+    return [doc["file"], doc["byte"], doc["row"]]
+
+
 def gzip_ratio(tokens: NDArray[np.int32]) -> float:
     raw = tokens.astype(">i4").tobytes()
     return len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
@@ -65,7 +69,7 @@ class Finisher:
         self._is_special = np.zeros(plan.vocab_size, bool)
         self._is_special[plan.special_ids] = True
 
-    def of_cut(self, cut: Cut, progress: Progress) -> Sample | None:
+    def of_cut(self, cut: Cut, state: LaneState) -> Sample | None:
         assistant = np.zeros(len(cut.tokens), bool) if self._positions == "assistant" else None
         docs, source_bytes = [], 0
         for source, offset, start, end in cut.spans:
@@ -75,7 +79,7 @@ class Finisher:
             source_bytes += source.size * stop // count - source.size * offset // count
             if assistant is not None and source.assistant is not None:
                 assistant[start:end] = source.assistant[offset:stop]
-        return self.sample(cut.tokens, {"docs": docs}, assistant, source_bytes, progress)
+        return self.sample(cut.tokens, {"docs": docs}, assistant, source_bytes, state)
 
     def sample(
         self,
@@ -83,17 +87,18 @@ class Finisher:
         json: SampleJson,
         assistant: NDArray[np.bool_] | None,
         source_bytes: int,
-        progress: Progress,
+        state: LaneState,
     ) -> Sample | None:
         """None for a sequence that has no position to store. It still takes its ordinal and its budget."""
-        progress.ordinal += 1
-        progress.tokens += len(tokens)
+        state.ordinal += 1
+        state.tokens += len(tokens)
         try:
             special = self._is_special.take(tokens)
         except IndexError:
+            origin = origin_among(json["docs"], state.ordinal - 1, int(tokens.argmax()))
             raise DistcapError(
-                f"{Sample(0, tokens, json).origin(int(tokens.argmax()))}: token {tokens.max()} is outside "
-                f"the model's vocabulary (0 to {len(self._is_special) - 1}). Remove it, or use another model."
+                f"{origin}: token {tokens.max()} is outside the model's vocabulary "
+                f"(0 to {len(self._is_special) - 1}). Remove it, or use another model."
             ) from None
         positions = None
         if self._positions == "last":
@@ -101,19 +106,14 @@ class Finisher:
         elif self._positions != "all":
             positions = np.flatnonzero(~special if assistant is None else assistant).astype(np.int32)
             if not len(positions):
-                progress.drop("no_positions")
+                state.drop("no_positions")
                 return None
         if self._gzip_ratio:
             json["gzip_ratio"] = gzip_ratio(tokens)
         if docs := json["docs"]:
-            first, last = docs[0], docs[-1]
-            runs_on = first["offset"] > 0 and progress.last_stored == [
-                first["file"],
-                first["byte"],
-                first["row"],
-            ]
-            progress.stored_docs += len(docs) - runs_on
-            progress.last_stored = [last["file"], last["byte"], last["row"]]
-        progress.source_bytes += source_bytes
+            runs_on = docs[0]["offset"] > 0 and state.last_stored == _identity(docs[0])
+            state.stored_docs += len(docs) - runs_on
+            state.last_stored = _identity(docs[-1])
+        state.source_bytes += source_bytes
         stored = None if self._positions == "mean" else positions
-        return Sample(progress.ordinal - 1, tokens, json, special, stored, cursor_at(progress))
+        return Sample(state.ordinal - 1, tokens, json, special, stored, cursor_at(state))

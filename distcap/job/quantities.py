@@ -1,7 +1,9 @@
 """Counts and sizes, as people type them and as they like to read them."""
 
 import re
+from collections.abc import Collection
 from decimal import Decimal
+from itertools import islice
 
 _QUANTITY = re.compile(r"(\d[\d_]{0,40}(?:\.\d{1,20})?(?:e\+?\d{1,2})?)\s*([a-z]*)")
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -51,3 +53,8 @@ def format_duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Collection[str], most: int) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(islice(names, most)) + rest

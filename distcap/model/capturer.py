@@ -29,7 +29,7 @@ from distcap.store.sample import Sample
 
 __all__ = ["Batch", "Captured", "Capturer"]
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 256_000_000
 
@@ -101,7 +101,7 @@ class Capturer:
                     del batch  # The writer frees its memory, not the next pass.
                     continue
                 self._limits = replace(self._limits, tokens=computed // 2)
-                log.warning("Out of memory: going on with %d tokens a batch.", self._limits.tokens)
+                _log.warning("Out of memory: going on with %d tokens a batch.", self._limits.tokens)
             half = len(indices) // 2
             pending.extendleft([indices[half:], indices[:half]])
 

@@ -14,7 +14,7 @@ from distcap.errors import DistcapError
 from distcap.job.run_keys import RunKeys
 from distcap.model.placement import Seat, gpus_of, memory_budgets, own_device
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -33,7 +33,7 @@ def place(run: RunKeys, seat: Seat) -> Placement:
         raise DistcapError("run.max_memory only guides run.device_map=auto. Set that, or leave it out.")
     if run.device_map is None:
         if run.offload_folder is not None:
-            log.warning("run.offload_folder is not used without run.device_map.")
+            _log.warning("run.offload_folder is not used without run.device_map.")
         return Placement(device)
     if run.device.startswith("cuda:"):
         raise DistcapError(f"run.device={run.device} names one GPU, and run.device_map several. Keep one.")
@@ -61,7 +61,7 @@ def _device(asked: str, seat: Seat, *, alone: bool) -> torch.device:
     if number >= gpus:
         raise DistcapError(f"run.device: there is no {asked}; torch finds {gpus} GPUs here. Use auto or cpu.")
     if alone and seat.local_ranks > (1 if ":" in asked else gpus) and gpus > 1:
-        log.warning("Several ranks share cuda:%d. One rank a GPU, with run.device=auto, is fastest.", number)
+        _log.warning("Several ranks share cuda:%d. One rank a GPU, with run.device=auto, is fastest.", number)
     return torch.device("cuda", number)
 
 

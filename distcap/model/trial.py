@@ -20,7 +20,7 @@ from distcap.model.tolerance import excess, row_errors
 from distcap.model.tuning.catalogue import Tuning
 from distcap.store.sample import Sample
 
-log = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _LENGTHS = (40, 23, 9)
 _REROUTED_SHARE = 0.1
@@ -52,7 +52,7 @@ class Trial:
             problem = self._problem()
             if problem is None:
                 return batching
-            log.warning("With %s sequences a batch, %s; trying a plainer way.", batching, problem)
+            _log.warning("With %s sequences a batch, %s; trying a plainer way.", batching, problem)
         raise DistcapError(
             f"{self._subject.name} gives other rows each time it sees the same input ({problem}). "
             "Switch off its dropout or noise, or hook a module before that."
@@ -85,7 +85,7 @@ class Trial:
             applied, problem = self._attempt({name: tuning}, undo)
             kept += applied
             if problem is not None:
-                log.warning("Going on without %s: %s.", name, problem)
+                _log.warning("Going on without %s: %s.", name, problem)
         return kept
 
     def _attempt(self, tunings: dict[str, Tuning], keep: ExitStack) -> tuple[list[str], str | None]:

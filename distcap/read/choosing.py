@@ -1,13 +1,13 @@
 """Checks the split and the hooks that were asked for."""
 
-import re
 from collections.abc import Collection, Iterable
 
 from distcap.errors import DistcapError, suggestion
+from distcap.job.quantities import first_few
+from distcap.job.saelens_names import our_spelling
 from distcap.read.split import StoredSplit
 from distcap.store.output import Output
 
-_SAELENS_SPELLING = re.compile(r"blocks\.(\d+)\.hook_(resid_(?:pre|mid|post))")
 _HOOKS_SHOWN = 8
 
 
@@ -23,7 +23,7 @@ def chosen_hooks(split: StoredSplit, asked: Iterable[str]) -> list[str]:
 
 
 def _stored_name(split: StoredSplit, asked: str) -> str:
-    for name in (asked, _SAELENS_SPELLING.sub(r"\2.\1", asked)):
+    for name in (asked, our_spelling(asked)):
         if name in split.hooks:
             return name
     raise unknown_hook(split.name, asked, split.hooks)
@@ -36,5 +36,4 @@ def unknown_hook(output: str, asked: object, hooks: Collection[str]) -> DistcapE
 def listing(hooks: Collection[str]) -> str:
     if not hooks:
         return "The output holds tokens only."
-    more = f" and {len(hooks) - _HOOKS_SHOWN:,} more" if len(hooks) > _HOOKS_SHOWN else ""
-    return f"The hooks are {', '.join(list(hooks)[:_HOOKS_SHOWN])}{more}."
+    return f"The hooks are {first_few(hooks, _HOOKS_SHOWN)}."

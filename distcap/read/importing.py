@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -15,11 +14,11 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError, FailureError
 from distcap.job.quantities import format_size
 from distcap.read.importing_files import ActivationFile, find_files
-from distcap.read.scanning import Progress
+from distcap.read.scanning import OnProgress
 from distcap.store import tar
 from distcap.store.data_plan import LaneCounts
 from distcap.store.folders.base import Folder
-from distcap.store.hooks import HOOK_NAME_PATTERN, HookRecord
+from distcap.store.hooks import HOOK_NAME_RULE, HookRecord, is_hook_name
 from distcap.store.inventory import LaneEnd, take_inventory
 from distcap.store.manifest import Manifest
 from distcap.store.merge import merge
@@ -35,7 +34,6 @@ SHARD_BYTES = 256_000_000
 
 _SHARD_SAMPLES = 16_384
 _LANE = LaneId("train", 0)
-_RESERVED = ("tokens", "positions", "docs", "json")
 _log = logging.getLogger(__name__)
 
 
@@ -52,14 +50,11 @@ def import_files(
     folder: Folder,
     hook: str,
     dataset: str | None,
-    progress: Progress,
+    progress: OnProgress,
 ) -> Manifest:
     """A rerun reads the files again, checks the shards that exist against them, and writes the rest."""
-    if not re.fullmatch(HOOK_NAME_PATTERN, hook) or hook in _RESERVED:
-        raise DistcapError(
-            f"--hook {hook!r}: use lower-case letters, digits, dots and underscores, as in resid_post.6, "
-            f"and none of {', '.join(_RESERVED)}."
-        )
+    if not is_hook_name(hook):
+        raise DistcapError(f"--hook {hook!r}: use {HOOK_NAME_RULE}.")
     files = find_files(patterns, dataset)
     plan = _plan(files, hook)
     _refuse_other_job(folder, plan)
@@ -135,7 +130,7 @@ def _refuse_other_job(folder: Folder, plan: Plan) -> None:
         raise DistcapError(f"{folder.name} holds {what}. Choose a new output.")
 
 
-def _runs(files: Sequence[ActivationFile], plan: Plan, progress: Progress) -> Iterator[_Run]:
+def _runs(files: Sequence[ActivationFile], plan: Plan, progress: OnProgress) -> Iterator[_Run]:
     (hook,) = plan.hooks.values()
     ordinal = shard = shard_bytes = shard_samples = 0
     for file in files:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.job.quantities import first_few
 
 BLOCK_VALUES = 2_000_000
 
@@ -85,8 +86,7 @@ def _described(path: str, asked: str | None) -> ActivationFile:
         dataset = file.get(name) if name else None
         if name is None or not isinstance(dataset, h5py.Dataset):
             problem = f"has no dataset {asked!r}" if asked is not None else f"has {len(found)} datasets"
-            choices = ", ".join(found[:10]) + (", ..." if len(found) > 10 else "")
-            remedy = f"Name one with --dataset: {choices}." if found else "Leave it out."
+            remedy = f"Name one with --dataset: {first_few(found, 10)}." if found else "Leave it out."
             raise DistcapError(f"{path} {problem}. {remedy}")
         shape, dtype = tuple(dataset.shape or ()), np.dtype(dataset.dtype)
     if len(shape) not in (2, 3) or 0 in shape[1:] or dtype.kind not in "fiub":

@@ -13,7 +13,7 @@ from distcap.store.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.store.output import Output, StoredSample
 from distcap.store.receipt import Receipt, ShardEntry
 
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 """Told how much is done, and of how much."""
 
 RUN_BYTES = 4_000_000

@@ -1,6 +1,7 @@
 """How a hook's rows are laid out as .npy members, and how they are decoded."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -12,9 +13,15 @@ from distcap.job.model_keys import STORE_PATTERN
 from distcap.store.records import Natural, Record
 
 INT8_GROUP = 32
-HOOK_NAME_PATTERN = r"[a-z0-9_][a-z0-9_.-]{0,199}"
+_NAME_PATTERN = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 
-HookName = Annotated[str, Field(pattern=f"^{HOOK_NAME_PATTERN}$")]
+_RESERVED = ("tokens", "positions", "docs", "json")
+HOOK_NAME_RULE = f"lower-case letters, digits, '_', '.' and '-', other than {', '.join(_RESERVED)}"
+HookName = Annotated[str, Field(pattern=f"^{_NAME_PATTERN}$")]
+
+
+def is_hook_name(name: str) -> bool:
+    return bool(re.fullmatch(_NAME_PATTERN, name)) and name not in _RESERVED
 
 
 class Member(NamedTuple):

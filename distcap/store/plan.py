@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from distcap.errors import DistcapError
 from distcap.job.model_keys import Positions
+from distcap.job.quantities import first_few
 from distcap.store.data_plan import DataPlan
 from distcap.store.folders.base import STAGING, Folder
 from distcap.store.hooks import Hooks
@@ -102,7 +103,7 @@ def find_plan(folder: Folder) -> Plan | None:
         # Another rank may have written the plan since we looked.
         raw = folder.read_if_present(PLAN_PATH)
         if raw is None:
-            shown = ", ".join(map(repr, others[:3])) + (", ..." if len(others) > 3 else "")
+            shown = first_few([repr(name) for name in others], 3)
             raise DistcapError(
                 f"{folder.name} holds files that are not distcap's ({shown}). Choose a new output."
             )

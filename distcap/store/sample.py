@@ -1,6 +1,6 @@
 """A sequence on its way from a lane, through the model, into a shard."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -52,10 +52,13 @@ class Sample:
         return max(self.input.shape, default=1)
 
     def origin(self, position: int = 0) -> str:
-        """For messages: the document that holds a position, or the nearest one before it."""
-        docs = self.json["docs"]
-        if not docs:
-            return f"sequence {self.ordinal}"
-        doc = next((doc for doc in reversed(docs) if doc["start"] <= position), docs[0])
-        piece = f" after byte {doc['byte']}" if doc["byte"] else ""
-        return f"{doc['file']}, row {doc['row']}{piece}"
+        return origin_among(self.json["docs"], self.ordinal, position)
+
+
+def origin_among(docs: Sequence[DocSpan], ordinal: int, position: int) -> str:
+    """For messages: the document that holds a position, or the nearest one before it."""
+    if not docs:
+        return f"sequence {ordinal}"
+    doc = next((doc for doc in reversed(docs) if doc["start"] <= position), docs[0])
+    piece = f" after byte {doc['byte']}" if doc["byte"] else ""
+    return f"{doc['file']}, row {doc['row']}{piece}"

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,14 +36,20 @@ class Verdict:
     problems: list[Problem] = field(default_factory=list)
 
 
-def verify_output(folder: Folder, plan: Plan) -> Verdict:
-    """A shard that is not there is damage only if a summary or the manifest says that it was."""
+def verify_output(folder: Folder, plan: Plan, progress: Callable[[int, int], None]) -> Verdict:
+    """A shard that is not there is damage only if a summary or the manifest says that it was.
+
+    `progress` is told how many shards are sound so far, and of how many.
+    """
     verdict = Verdict()
     # Records before shards: beside live ranks, whatever they promise is then sure to be listed.
     promised = _verify_records(folder, plan, verdict)
     tars = list_tars(folder)
+    count = sum(map(len, tars.values()))
     for lane in plan.lanes:
-        _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict)
+        for entry in _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict):
+            verdict.sound.append(entry)
+            progress(len(verdict.sound), count)
     verdict.problems += [Problem(path, "is missing") for path in promised]
     strays = [ShardId(lane, number).path for lane, numbers in tars.items() for number in numbers]
     strays += [f"{SHARDS}/{name}" for name in folder.names(SHARDS) if not parse_shard_name(name)]
@@ -85,7 +91,8 @@ def _verify_lane(
     tars: Mapping[int, Entry],
     promised: dict[str, ShardEntry],
     verdict: Verdict,
-) -> None:
+) -> Iterator[ShardEntry]:
+    """Yields the sound shards, and notes the others in the verdict."""
     end = None
     with _noting(verdict, folder, lane.end_path):
         if found := read_lane_end(folder, lane):
@@ -106,7 +113,7 @@ def _verify_lane(
         elif listed and listed != result:
             verdict.problems.append(Problem(lane.summary_path, f"is wrong about {path}"))
         else:
-            verdict.sound.append(result)
+            yield result
 
 
 def _verify_shard(plan: Plan, inventory: LaneInventory, number: int) -> ShardEntry | str:

@@ -145,7 +145,7 @@ def test_rerun_on_changed_or_other_files_is_refused():
         ("text.h5", "text.h5 cannot be read as HDF5"),
         ("empty.h5", "no sample"),
         ("good.h5 --hook Layer/3", "lower-case"),
-        ("good.h5 --hook tokens", "none of tokens"),
+        ("good.h5 --hook tokens", "other than tokens"),
         ("s3://bucket/a.h5", "local files"),
         ("good.h5 --to .", "not distcap's"),
     ],

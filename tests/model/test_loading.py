@@ -135,7 +135,7 @@ def test_scales_that_transformers_would_ignore_are_refused(family, tmp_path):
     weights |= {key: (weights[key] * 100).to(torch.float8_e4m3fn), f"{key}_scale": torch.tensor(0.01)}
     weights |= {"model.layers.0.self_attn.masked_bias": torch.zeros(1), "score.weight": torch.zeros(2, 24)}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    with pytest.raises(DistcapError, match=r"would ignore model\.layers\.1\.mlp\.up_proj\.weight_scale \(1 "):
+    with pytest.raises(DistcapError, match=r"would ignore model\.layers\.1\.mlp\.up_proj\.weight_scale of "):
         captured(job_for(folder, ["resid_post.1"]), SAMPLES)
     captured(job_for(folder, ["resid_post.0"]), SAMPLES)
 

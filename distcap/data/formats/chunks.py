@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from distcap.data.formats.blocks import skipping
 from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
 from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, Record
-from distcap.data.formats.tensors import Tensor, tensors_of
+from distcap.data.formats.tensors import StoredTensor, tensors_of
 from distcap.data.notices import warn_once
 from distcap.errors import DistcapError
 from distcap.job.data_keys import BytesKeys
@@ -41,11 +41,11 @@ class ChunkReader(PieceReader):
                 "become so in their dtype. Mend the file, or clip before quantising."
             ) from None
 
-    def _as_stored(self, tensors: list[Tensor]) -> tuple[int, Iterator[bytes]]:
+    def _as_stored(self, tensors: list[StoredTensor]) -> tuple[int, Iterator[bytes]]:
         self._size = sum(tensor.size for tensor in tensors)
         return _usual_itemsize(tensors), _blocks(tensors, self.row * self.options.data.bytes.chunk)
 
-    def _preprocessed(self, tensors: list[Tensor]) -> tuple[int, Iterator[bytes]]:
+    def _preprocessed(self, tensors: list[StoredTensor]) -> tuple[int, Iterator[bytes]]:
         keys, location = self.options.data.bytes, self.stored.location
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
         if not floats:
@@ -68,7 +68,7 @@ class ChunkReader(PieceReader):
         return self.row * self.options.data.bytes.chunk / max(1, self._size)
 
 
-def _usual_itemsize(tensors: list[Tensor]) -> int:
+def _usual_itemsize(tensors: list[StoredTensor]) -> int:
     """That of most of the bytes: a checkpoint of floats may have a few counters too."""
     sizes: collections.Counter[int] = collections.Counter()
     for tensor in tensors:
@@ -76,7 +76,7 @@ def _usual_itemsize(tensors: list[Tensor]) -> int:
     return max(sizes, key=sizes.__getitem__, default=1)
 
 
-def _blocks(tensors: list[Tensor], skip: int) -> Iterator[bytes]:
+def _blocks(tensors: list[StoredTensor], skip: int) -> Iterator[bytes]:
     for tensor in tensors:
         for start in range(skip - skip % tensor.itemsize, tensor.size, _BLOCK_BYTES):
             yield tensor.read(start, min(start + _BLOCK_BYTES, tensor.size))[max(0, skip - start) :]

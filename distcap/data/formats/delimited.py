@@ -70,7 +70,7 @@ class DelimitedReader(LineReader):
     def _decoded(self) -> Iterator[_Line]:
         for raw in self.lines():
             try:
-                text: str | Malformed = Malformed(self.too_large()) if raw is None else self._text(raw)
+                text: str | Malformed = Malformed(self.options.too_large) if raw is None else self._text(raw)
             except Malformed as problem:
                 text = problem
             yield _Line(text, self.at, self.line)
@@ -116,7 +116,7 @@ class DelimitedReader(LineReader):
             is_too_large = line.at - first.at + len(str(first.text)) > self.options.data.max_doc_bytes
             if is_too_large or isinstance(line.text, Malformed):
                 self._pass_the_closing_quote(line)
-                raise line.text if isinstance(line.text, Malformed) else Malformed(self.too_large())
+                raise line.text if isinstance(line.text, Malformed) else Malformed(self.options.too_large)
             yield f"{line.text}\n"
 
     def _pass_the_closing_quote(self, line: _Line | None) -> None:

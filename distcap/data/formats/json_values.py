@@ -56,7 +56,7 @@ class JsonReader(LineReader):
 
     def _record(self, text: str | None) -> Record:
         if text is None:
-            raise Malformed(self.too_large())
+            raise Malformed(self.options.too_large)
         try:
             value = _parse(text)
         except (ValueError, RecursionError) as error:

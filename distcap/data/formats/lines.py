@@ -7,7 +7,6 @@ from distcap.data.formats.blocks import FIRST_READ, Unpacker, gathered, is_packe
 from distcap.data.formats.encodings import Decoder, as_utf8, wide_encoding
 from distcap.data.formats.reader import PieceReader
 from distcap.errors import DistcapError
-from distcap.job.quantities import format_size
 from distcap.store.data_plan import Piece
 
 _OTHER_FORMATS = {
@@ -120,9 +119,6 @@ class LineReader(PieceReader):
             self.at += size
             self.line += 1
             yield last.removesuffix(b"\r") if size <= limit else None
-
-    def too_large(self) -> str:
-        return f"larger than data.max_doc_bytes ({format_size(self.options.data.max_doc_bytes)})"
 
     def progress(self) -> float:
         consumed = self._unpacker.consumed if self._unpacker else self._consumed

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.formats.tensors import Tensor
+from distcap.data.formats.tensors import StoredTensor
 from distcap.data.hashing import uniform
 
 FLOATS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
@@ -24,7 +24,7 @@ def quantised_bits(steps: Sequence[str]) -> int | None:
 
 
 class Preprocessed:
-    def __init__(self, tensors: Sequence[Tensor], steps: Sequence[str], key: tuple[int, str]) -> None:
+    def __init__(self, tensors: Sequence[StoredTensor], steps: Sequence[str], key: tuple[int, str]) -> None:
         """`key` is the seed and the file's name. Raises FloatingPointError where a scale is not finite."""
         self._tensors = tensors
         self._bits = quantised_bits(steps)
@@ -41,7 +41,7 @@ class Preprocessed:
                 random = _add_noise if name == "gaussian" else _sparsify
                 self._steps.append(functools.partial(random, float(amount), (*key, number)))
 
-    def _values(self) -> Iterator[tuple[Tensor, Values]]:
+    def _values(self) -> Iterator[tuple[StoredTensor, Values]]:
         place = 0
         for tensor in self._tensors:
             size = _BLOCK_VALUES * tensor.itemsize

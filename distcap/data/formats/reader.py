@@ -10,6 +10,7 @@ from typing import Any
 from distcap.data.sources.stored import Stored
 from distcap.errors import DistcapError
 from distcap.job.data_keys import DataKeys
+from distcap.job.quantities import format_size
 from distcap.store.data_plan import Piece
 
 PLAIN_COLUMN = "text"
@@ -36,6 +37,10 @@ class ReadOptions:
     @property
     def wanted(self) -> tuple[str, ...]:
         return (*self.needed, *self.data.keep, *self.data.where)
+
+    @property
+    def too_large(self) -> str:
+        return f"larger than data.max_doc_bytes ({format_size(self.data.max_doc_bytes)})"
 
 
 class PieceReader(ABC):

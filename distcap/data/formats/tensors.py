@@ -16,7 +16,7 @@ _SAFETENSORS_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF
 _LONGEST_HEADER = 100_000_000
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
     dtype: str
     itemsize: int
     size: int
@@ -25,7 +25,7 @@ class Tensor(NamedTuple):
     """A range of its bytes that holds whole elements."""
 
 
-def tensors_of(stored: Stored) -> list[Tensor]:
+def tensors_of(stored: Stored) -> list[StoredTensor]:
     """A file that is no checkpoint is one tensor of bytes."""
     kind = extension(stored.file.name) if not stored.file.name.lower().endswith((".gz", ".zst")) else ""
     if kind == "safetensors":
@@ -34,14 +34,14 @@ def tensors_of(stored: Stored) -> list[Tensor]:
         return [_npy(stored)]
     if kind in ("pt", "pth", "ckpt") or (kind == "bin" and b"/data.pkl" in stored.read(0, 512)):
         return list(_flattened(_torch_content(stored)))
-    return [Tensor("uint8", 1, stored.file.size, stored.read)]
+    return [StoredTensor("uint8", 1, stored.file.size, stored.read)]
 
 
 def _from(stored: Stored, offset: int) -> Callable[[int, int], bytes]:
     return lambda start, end: stored.read(offset + start, offset + end)
 
 
-def _safetensors(stored: Stored) -> list[Tensor]:
+def _safetensors(stored: Stored) -> list[StoredTensor]:
     # The library sorts tensors by name and reads only local files; the header is a length and JSON.
     start = 8 + int.from_bytes(stored.read(0, 8), "little")
     tensors = []
@@ -54,7 +54,7 @@ def _safetensors(stored: Stored) -> list[Tensor]:
                 raise ValueError("a tensor lies beyond its end")
             itemsize = max(1, (last - first) // max(1, math.prod(entry["shape"])))
             dtype = _SAFETENSORS_FLOATS.get(entry["dtype"], entry["dtype"])
-            tensors.append(Tensor(dtype, itemsize, last - first, _from(stored, start + first)))
+            tensors.append(StoredTensor(dtype, itemsize, last - first, _from(stored, start + first)))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DistcapError(
             f"{stored.location} is not a whole safetensors file ({error}). Save or download it again."
@@ -62,14 +62,14 @@ def _safetensors(stored: Stored) -> list[Tensor]:
     return tensors
 
 
-def _npy(stored: Stored) -> Tensor:
+def _npy(stored: Stored) -> StoredTensor:
     shape, _, dtype, offset = npy_layout(stored)
     raw = _from(stored, offset)
 
     def read(start: int, end: int) -> bytes:
         return np.frombuffer(raw(start, end), dtype).astype(dtype.newbyteorder("<"), copy=False).tobytes()
 
-    return Tensor(dtype.name, dtype.itemsize, math.prod(shape) * dtype.itemsize, read)
+    return StoredTensor(dtype.name, dtype.itemsize, math.prod(shape) * dtype.itemsize, read)
 
 
 def _torch_content(stored: Stored) -> Any:
@@ -91,7 +91,7 @@ def _torch_content(stored: Stored) -> Any:
     return content
 
 
-def _flattened(content: Any) -> Iterator[Tensor]:
+def _flattened(content: Any) -> Iterator[StoredTensor]:
     import torch
 
     if isinstance(content, Mapping | list | tuple):
@@ -101,4 +101,4 @@ def _flattened(content: Any) -> Iterator[Tensor]:
         dense = content.int_repr() if content.is_quantized else content.detach().to_dense()
         raw = dense.contiguous().flatten().view(torch.uint8).numpy()
         dtype = str(dense.dtype).removeprefix("torch.")
-        yield Tensor(dtype, dense.element_size(), len(raw), lambda start, end: raw[start:end].tobytes())
+        yield StoredTensor(dtype, dense.element_size(), len(raw), lambda start, end: raw[start:end].tobytes())

@@ -36,7 +36,7 @@ class TextReader(LineReader):
 
     def _record(self, raw: bytes | None) -> Record:
         if raw is None:
-            return self.too_large(), 0
+            return self.options.too_large, 0
         try:
             return {PLAIN_COLUMN: self.decode(raw)}, len(raw)
         except Malformed as problem:

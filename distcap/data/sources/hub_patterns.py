@@ -19,6 +19,7 @@ from datasets.load import infer_module_for_data_files_list
 from distcap.data.sources.names import extension, readable, takes_any_file, warn_of_left_out
 from distcap.errors import DistcapError, suggestion
 from distcap.job.data_keys import DataKeys
+from distcap.job.quantities import first_few
 
 Config = dict[str, Any]
 Matching = Callable[[str], Mapping[str, int]]
@@ -155,7 +156,7 @@ def _config(configs: dict[str, Config], name: str | None, repository: str) -> Co
         name = defaults[0] if defaults else next(iter(configs)) if len(configs) == 1 else "default"
         if name not in configs:
             raise DistcapError(
-                f"data.config is missing. {repository} has {_some(list(configs))}; choose one."
+                f"data.config is missing. {repository} has {first_few(configs, _SHOWN)}; choose one."
             )
     if name not in configs:
         raise _unknown("config", name, list(configs), repository)
@@ -169,12 +170,8 @@ def _bad_card(repository: str) -> DistcapError:
     )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
-
-
 def _unknown(key: str, name: str, known: list[str], repository: str) -> DistcapError:
     return DistcapError(
-        f"data.{key}: {repository} has no {key} {name!r}.{suggestion(name, known)} It has {_some(known)}. "
-        "Choose one, or name files in data.files."
+        f"data.{key}: {repository} has no {key} {name!r}.{suggestion(name, known)} "
+        f"It has {first_few(known, _SHOWN)}. Choose one, or name files in data.files."
     )

@@ -17,6 +17,7 @@ from distcap.data.sources.opening import SourceFiles, is_web
 from distcap.data.sources.stored import content_digest, unreadable
 from distcap.errors import DistcapError, suggestion
 from distcap.job.data_keys import DataKeys
+from distcap.job.quantities import first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 from distcap.store.data_plan import Format, Source, SourceFile
@@ -60,8 +61,7 @@ def find_source(job: Job) -> Source:
 
 
 def shown(data: DataKeys) -> str:
-    others = f" and {len(data.source) - 1:,} more" if len(data.source) > 1 else ""
-    return redacted(data.source[0]) + others
+    return redacted(first_few(data.source, 1))
 
 
 def _is_on_the_hub(given: str, data: DataKeys) -> bool:

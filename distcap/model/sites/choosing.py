@@ -9,12 +9,12 @@ from torch import nn
 
 from distcap.errors import DistcapError, suggestion
 from distcap.job.model_keys import CaptureKeys, HookKeys
+from distcap.job.quantities import first_few
+from distcap.job.saelens_names import our_spelling
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, SPLICE_SITES, Structure
-from distcap.store.hooks import HOOK_NAME_PATTERN
+from distcap.store.hooks import HOOK_NAME_RULE, is_hook_name
 
-_RESERVED = ("tokens", "positions", "docs", "json")
-_SAELENS = re.compile(r"blocks\.([^.]+)\.hook_(resid_(?:pre|mid|post))")
 _LAYERS = re.compile(r"(?P<all>\*)|(?P<one>-?\d{1,9})|(?P<first>\d{1,9})-(?P<last>\d{1,9})")
 
 
@@ -57,11 +57,8 @@ def _is_pattern(keys: HookKeys) -> bool:
 
 
 def _check_name(name: str, hook: Hook) -> None:
-    if not re.fullmatch(HOOK_NAME_PATTERN, name) or name in _RESERVED:
-        refuse(
-            f"{name!r} cannot be a hook's name. Give it a `name` of lower-case letters, digits, '_', '.' "
-            f"and '-', other than {', '.join(_RESERVED)}."
-        )
+    if not is_hook_name(name):
+        refuse(f"{name!r} cannot be a hook's name. Give it a `name` of {HOOK_NAME_RULE}.")
     own = hook.site if hook.layer is None else f"{hook.site}.{hook.layer}"
     site, _, layer = name.partition(".")
     if name != own and (name in MODEL_SITES + SPLICE_SITES or (site in BLOCK_SITES and layer.isdigit())):
@@ -69,8 +66,7 @@ def _check_name(name: str, hook: Hook) -> None:
 
 
 def _site_hooks(spec: str, store: str | None, structure: Structure, model: str) -> Iterator[tuple[str, Hook]]:
-    saelens = _SAELENS.fullmatch(spec)
-    site, dot, layers = (saelens[2], ".", saelens[1]) if saelens else spec.partition(".")
+    site, dot, layers = our_spelling(spec).partition(".")
     if site in MODEL_SITES + SPLICE_SITES:
         if dot:
             refuse(f"{site} has no layer. Write {site!r}, not {spec!r}.")
@@ -152,6 +148,5 @@ def _matches(path: list[str], pattern: list[str]) -> bool:
 
 
 def _offer_modules(model: nn.Module) -> str:
-    paths = hookable_paths(model)
-    more = f" and {len(paths) - 12} more, which `distcap sites` lists" if len(paths) > 12 else ""
-    return f"Write {{module: PATH}} with one of {', '.join(paths[:12])}{more}."
+    paths = first_few(hookable_paths(model), 12)
+    return f"Write {{module: PATH}} with one of {paths}. `distcap sites` lists them all."

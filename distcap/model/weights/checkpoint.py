@@ -11,6 +11,7 @@ from torch import nn
 from transformers import modeling_utils
 
 from distcap.errors import DistcapError
+from distcap.job.quantities import first_few
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import is_within_any
 
@@ -45,13 +46,13 @@ def refuse_misfit(name: str, model: nn.Module, report: Mapping[str, Any]) -> Non
     """`report` is from `from_pretrained`, which only warns of either case and goes on."""
     if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise DistcapError(
-            f"model.name: {name} has no weights for {_some(absent)}, and they would be random. "
+            f"model.name: {name} has no weights for {first_few(absent, 3)}, and they would be random. "
             "Check the checkpoint and model.kwargs, or hook an earlier module."
         )
     ignored = sorted(key for key in report["unexpected_keys"] if _is_of_projection(key, model))
     if ignored and getattr(model, "hf_quantizer", None) is None:
         raise DistcapError(
-            f"model.name: transformers would ignore {_some(ignored)} of {name}, and give wrong rows. "
+            f"model.name: transformers would ignore {first_few(ignored, 3)} of {name}, and give wrong rows. "
             "If it is quantised, transformers does not know the method: use an unquantised checkpoint. "
             "Otherwise check its config.json and model.kwargs."
         )
@@ -62,7 +63,3 @@ def _is_of_projection(key: str, model: nn.Module) -> bool:
     with suppress(AttributeError):
         return isinstance(model.get_submodule(key.rpartition(".")[0]), PROJECTIONS)
     return False
-
-
-def _some(keys: Sequence[str]) -> str:
-    return f"{', '.join(keys[:3])} ({len(keys)} in all)"

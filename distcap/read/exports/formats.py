@@ -9,7 +9,7 @@ from distcap.read.choosing import chosen_hooks
 from distcap.read.exports import npz
 from distcap.read.exports.destination import local_path
 from distcap.read.exports.selection import Exported, Selection
-from distcap.read.scanning import Progress
+from distcap.read.scanning import OnProgress
 from distcap.read.split import StoredSplit
 
 
@@ -20,7 +20,7 @@ def export_split(
     *,
     hooks: Sequence[str],
     dtype: str | None,
-    progress: Progress,
+    progress: OnProgress,
 ) -> Exported:
     """`format` names a module of this package, which is imported only now: `datasets` takes a second."""
     target = local_path(to)

@@ -15,7 +15,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from distcap.errors import DistcapError, FailureError
 from distcap.read.exports.card import dataset_card
-from distcap.read.scanning import Progress
+from distcap.read.scanning import OnProgress
 from distcap.store.folders.local import LocalFolder
 from distcap.store.inventory import list_lane_records, read_in_chunks, tar_checksum
 from distcap.store.names import MANIFEST_PATH, PLAN_PATH
@@ -41,7 +41,7 @@ class Pushed(NamedTuple):
     """Those that this run sent."""
 
 
-def push_output(output: Output, repo: str, *, public: bool, progress: Progress) -> Pushed:
+def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress) -> Pushed:
     """A rerun sends what is missing. Nothing that the repository holds is replaced."""
     plan, manifest = read_plan(output.folder), output.manifest
     if len(manifest.shards) > FOLDER_FILES:

@@ -6,28 +6,17 @@ import datasets
 
 from distcap.errors import DistcapError
 from distcap.job.quantities import counted
+from distcap.job.saelens_names import saelens_name
 from distcap.read.exports.arrow_folder import write_arrow_folder
 from distcap.read.exports.destination import staged_folder
 from distcap.read.exports.selection import Exported, Selection
 from distcap.store.hooks import HookRecord
 
-# Only the sites for which SAELens has a name that means the same tensor.
-_NAMES = {
-    "resid_pre": "hook_resid_pre",
-    "resid_mid": "hook_resid_mid",
-    "resid_post": "hook_resid_post",
-    "attn_out": "hook_attn_out",
-    "mlp_out": "hook_mlp_out",
-    "mlp_gate": "mlp.hook_pre",
-    "mlp_hidden": "mlp.hook_post",
-}
-
 
 def column_name(name: str, hook: HookRecord) -> str:
     """A name that the job chose itself is kept."""
-    if hook.site in _NAMES and name == f"{hook.site}.{hook.layer}":
-        return f"blocks.{hook.layer}.{_NAMES[hook.site]}"
-    return name
+    theirs = saelens_name(hook.site, hook.layer)
+    return theirs if theirs and name == f"{hook.site}.{hook.layer}" else name
 
 
 def export(selection: Selection, target: Path) -> Exported:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.scanning import Progress, dense_rows, is_pair, row_counts, scan
+from distcap.read.scanning import OnProgress, dense_rows, is_pair, row_counts, scan
 from distcap.read.split import StoredSplit
 from distcap.store.output import StoredSample
 
@@ -28,7 +28,7 @@ class Selection:
     split: StoredSplit
     hooks: list[str]
     dtype: str | None
-    progress: Progress
+    progress: OnProgress
 
     def dtype_of(self, hook: str, *, signs: bool = True) -> np.dtype[Any]:
         """Unless one was asked for, the smallest that loses nothing. `signs` says that bool will do."""

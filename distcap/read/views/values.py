@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.scanning import Progress, dense_rows, is_pair, scan
+from distcap.read.scanning import OnProgress, dense_rows, is_pair, scan
 from distcap.read.split import StoredSplit
 from distcap.store.background import map_ahead
 from distcap.store.hooks import HookRecord
@@ -75,7 +75,7 @@ class Gauge:
         return {position: value for position, value in pairs if not math.isnan(value)}
 
 
-def top_hits(gauge: Gauge, count: int, *, skip_special: bool, progress: Progress) -> list[Hit]:
+def top_hits(gauge: Gauge, count: int, *, skip_special: bool, progress: OnProgress) -> list[Hit]:
     """The largest values of the whole split; of equal ones, the earliest."""
     output, tokens = gauge.split.output, gauge.split.manifest.tokens
     entries, firsts = gauge.split.entries, gauge.split.sequence_starts.tolist()
