@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from distcap.errors import DistcapError
+from distcap.extras import require_extra
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.forward import call_model, model_failure
@@ -43,6 +44,8 @@ class HookPlan(NamedTuple):
 def pin_model(job: Job) -> ModelPlan:
     keys, seconds = model_keys(job), job.run.retry_seconds
     options = hub_options(keys.kwargs)
+    if keys.adapter is not None:
+        require_extra("peft", "model.adapter")  # Before anything is downloaded.
     if keys.loader is not None:
         module = call_loader("model.loader", keys.loader, keys.kwargs, job.seed)
         pinned = Pinned(name=keys.loader, revision=None, files=weights_digest(module))
