@@ -33,9 +33,15 @@ def has_running_ranks(folder: Folder) -> bool:
     return any(launch.running for launch in read_rank_records(folder))
 
 
+def is_planned(plan: Plan, job: Job) -> bool:
+    """A job that a bad row stopped may go on with `skip`: the shards written so far are those of both."""
+    strict = job.model_copy(update={"data": job.data.model_copy(update={"on_bad_row": "error"})})
+    return plan.fingerprint in (fingerprint(job), fingerprint(strict))
+
+
 def require_job(folder: Folder, plan: Plan, job: Job) -> None:
     """Refuse any job but the plan's."""
-    if plan.fingerprint == fingerprint(job):
+    if is_planned(plan, job):
         return
     keys = "; ".join(differences(_with_todays_defaults(plan.job), stored_settings(job)))
     replace = (

@@ -123,6 +123,24 @@ def test_another_job_is_refused_with_the_keys_that_differ(job_file, unfinished):
     assert shard_bytes(unfinished) == before
 
 
+def test_a_job_that_a_bad_row_stopped_goes_on_with_skip(job_file, tmp_path):
+    lines = [json.dumps({"text": f"note {number} " * 100}) for number in range(10_000)]
+    lines[400] = '{"text": "cut'  # Planning reads only parts of a source of this size, and not this one.
+    (tmp_path / "notes.jsonl").write_text("\n".join(lines))
+    job = [job_file, f"data.source={tmp_path}/notes.jsonl", "data.shuffle=false", "data.max_docs=500"]
+    job += ["tokens.mode=truncate", "tokens.length=8"]
+    stopped = commands.distcap("generate", *job)
+    assert (stopped.returncode, "line 401" in stopped.stderr) == (2, True)
+    kept = shard_bytes(tmp_path / "out")
+    for output in ("out", "fresh"):
+        done = commands.distcap("generate", *job, "data.on_bad_row=skip", f"output={tmp_path / output}")
+        assert done.returncode == 0
+        assert json.loads((tmp_path / output / "manifest.json").read_text())["dropped"]["malformed"] == 1
+    assert kept and kept.items() < shard_bytes(tmp_path / "out").items()
+    assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
+    assert "holds another job" in commands.distcap("generate", *job, f"output={tmp_path}/fresh").stderr
+
+
 def test_a_plan_without_shards_can_be_replaced(job_file):
     assert commands.distcap("plan", "--write", job_file, "seed=1").returncode == 0
     assert "replace it with `distcap plan --write`" in commands.distcap("generate", job_file).stderr
