@@ -60,7 +60,7 @@ def _windows(sizes: Sequence[Size]) -> Iterator[range]:
 
 def cpu_batch_tokens(widest: int, threads: int) -> int:
     """Enough to reuse each weight well, and so few that a layer's activations stay in the cache."""
-    return _power_of_two(3 * 2**20 // widest, 1024, 4096) * _power_of_two(threads // 4, 1, 8)
+    return _power_of_two(6 * 2**20 // widest, 1024, 4096) * _power_of_two(threads // 4, 1, 8)
 
 
 def gpu_batch_tokens(widest: int, itemsize: int, room: int) -> int:

@@ -54,9 +54,10 @@ def fuse_activations(subject: Subject, undo: ExitStack) -> bool:
 def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
     if not x.is_cpu:
         return functional.rms_norm(x, weight.shape, weight, epsilon)
-    wide = x.to(torch.float32, copy=True)
+    wide = x.float()
     squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
-    return wide.mul_(squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()).to(x.dtype).mul_(weight)
+    scales = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (x * scales if wide is x else wide.mul_(scales).to(x.dtype)).mul_(weight)
 
 
 @torch.no_grad()
