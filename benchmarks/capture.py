@@ -64,7 +64,7 @@ def gpt2(folder):
             Contender("nnsight", "peers:nnsight", peer=True, choices=batches(2, 8, 32), layer=6, **same),
         ]
         products = limit(dtype, GPT2_SHAPES, 7)
-        race(f"GPT-2 resid_post.6, packed, length 128, {dtype}", [ours, loop, *peers, products], 12_288, 4096)
+        race(f"GPT-2 resid_post.6, packed, length 128, {dtype}", [ours, loop, *peers, products], 24_576, 4096)
         judge("against the plain loop", ours.rate / loop.rate, 1)
         judge("against the faster peer", ours.rate / max(peer.rate for peer in peers), lead)
         judge("of the limit", ours.rate / products.rate, SHARE_OF_LIMIT[dtype], PERCENT)
@@ -75,7 +75,7 @@ def smollm(folder):
     for dtype, share in SHARE_OF_LIMIT.items():
         ours = Contender("distcap", "ours:capture", job=job(source, SMOL, dtype, "resid_post.14", length=512))
         products = limit(dtype, SMOL_SHAPES, 15)
-        race(f"SmolLM2-135M resid_post.14, packed, length 512, {dtype}", [ours, products], 16_384, 4096)
+        race(f"SmolLM2-135M resid_post.14, packed, length 512, {dtype}", [ours, products], 32_768, 4096)
         judge("of the limit", ours.rate / products.rate, share, PERCENT)
 
 
@@ -84,7 +84,7 @@ def every_layer(folder):
     settings = job(source, SMOL, "float32", ["mlp_in.*", "mlp_gate.*"], mode="truncate", length=512)
     ours = Contender("distcap", "ours:capture", job=settings, budget="data.max_docs")
     script = Contender("the usual script", "loops:usual_script", name=SMOL, source=source, length=512)
-    race("SmolLM2-135M, every mlp_in and mlp_gate, 16 documents, float32", [ours, script], 16, 1)
+    race("SmolLM2-135M, every mlp_in and mlp_gate, 40 documents, float32", [ours, script], 40, 1)
     judge("against the usual script", ours.rate / script.rate, 10)
 
 
