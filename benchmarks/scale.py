@@ -22,19 +22,28 @@ from tests.support.jobs import save_tiny_model
 
 DISTCAP = Path(sys.executable).with_name("distcap")
 SECONDS = "{:.2f} s"
+REPORT_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def finished(*arguments):
+    process = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=False)
+    if process.returncode:
+        sys.exit(process.stderr)
+    return process.stdout
 
 
 def command(*arguments):
-    """Its seconds, and its peak memory in bytes."""
+    """Its seconds."""
     began = time.perf_counter()
-    process = subprocess.Popen(
-        [DISTCAP, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
-    errors = process.stderr.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(errors.decode())
-    return time.perf_counter() - began, usage.ru_maxrss * 1024
+    finished(DISTCAP, *arguments)
+    return time.perf_counter() - began
+
+
+def peak_memory(*arguments):
+    """In bytes. A child's peak starts at its parent's, so a small process stands between us and it."""
+    return int(finished(sys.executable, "-c", REPORT_PEAK, DISTCAP, *arguments).split()[-1]) * 1024
 
 
 def saved(folder, settings):
@@ -59,7 +68,7 @@ def commands(folder):
     print("\nThe commands' delay")
     command("generate", saved(folder, tiny_job(folder, write_texts(folder, 500))))
     for arguments in (["--help"], ["status", folder / "out"], ["stats", folder / "out"]):
-        seconds = statistics.median(command(*arguments)[0] for _ in range(5))
+        seconds = statistics.median(command(*arguments) for _ in range(5))
         judge(f"distcap {arguments[0]}", seconds, 1, SECONDS, at_most=True)
 
 
@@ -95,10 +104,10 @@ def huge_job(folder):
         "merge, reading every receipt": ["merge", huge],
     }
     for name, arguments in steps.items():
-        print(f"  {name:<58}{command(*arguments)[0]:>8.1f} s")
+        print(f"  {name:<58}{command(*arguments):>8.1f} s")
     (huge / "manifest.json").unlink()
     for name in ("status", "merge"):
-        print(f"  {name + ', every lane summarised':<58}{command(name, huge)[0]:>8.1f} s")
+        print(f"  {name + ', every lane summarised':<58}{command(name, huge):>8.1f} s")
 
 
 def source_reads(folder):
@@ -151,7 +160,7 @@ def growth(folder):
     path, figures = saved(folder, settings), []
     for tokens in (300_000, 3_000_000):
         output = folder / str(tokens)
-        _, memory = command("generate", path, f"output={output}", f"data.max_tokens={tokens}")
+        memory = peak_memory("generate", path, f"output={output}", f"data.max_tokens={tokens}")
         figures.append((capture_seconds(output), memory))
         print(f"  {tokens:>12,} tokens {figures[-1][0]:>8.1f} s {memory / 1e6:>8,.0f} MB at the peak")
     judge_growth(figures)
@@ -169,7 +178,7 @@ def source_growth(folder):
         path = saved(
             folder, {"data": {"source": str(source), "where": {"part": 0}}, "tokens": {"tokenizer": GPT2}}
         )
-        _, memory = command("generate", path, f"output={output}")
+        memory = peak_memory("generate", path, f"output={output}")
         figures.append((capture_seconds(output), memory))
         size = source.stat().st_size / 1e6
         print(f"  {size:>8,.0f} MB {figures[-1][0]:>8.1f} s {memory / 1e6:>8,.0f} MB at the peak")

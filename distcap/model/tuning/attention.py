@@ -85,7 +85,7 @@ def _by_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attend:
         mixed = functional.scaled_dot_product_attention(
             *seen, unseen, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
         )
-        return mixed.transpose(1, 2).unflatten(2, (k.shape[1], -1))
+        return torch.unflatten(mixed.transpose(1, 2), 2, (k.shape[1], -1))
 
     return attend
 
@@ -118,7 +118,7 @@ def _by_convolutions(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attend:
         scores = _grouped_product(queries[start:end], keys[:, :end])
         scores[..., start:] += unseen[:, None, None, start:]
         mixed = _grouped_product(torch.softmax(scores, -1, out=scores), values[:, :, :end])
-        return mixed.unflatten(2, (sequences, key_heads)).permute(2, 0, 3, 1, 4)
+        return torch.unflatten(mixed, 2, (sequences, key_heads)).permute(2, 0, 3, 1, 4)
 
     return attend
 
@@ -128,7 +128,7 @@ def _grouped_product(x: Tensor, weights: Tensor) -> Tensor:
     groups, _, inputs = weights.shape
     image, filters = x.flatten(2)[None].permute(0, 3, 1, 2), weights.reshape(-1, inputs, 1, 1)
     product = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), groups)
-    return product[0].permute(1, 2, 0).unflatten(2, (groups, -1))
+    return torch.unflatten(product[0].permute(1, 2, 0), 2, (groups, -1))
 
 
 def use_causal_bands(subject: Subject, undo: ExitStack) -> bool:
