@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from distcap.model.subject import Subject
 from distcap.model.tuning.attention import use_causal_bands
-from distcap.model.tuning.linear import pack_linear_layers
+from distcap.model.tuning.linear import pack_linear_layers, widen_products
 from distcap.model.tuning.pointwise import fuse_activations, fuse_norms
 from distcap.model.tuning.rotary import fuse_rotations
 from distcap.model.tuning.shortcuts import drop_mask, narrow_last_mlp
@@ -19,6 +19,7 @@ TUNINGS: dict[str, Tuning] = {
     "fused norms": fuse_norms,
     "fused rotations": fuse_rotations,
     "packed weights": pack_linear_layers,
+    "widened products": widen_products,
     "banded attention": use_causal_bands,
     "a narrowed last MLP": narrow_last_mlp,
 }

@@ -38,10 +38,13 @@ def has_kernels(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
-def _can_pack(module: Any) -> bool:
+def _is_plain(module: Any) -> bool:
     # The exact type: a subclass may be quantised, or do more than the product.
-    plain = type(module) in PROJECTIONS and is_free(module)
-    return plain and module.weight.is_cpu and has_kernels(module.weight.dtype)
+    return type(module) in PROJECTIONS and is_free(module) and module.weight.is_cpu
+
+
+def _can_pack(module: Any) -> bool:
+    return _is_plain(module) and has_kernels(module.weight.dtype)
 
 
 @torch.no_grad()
@@ -91,3 +94,21 @@ def _pack(layer: Any, fusion: tuple[str, str], undo: ExitStack, *, free_weight: 
     layer.weight = nn.Parameter(
         weight.new_full((), torch.nan).expand(layer.weight.shape), requires_grad=False
     )
+
+
+def widen_products(subject: Subject, undo: ExitStack) -> bool:
+    """Without 16-bit kernels, as before AVX-512, torch's own products are many times slower."""
+    if not has_kernels(torch.float32):
+        return False
+    layers: list[Any] = [layer for _, block in loaded_blocks(subject) for layer in block.modules()]
+    slow = [layer for layer in layers if _is_plain(layer) and not has_kernels(layer.weight.dtype)]
+    for layer in slow:
+        patch(undo, layer, "forward", partial(_widened, layer))
+    return bool(slow)
+
+
+def _widened(layer: Any, x: Tensor) -> Tensor:
+    # Widened anew for each batch, so that the model takes no more memory.
+    weight = layer.weight.float().t() if isinstance(layer, Conv1D) else layer.weight.float()
+    bias = None if layer.bias is None else layer.bias.float()
+    return _linear(weight, bias, _UNFUSED, x.float()).to(x.dtype)
