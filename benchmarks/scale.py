@@ -158,12 +158,13 @@ def growth(folder):
         tiny_job(folder, write_texts(folder, 150_000)), ["data.shuffle=true", "shards.size=16MB"]
     )
     path, figures = saved(folder, settings), []
-    for tokens in (300_000, 3_000_000):
+    for tokens in (300_000, 3_000_000, 30_000_000):
         output = folder / str(tokens)
         memory = peak_memory("generate", path, f"output={output}", f"data.max_tokens={tokens}")
         figures.append((capture_seconds(output), memory))
         print(f"  {tokens:>12,} tokens {figures[-1][0]:>8.1f} s {memory / 1e6:>8,.0f} MB at the peak")
-    judge_growth(figures)
+        if len(figures) > 1:
+            judge_growth(figures[-2:])
 
 
 def source_growth(folder):
