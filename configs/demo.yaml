@@ -1,4 +1,4 @@
-# About a minute on two CPU cores. Only the model is downloaded.
+# A minute or two on two CPU cores. Only the model is downloaded.
 output: runs/demo
 model:
   name: distilbert/distilgpt2

@@ -1,4 +1,4 @@
-# A distcap job. As it stands it takes about a minute on two CPU cores, and downloads only the model.
+# A distcap job. As it stands it takes a minute or two on two CPU cores, and downloads only the model.
 #
 #   distcap plan job.yaml        check it and estimate its size
 #   distcap generate job.yaml    run it here; run it again to finish what is missing
