@@ -11,7 +11,7 @@ from distcap.cli.printing import speak_as, warn
 from distcap.cli.script_flags import FLAG_KEYS, with_flags
 from distcap.cli.stats import say_stats
 from distcap.errors import Stopped
-from distcap.job.fingerprint import fingerprint
+from distcap.job.fingerprint import is_job_of
 from distcap.job.overrides import may_hold_secrets
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.identity import Identity, identify
@@ -73,7 +73,7 @@ def _only_show_stats(settings: dict[str, Any]) -> bool:
     if job and not open_folder(output, options).exists(MANIFEST_PATH):
         return False
     found = Output.open(output, options)
-    if job and fingerprint(job) != found.manifest.fingerprint:
+    if job and not is_job_of(found.manifest.fingerprint, job):
         warn(f"{found.folder.name} holds another job, which these figures are of. Nothing ran.", "warning: ")
     say_stats(found.manifest)
     return True

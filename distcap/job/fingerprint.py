@@ -31,6 +31,12 @@ def fingerprint(job: Job) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
+def is_job_of(stored_fingerprint: str, job: Job) -> bool:
+    """A job that a bad row stopped may go on with `skip`: the shards written so far are those of both."""
+    strict = job.model_copy(update={"data": job.data.model_copy(update={"on_bad_row": "error"})})
+    return stored_fingerprint in (fingerprint(job), fingerprint(strict))
+
+
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """A phrase for each key on which two jobs' stored settings disagree."""
     for key in {**there, **here}:

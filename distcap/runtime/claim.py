@@ -3,7 +3,7 @@
 from typing import Any
 
 from distcap.errors import DistcapError
-from distcap.job.fingerprint import differences, fingerprint, stored_settings
+from distcap.job.fingerprint import differences, is_job_of, stored_settings
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job, parse_job
 from distcap.store.folder import open_folder
@@ -33,15 +33,9 @@ def has_running_ranks(folder: Folder) -> bool:
     return any(launch.running for launch in read_rank_records(folder))
 
 
-def is_planned(plan: Plan, job: Job) -> bool:
-    """A job that a bad row stopped may go on with `skip`: the shards written so far are those of both."""
-    strict = job.model_copy(update={"data": job.data.model_copy(update={"on_bad_row": "error"})})
-    return plan.fingerprint in (fingerprint(job), fingerprint(strict))
-
-
 def require_job(folder: Folder, plan: Plan, job: Job) -> None:
     """Refuse any job but the plan's."""
-    if is_planned(plan, job):
+    if is_job_of(plan.fingerprint, job):
         return
     keys = "; ".join(differences(_with_todays_defaults(plan.job), stored_settings(job)))
     replace = (

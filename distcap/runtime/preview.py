@@ -3,6 +3,7 @@
 import logging
 
 from distcap.errors import DistcapError
+from distcap.job.fingerprint import is_job_of
 from distcap.job.schema import Job
 from distcap.runtime import claim
 from distcap.store.plan import Plan, find_plan
@@ -15,7 +16,7 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     """A plan that has shards or running ranks stands. Any other is made anew, and with `write` replaced."""
     folder = claim.output_folder(job)
     found = find_plan(folder)
-    if found is not None and claim.has_shards(folder) and (write or claim.is_planned(found, job)):
+    if found is not None and claim.has_shards(folder) and (write or is_job_of(found.fingerprint, job)):
         claim.require_job(folder, found, job)
         return found
     from distcap.runtime.planning import make_plan  # Slow to import.

@@ -139,6 +139,9 @@ def test_a_job_that_a_bad_row_stopped_goes_on_with_skip(job_file, tmp_path):
     assert kept and kept.items() < shard_bytes(tmp_path / "out").items()
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "fresh")
     assert "holds another job" in commands.distcap("generate", *job, f"output={tmp_path}/fresh").stderr
+    shown = commands.distcap("generate", *job, "data.on_bad_row=skip", "--show_stats")
+    assert (shown.returncode, shown.stderr) == (0, "")
+    assert "holds another job" in commands.distcap("generate", *job, "seed=7", "--show_stats").stderr
 
 
 def test_a_plan_without_shards_can_be_replaced(job_file):
