@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+from distcap.store.progress import OnProgress
 
 
 @contextlib.contextmanager
-def meter(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Call what it yields with how much is done, and of how much."""
+def meter(description: str) -> Iterator[OnProgress]:
     from rich.console import Console
     from rich.progress import Progress
 

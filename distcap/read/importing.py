@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError, FailureError
 from distcap.job.quantities import format_size
 from distcap.read.importing_files import ActivationFile, find_files
-from distcap.read.scanning import OnProgress
 from distcap.store import tar
 from distcap.store.data_plan import LaneCounts
 from distcap.store.folders.base import Folder
@@ -24,6 +23,7 @@ from distcap.store.manifest import Manifest
 from distcap.store.merge import merge
 from distcap.store.names import JSON_MEMBER, PLAN_PATH, LaneId, ShardId
 from distcap.store.plan import Estimate, Plan, ShardLimits, find_plan
+from distcap.store.progress import OnProgress
 from distcap.store.receipt import input_digest
 from distcap.store.sample import DocSpan, Sample
 from distcap.store.shard_writer import ShardWriter

@@ -1,6 +1,6 @@
 """Goes through shards from first sample to last, reading a little ahead, as exports and views do."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,6 @@ from distcap.store.manifest import Manifest
 from distcap.store.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.store.output import Output, StoredSample
 from distcap.store.receipt import Receipt, ShardEntry
-
-OnProgress = Callable[[int, int], None]
-"""Told how much is done, and of how much."""
 
 RUN_BYTES = 4_000_000
 _RUN_SAMPLES = 256

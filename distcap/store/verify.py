@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from distcap.store.manifest import find_manifest
 from distcap.store.merge import assemble
 from distcap.store.names import MANIFEST_PATH, SHARDS, LaneId, ShardId, parse_shard_name
 from distcap.store.plan import Plan
+from distcap.store.progress import OnProgress
 from distcap.store.receipt import ShardEntry, read_required, read_statistics
 from distcap.store.records import DamageError
 from distcap.store.shard_check import tar_fault
@@ -36,7 +37,7 @@ class Verdict:
     problems: list[Problem] = field(default_factory=list)
 
 
-def verify_output(folder: Folder, plan: Plan, progress: Callable[[int, int], None]) -> Verdict:
+def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verdict:
     """A shard that is not there is damage only if a summary or the manifest says that it was.
 
     `progress` is told how many shards are sound so far, and of how many.

@@ -9,8 +9,8 @@ from distcap.read.choosing import chosen_hooks
 from distcap.read.exports import npz
 from distcap.read.exports.destination import local_path
 from distcap.read.exports.selection import Exported, Selection
-from distcap.read.scanning import OnProgress
 from distcap.read.split import StoredSplit
+from distcap.store.progress import OnProgress
 
 
 def export_split(

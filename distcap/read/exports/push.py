@@ -15,12 +15,12 @@ from huggingface_hub.hf_api import RepoFile
 
 from distcap.errors import DistcapError, FailureError
 from distcap.read.exports.card import dataset_card
-from distcap.read.scanning import OnProgress
 from distcap.store.folders.local import LocalFolder
 from distcap.store.inventory import list_lane_records, read_in_chunks, tar_checksum
 from distcap.store.names import MANIFEST_PATH, PLAN_PATH
 from distcap.store.output import Output
 from distcap.store.plan import read_plan
+from distcap.store.progress import OnProgress
 from distcap.store.receipt import ShardEntry, read_required
 from distcap.store.statistics import STATISTICS_PATH
 

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.scanning import OnProgress, dense_rows, is_pair, row_counts, scan
+from distcap.read.scanning import dense_rows, is_pair, row_counts, scan
 from distcap.read.split import StoredSplit
 from distcap.store.output import StoredSample
+from distcap.store.progress import OnProgress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 _BATCH_RECORDS = 10_000

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.scanning import OnProgress, dense_rows, is_pair, scan
+from distcap.read.scanning import dense_rows, is_pair, scan
 from distcap.read.split import StoredSplit
 from distcap.store.background import map_ahead
 from distcap.store.hooks import HookRecord
 from distcap.store.output import StoredSample
+from distcap.store.progress import OnProgress
 from distcap.store.receipt import ShardEntry, read_statistics
 
 
