@@ -28,7 +28,7 @@ capture:
   store: float16                # or float32, bfloat16, int8, sign, topk:K
   # positions: last             # or all (the default), content, mean, assistant
 
-# These may change between restarts. A change to anything above but `output` makes another job.
+# These may change between restarts. Above, any change but `output` or adding `on_bad_row: skip` makes another job.
 # run:
 #   device_map: auto            # spread a large model over each rank's GPUs
 #   batch_tokens: 8192
