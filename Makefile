@@ -8,6 +8,7 @@ BIN := $(VENV)/bin
 PEERS := .venv-peers
 TOOLS := .tools
 WITH_PEERS := DISTCAP_PEERS_PYTHON="$(abspath $(PEERS))/bin/python"
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 CONSTRAINTS := constraints.txt
 INSTALL := -m pip install --quiet --constraint $(CONSTRAINTS)
 
@@ -16,7 +17,7 @@ ACCELERATE := $(BIN)/accelerate launch --multi_gpu --num_processes $(RANKS) --nu
 	--mixed_precision no --dynamo_backend no
 LAUNCH := $(if $(filter 1,$(RANKS)),$(BIN)/python,$(ACCELERATE))
 
-.PHONY: help shards slurm test test-floors lint chaos interop bench bench-gpu check-wheel docs tools
+.PHONY: help shards slurm test test-slow test-floors lint chaos interop bench bench-gpu check-wheel docs tools
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -33,15 +34,18 @@ slurm: $(VENV)/.installed ## Submit a job as a SLURM array: CONFIG=job.yaml TASK
 		$(if $(filter-out file,$(origin RANKS)),--ranks $(call quoted,RANKS)) \
 		$(call quoted,CONFIG) $(value ARGS) -- $(value SBATCH)
 
-chaos: $(VENV)/.installed-dev ## Kill ranks at random for 100 rounds, on disk and on MinIO (make test runs a few)
+chaos: $(VENV)/.installed-dev ## Kill ranks at random for 100 rounds, on disk and on MinIO (the tests run a few)
 	DISTCAP_CHAOS_ROUNDS=100 $(BIN)/python -m pytest tests/cluster/test_chaos.py $(ARGS)
 
-test: $(VENV)/.installed-dev ## Run the tests: ARGS are passed to pytest
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+test: $(VENV)/.installed-dev ## Run the quick tests: ARGS are passed to pytest
+	$(PYTEST) -m "not slow and not interop" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev ## Run the tests that make test leaves out
+	$(PYTEST) -m "slow and not interop" $(ARGS)
 
 test-floors: ## Run the tests at the lowest versions that pyproject.toml allows
 	mkdir -p .venv-floors && $(PYTHON) .ci/floors >.venv-floors/constraints.txt
-	$(MAKE) test VENV=.venv-floors CONSTRAINTS=.venv-floors/constraints.txt
+	$(MAKE) test test-slow VENV=.venv-floors CONSTRAINTS=.venv-floors/constraints.txt
 
 lint: $(VENV)/.installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
