@@ -41,7 +41,7 @@ class Feed:
         records = list_lane_records(folder)
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
         if self._unfinished:
-            from distcap.data.lanes import Lanes  # Slow to import, and loads the tokenizer.
+            from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
 
             assert plan.data is not None
             self._source = Lanes(job, plan.data)

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from distcap.data.lanes import Lanes
-from distcap.data.planning import plan_data
+from distcap.data.plan.planner import plan_data
+from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from distcap.data.lanes import Lanes
+from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import Job, parse_job
 from distcap.model.plain import PlainModel

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from distcap.data import tokenizer as tokenizer_module
-from distcap.data.lanes import Lanes
-from distcap.data.planning import plan_data
+from distcap.data.plan.planner import plan_data
+from distcap.data.stream import tokenizer as tokenizer_module
+from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import parse_job
 
@@ -162,12 +162,12 @@ def save(tmp_path):
 @pytest.fixture
 def small_scale(monkeypatch):
     """Makes a source of kilobytes behave as one of gigabytes does: many pieces, lanes, windows and blocks."""
-    from distcap.data import dealing
+    from distcap.data.plan import partition
     from distcap.data.sources.stored import LocalFile
 
     sizes = {"SMALL_SOURCE": 4000, "WINDOW": 8000, "_ORDERED_WINDOW": 1500, "_SMALLEST_PIECE": 1000}
     for name, size in sizes.items():
-        monkeypatch.setattr(dealing, name, size)
+        monkeypatch.setattr(partition, name, size)
     monkeypatch.setattr(LocalFile, "largest_read", 301)
     for module in ("blocks", "lines"):
         monkeypatch.setattr(f"distcap.data.formats.{module}.FIRST_READ", 257)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import distcap
-from distcap.data.lanes import Lanes
+from distcap.data.stream.lanes import Lanes
 from distcap.model.capturer import Capturer
 from tests.support import commands
 from tests.support.jobs import make_texts, read_samples, shard_bytes, write_jsonl

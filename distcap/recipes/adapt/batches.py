@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import islice
 
-from distcap.data.lanes import Lanes
+from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.recipes.adapt.records import Place

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
-from distcap.data.conflicts import refuse_given
+from distcap.data.plan.conflicts import refuse_given
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.job.adapt_keys import AdaptKeys
@@ -44,7 +44,7 @@ def identity_of(job: Job) -> tuple[str, dict[str, Any]]:
 
 
 def make_plan(job: Job) -> AdaptPlan:
-    from distcap.data.planning import plan_data  # Slow to import, and a rerun has its plan.
+    from distcap.data.plan.planner import plan_data  # Slow to import, and a rerun has its plan.
     from distcap.model.planning import pin_model
 
     model = pin_model(job)

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from distcap.data.chats import ChatTemplate
-from distcap.data.conflicts import refuse_given
 from distcap.data.formats.chunks import spelt
 from distcap.data.formats.encodings import Malformed
-from distcap.data.tokenizer import Tokenizer, pinned
+from distcap.data.plan.conflicts import refuse_given
+from distcap.data.stream.chats import ChatTemplate
+from distcap.data.stream.tokenizer import Tokenizer, pinned
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind, TokenPlan

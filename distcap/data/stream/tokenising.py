@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.chats import ChatTemplate
-from distcap.data.documents import Document, Reason, bad_row
 from distcap.data.formats.encodings import Malformed
-from distcap.data.tokenizer import Tokenizer
-from distcap.data.windows import RECORD_BYTES, Entry
+from distcap.data.stream.chats import ChatTemplate
+from distcap.data.stream.documents import Document, Reason, bad_row
+from distcap.data.stream.shuffle import RECORD_BYTES, Entry
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind
 

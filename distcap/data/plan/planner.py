@@ -6,20 +6,20 @@ import itertools
 import logging
 import math
 
-from distcap.data import dealing
 from distcap.data.columns import no_such_column
-from distcap.data.conflicts import check_keys, check_kind, check_source
-from distcap.data.documents import Sieve
-from distcap.data.estimate import TOKENISED_BYTES, Yield, may_run_dry, measure, weights, whole_yield
 from distcap.data.formats.choosing import split_files
-from distcap.data.forming import ArrayFormer, TokenFormer
-from distcap.data.lanes import Lanes
-from distcap.data.replay_plan import output_location, plan_replay
+from distcap.data.plan import partition
+from distcap.data.plan.conflicts import check_keys, check_kind, check_source
+from distcap.data.plan.estimate import TOKENISED_BYTES, Yield, may_run_dry, measure, weights, whole_yield
+from distcap.data.plan.replay import output_location, plan_replay
+from distcap.data.plan.source_profile import Survey, find_column, survey
+from distcap.data.plan.tokens import choose_tokenizer, plan_tokens
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.survey import Survey, find_column, survey
-from distcap.data.token_plan import choose_tokenizer, plan_tokens
-from distcap.data.tokenizer import Tokenizer
+from distcap.data.stream.documents import Sieve
+from distcap.data.stream.forming import ArrayFormer, TokenFormer
+from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.job.quantities import counted
 from distcap.job.schema import Job
@@ -60,7 +60,7 @@ def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
         kind=kind,
         column=column,
         seven_bit=job.data.bytes.ascii,
-        window=dealing.window_bytes(total, job.data.shuffle),
+        window=partition.window_bytes(total, job.data.shuffle),
         lanes=_with_budgets(_deal(job, files, sieve, found, sum(fractions.values())), job, tokens),
         tokens=tokens,
         volumes={split: whole.times(fraction).volume(exact=False) for split, fraction in fractions.items()},
@@ -68,7 +68,7 @@ def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
     text_bytes = sum(doc.size for probe in found.probes for doc in probe.docs)
     is_cheap = found.is_whole and text_bytes * sum(fractions.values()) <= TOKENISED_BYTES
     is_doubtful = not plan.volumes["train"].sequences
-    if is_cheap or (is_doubtful and total < dealing.SMALL_SOURCE):
+    if is_cheap or (is_doubtful and total < partition.SMALL_SOURCE):
         return plan.model_copy(update={"volumes": _counted(job, plan, tokenizer, found)})
     if is_doubtful:
         _log.warning(
@@ -105,11 +105,11 @@ def _deal(job: Job, files: SourceFiles, sieve: Sieve, found: Survey, fraction: f
     unpacked = sum(
         weight * probe.read for probe, weight in zip(found.probes, weights(found, total), strict=True)
     )
-    wanted = dealing.wanted_lanes(total, unpacked * fraction) if data.lanes == "auto" else data.lanes
-    pieces = split_files(files, dealing.piece_bytes(total, wanted), sieve.options)
+    wanted = partition.wanted_lanes(total, unpacked * fraction) if data.lanes == "auto" else data.lanes
+    pieces = split_files(files, partition.piece_bytes(total, wanted), sieve.options)
     count = min(wanted, len(pieces))
     if data.lanes == "auto" and may_run_dry(found.probes, fraction, in_docs=data.max_docs is not None):
-        count = min(count, dealing.lanes_that_even_out(len(pieces))) if data.shuffle else 1
+        count = min(count, partition.lanes_that_even_out(len(pieces))) if data.shuffle else 1
     if data.lanes != "auto" and count < wanted:
         _log.warning(
             "data.lanes is %d, but the source can be cut into only %s, so there are that many lanes. "
@@ -117,7 +117,7 @@ def _deal(job: Job, files: SourceFiles, sieve: Sieve, found: Survey, fraction: f
             wanted,
             counted(len(pieces), "piece"),
         )
-    return dealing.deal(pieces, count, job.seed) if data.shuffle else dealing.deal_in_order(pieces, count)
+    return partition.deal(pieces, count, job.seed) if data.shuffle else partition.deal_in_order(pieces, count)
 
 
 def _with_budgets(hands: list[list[Piece]], job: Job, tokens: TokenPlan | None) -> list[Lane]:
@@ -126,11 +126,11 @@ def _with_budgets(hands: list[list[Piece]], job: Job, tokens: TokenPlan | None) 
     unit = tokens.length if tokens and tokens.mode == "pack" else 1
     shares: dict[Split, list[int]] = {}
     if data.validation_tokens:
-        shares["validation"] = dealing.token_budgets(data.validation_tokens, unit, sizes)
+        shares["validation"] = partition.token_budgets(data.validation_tokens, unit, sizes)
     if data.max_tokens:
-        shares["train"] = dealing.token_budgets(data.max_tokens, unit, sizes)
+        shares["train"] = partition.token_budgets(data.max_tokens, unit, sizes)
     if data.max_docs:
-        shares["train"] = dealing.apportion(data.max_docs, sizes)
+        shares["train"] = partition.apportion(data.max_docs, sizes)
     return [
         Lane(pieces=hand, budgets={split: budgets[lane] for split, budgets in shares.items()})
         for lane, hand in enumerate(hands)

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distcap.data import estimate, planning, survey
-from distcap.data.estimate import measure
-from distcap.data.lanes import Lanes
-from distcap.data.planning import plan_data
+from distcap.data.plan import estimate, planner, source_profile
+from distcap.data.plan.estimate import measure
+from distcap.data.plan.planner import plan_data
+from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import parse_job
 from distcap.store.model_plan import ModelPlan
@@ -189,9 +189,9 @@ def varied(tmp_path_factory):
     ],
 )
 def test_volumes_from_a_sample_are_within_five_percent(planned, varied, monkeypatch, name, mode, data):
-    monkeypatch.setattr(survey, "_READ_WHOLE_LOCALLY", 0)
-    monkeypatch.setattr(survey, "_SMALLEST_SAMPLE", 600_000)
-    for module in (estimate, planning):
+    monkeypatch.setattr(source_profile, "_READ_WHOLE_LOCALLY", 0)
+    monkeypatch.setattr(source_profile, "_SMALLEST_SAMPLE", 600_000)
+    for module in (estimate, planner):
         monkeypatch.setattr(module, "TOKENISED_BYTES", 20_000)
     job = planned(varied / name, {"mode": mode, "length": 64}, positions="content", **data)
     for split, volume in job.plan.volumes.items():

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from distcap.data.documents import Document
-from distcap.data.forming import ArrayFormer, Budget, TokenFormer
-from distcap.data.modes import LaneState
-from distcap.data.survey import Probe, Survey
-from distcap.data.windows import FIRST_WINDOW, Entry
+from distcap.data.plan.source_profile import Probe, Survey
+from distcap.data.stream.documents import Document
+from distcap.data.stream.forming import ArrayFormer, Budget, TokenFormer
+from distcap.data.stream.sequences import LaneState
+from distcap.data.stream.shuffle import FIRST_WINDOW, Entry
 from distcap.job.model_keys import Positions
 from distcap.store.data_plan import TokenPlan, Volume
 from distcap.store.sample import Sample

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distcap.data.modes import LaneState, form
-from distcap.data.samples import Finisher, cursor_at, doc_span
-from distcap.data.tokenising import Encoder
-from distcap.data.tokenizer import Tokenizer
-from distcap.data.windows import Entry
+from distcap.data.stream.samples import Finisher, cursor_at, doc_span
+from distcap.data.stream.sequences import LaneState, form
+from distcap.data.stream.shuffle import Entry
+from distcap.data.stream.tokenising import Encoder
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind, TokenPlan
 from distcap.store.sample import Sample

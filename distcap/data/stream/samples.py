@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.documents import Document
-from distcap.data.modes import Cut, LaneState
+from distcap.data.stream.documents import Document
+from distcap.data.stream.sequences import Cut, LaneState
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import LaneCounts, TokenPlan

@@ -4,14 +4,14 @@ import itertools
 import os
 from typing import Any
 
-from distcap.data import dealing
-from distcap.data.conflicts import given_keys
-from distcap.data.estimate import measure
-from distcap.data.lanes import Lanes
-from distcap.data.replay import open_source, sequences_digest
+from distcap.data.plan import partition
+from distcap.data.plan.conflicts import given_keys
+from distcap.data.plan.estimate import measure
+from distcap.data.plan.tokens import choose_tokenizer, fitted
 from distcap.data.sources.names import extension
-from distcap.data.token_plan import choose_tokenizer, fitted
-from distcap.data.tokenizer import Tokenizer
+from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.replay import open_source, sequences_digest
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.job.fingerprint import stored_settings
 from distcap.job.schema import Job
@@ -126,7 +126,7 @@ def _lanes(job: Job, manifest: Manifest, tokens: TokenPlan, count: int) -> list[
         if entry.split == "train":
             sizes[entry.shard.lane.number] += entry.sequences if in_docs else entry.tokens
     unit = tokens.length if tokens.mode == "pack" else 1
-    return [Lane(budgets={"train": share}) for share in dealing.token_budgets(budget, unit, sizes)]
+    return [Lane(budgets={"train": share}) for share in partition.token_budgets(budget, unit, sizes)]
 
 
 def _volume(job: Job, manifest: Manifest, plan: DataPlan, lanes: Lanes, split: Split) -> Volume:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.documents import Reason
-from distcap.data.tokenising import Tokenised
-from distcap.data.windows import FIRST_WINDOW, Entry, Window
+from distcap.data.stream.documents import Reason
+from distcap.data.stream.shuffle import FIRST_WINDOW, Entry, Window
+from distcap.data.stream.tokenising import Tokenised
 from distcap.errors import DistcapError
 from distcap.store.data_plan import TokenPlan
 

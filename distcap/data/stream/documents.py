@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.chats import as_messages, wrapped
 from distcap.data.columns import MISSING, as_json, as_text, listed_columns, value_of
 from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.reader import Fields, PieceReader, ReadOptions
+from distcap.data.stream.chats import as_messages, wrapped
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import xxhash
 
-from distcap.data.forming import Budget
-from distcap.data.modes import LaneState
-from distcap.data.samples import Finisher
+from distcap.data.stream.forming import Budget
+from distcap.data.stream.samples import Finisher
+from distcap.data.stream.sequences import LaneState
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import DataPlan

@@ -4,14 +4,14 @@ import collections
 import contextlib
 from collections.abc import Generator, Iterator
 
-from distcap.data.documents import Sieve
-from distcap.data.forming import ArrayFormer, Budget, TokenFormer
-from distcap.data.modes import LaneState
-from distcap.data.replay import Replay
-from distcap.data.samples import counts_at, state_at
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.tokenizer import Tokenizer
-from distcap.data.windows import Windows
+from distcap.data.stream.documents import Sieve
+from distcap.data.stream.forming import ArrayFormer, Budget, TokenFormer
+from distcap.data.stream.replay import Replay
+from distcap.data.stream.samples import counts_at, state_at
+from distcap.data.stream.sequences import LaneState
+from distcap.data.stream.shuffle import Windows
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import DataPlan, LaneCounts, TokenPlan

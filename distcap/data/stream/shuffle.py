@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcap.data.documents import Document, Reason, Sieve
 from distcap.data.formats.choosing import open_piece
 from distcap.data.formats.reader import START, Mark, PieceReader, Record
 from distcap.data.hashing import hashes
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.documents import Document, Reason, Sieve
 from distcap.store.data_plan import Piece
 
 INTERLEAVE = 16

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from distcap.data.chats import is_chat
 from distcap.data.columns import (
     MISSING,
     USUAL_NAMES,
@@ -20,14 +19,15 @@ from distcap.data.columns import (
     no_such_column,
     value_of,
 )
-from distcap.data.conflicts import given_keys
-from distcap.data.dealing import spread
-from distcap.data.documents import Document, Sieve, bad_row, origin_of, read_options
 from distcap.data.formats.choosing import open_piece, split_files
 from distcap.data.formats.reader import PLAIN_COLUMN, Fields, ReadOptions
+from distcap.data.plan.conflicts import given_keys
+from distcap.data.plan.partition import spread
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.windows import RECORD_BYTES
+from distcap.data.stream.chats import is_chat
+from distcap.data.stream.documents import Document, Sieve, bad_row, origin_of, read_options
+from distcap.data.stream.shuffle import RECORD_BYTES
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind, Piece
