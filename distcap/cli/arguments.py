@@ -3,13 +3,16 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from distcap.errors import DistcapError
 from distcap.job.overrides import is_override, overridden
 from distcap.job.schema import Job, parse_job, read_settings
+
+if TYPE_CHECKING:
+    from distcap.read.split import StoredSplit
 
 JobArguments = Annotated[
     list[str] | None,
@@ -53,3 +56,24 @@ def target_from(arguments: Sequence[str]) -> Target:
 
 def job_from(arguments: Sequence[str] | None) -> Job:
     return parse_job(overridden(*split_job_arguments(arguments)))
+
+
+def local_path(to: str) -> Path:
+    if "://" in to:
+        raise DistcapError(
+            f"--to {to}: this is written to a local disk. Give a path, and copy it from there."
+        )
+    if not to.strip():
+        raise DistcapError("--to is empty. Give a path.")
+    return Path(os.path.abspath(os.path.expanduser(to)))
+
+
+def split_from(arguments: Sequence[str], name: str) -> "StoredSplit":
+    from distcap.read.split import StoredSplit
+    from distcap.store.output import Output
+
+    output, options, _ = target_from(arguments)
+    split = StoredSplit(Output.open(output, options), name)
+    if not split.sequences:
+        raise DistcapError(f"the {name} split of {split.name} has no sequence. Choose another --split.")
+    return split

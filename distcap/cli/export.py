@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from distcap.cli.arguments import OutputOrJob, target_from
+from distcap.cli.arguments import OutputOrJob, local_path, split_from
 from distcap.cli.meter import meter
 from distcap.cli.printing import say
 from distcap.job.quantities import counted
@@ -21,14 +21,11 @@ def export(
     ] = None,
 ) -> None:
     """Write an output in another tool's format."""
-    from distcap.read.choosing import chosen_split
-    from distcap.read.exports.formats import export_split
-    from distcap.store.output import Output
+    from distcap.convert.export.formats import export_split
 
-    output, options, _ = target_from(arguments)
-    chosen = chosen_split(Output.open(output, options), split)
+    chosen, target = split_from(arguments, split), local_path(to)
     with meter("exporting") as progress:
-        exported = export_split(chosen, format, to, hooks=hook or (), dtype=dtype, progress=progress)
+        exported = export_split(chosen, format, target, hooks=hook or (), dtype=dtype, progress=progress)
     say(f"Wrote {counted(exported.sequences, 'sequence')} to {to}.")
     for note in exported.notes:
         say(note)

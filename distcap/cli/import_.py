@@ -18,7 +18,7 @@ def import_(
 ) -> None:
     """Turn HDF5 activation files into an output, with statistics."""
     require_extra("hdf5", "distcap import")
-    from distcap.read.importing import import_files
+    from distcap.convert.importing import import_files
     from distcap.store.folder import open_folder
 
     folder = open_folder(to)

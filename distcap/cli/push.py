@@ -15,7 +15,7 @@ def push(
     public: Annotated[bool, typer.Option("--public", help="Let everybody read it.")] = False,
 ) -> None:
     """Upload an output to the Hub as a private dataset. A rerun sends what is missing."""
-    from distcap.read.exports.push import push_output
+    from distcap.convert.push import push_output
     from distcap.store.output import Output
 
     output, options, _ = target_from(arguments)

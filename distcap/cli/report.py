@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputOrJob, target_from
+from distcap.cli.arguments import OutputOrJob, local_path, split_from
 from distcap.cli.printing import say
 from distcap.extras import require_extra
 
@@ -16,10 +16,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page with an output's sizes, times and plots."""
     require_extra("plot", "distcap report")
-    from distcap.read.choosing import chosen_split
-    from distcap.read.views.report import write_report
-    from distcap.store.output import Output
+    from distcap.inspection.report import write_report
 
-    output, options, _ = target_from(arguments)
-    chosen = chosen_split(Output.open(output, options), split)
-    say(f"Wrote {write_report(chosen, to)}. Open it in a browser.")
+    chosen = split_from(arguments, split)
+    say(f"Wrote {write_report(chosen, local_path(to))}. Open it in a browser.")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputOrJob, target_from
+from distcap.cli.arguments import OutputOrJob, split_from
 from distcap.cli.meter import meter
 from distcap.errors import DistcapError
 
@@ -22,27 +22,24 @@ def show(
 ) -> None:
     """Print a sample's text with a value for each token, or the contexts of the largest values."""
     from distcap.cli.token_printing import say_hits, say_sample
-    from distcap.read.choosing import chosen_hooks, chosen_split
-    from distcap.read.views.values import Gauge, top_hits
-    from distcap.store.output import Output
+    from distcap.inspection.values import TokenMetric, top_hits
 
     if top is not None and sample is not None:
         raise DistcapError("--top searches all samples, and --sample shows one. Give only one of them.")
     if top is None and skip_special:
         raise DistcapError("--skip-special narrows a search. Add --top 10, or leave it out.")
-    output, options, _ = target_from(arguments)
-    chosen = chosen_split(Output.open(output, options), split)
-    hooks = chosen_hooks(chosen, [hook]) if hook is not None else list(chosen.hooks)
-    gauge = Gauge(chosen, hooks[0], channel) if hooks else None
-    if gauge is None and (top is not None or channel is not None):
+    chosen = split_from(arguments, split)
+    hooks = [chosen.hook_named(hook)] if hook is not None else list(chosen.hooks)
+    metric = TokenMetric(chosen, hooks[0], channel) if hooks else None
+    if metric is None and (top is not None or channel is not None):
         raise DistcapError(f"{chosen.name} has only tokens. Leave out --top and --channel.")
     if sample is not None and not 0 <= sample < chosen.sequences:
         raise DistcapError(
             f"--sample {sample}: the {split} split of {chosen.name} has samples 0 to {chosen.sequences - 1}."
         )
-    if gauge is None or top is None:
-        say_sample(chosen, sample or 0, gauge)
+    if metric is None or top is None:
+        say_sample(chosen, sample or 0, metric)
         return
     with meter("searching") as progress:
-        hits = top_hits(gauge, top, skip_special=skip_special, progress=progress)
-    say_hits(gauge, hits)
+        hits = top_hits(metric, top, skip_special=skip_special, progress=progress)
+    say_hits(metric, hits)

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from distcap.cli.printing import printable, say
+from distcap.inspection.token_texts import token_decoder
+from distcap.inspection.values import Hit, TokenMetric, shades
 from distcap.job.quantities import counted
 from distcap.read.origins import doc_at
 from distcap.read.split import StoredSplit
-from distcap.read.views.token_texts import speller
-from distcap.read.views.values import Gauge, Hit, shades
 from distcap.store.output import StoredSample
 from distcap.store.sample import origin_among
 
@@ -21,46 +21,46 @@ _SHOWN_DOCUMENTS = 5
 _MARGIN = 7
 
 
-def say_sample(split: StoredSplit, number: int, gauge: Gauge | None) -> None:
-    sample = split.sample(number, [gauge.hook] if gauge else [])
+def say_sample(split: StoredSplit, number: int, metric: TokenMetric | None) -> None:
+    sample = split.sample(number, [metric.hook] if metric else [])
     key = split.entry_of(number).shard.lane.key(sample.ordinal)
-    values = gauge.by_token(sample) if gauge else {}
+    values = metric.by_token(sample) if metric else {}
     if sample.tokens is None:
         texts = [f"#{position}" for position in range(max(values, default=-1) + 1)]
     else:
-        texts = speller(split.manifest.tokens)(sample.tokens.tolist())
+        texts = token_decoder(split.manifest.tokens)(sample.tokens.tolist())
     say(f"sample {number} ({key}): {counted(len(texts), 'position' if sample.tokens is None else 'token')}")
     starts = [doc["start"] for doc in sample.json["docs"]]
     for start in starts[:_SHOWN_DOCUMENTS]:
         say(f"  from position {start}: {_origin(sample, start)}")
     if len(starts) > _SHOWN_DOCUMENTS:
         say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
-    if gauge and split.manifest.positions == "mean":
-        say(f"{_one_line(gauge.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
+    if metric and split.manifest.positions == "mean":
+        say(f"{_one_line(metric.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
         values = {}
-    elif gauge:
-        say(f"under each token: {gauge.label}")
+    elif metric:
+        say(f"under each token: {metric.label}")
     console = Console(file=sys.stdout)
     for line in _lines([_one_line(text) for text in texts], values, console.width):
         console.print(line, soft_wrap=True)
 
 
-def say_hits(gauge: Gauge, hits: Sequence[Hit]) -> None:
-    split = gauge.split
-    spell, console = speller(split.manifest.tokens), Console(file=sys.stdout)
-    say(f"{gauge.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
+def say_hits(metric: TokenMetric, hits: Sequence[Hit]) -> None:
+    split = metric.split
+    decode, console = token_decoder(split.manifest.tokens), Console(file=sys.stdout)
+    say(f"{metric.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
     for hit in hits:
-        sample = split.sample(hit.number, [gauge.hook])
+        sample = split.sample(hit.number, [metric.hook])
         whole = split.manifest.positions == "mean"
         place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
         say(f"\n{_figure(hit.value):>{_MARGIN + 2}}  {place} ({_origin(sample, hit.position)})")
         if sample.tokens is None:
             continue
         first = max(0, hit.position - _BEFORE)
-        texts = spell(
+        texts = decode(
             sample.tokens[first : hit.position + 1 + (_BEFORE + _AFTER if whole else _AFTER)].tolist()
         )
-        shade = {} if whole else shades(gauge.by_token(sample))
+        shade = {} if whole else shades(metric.by_token(sample))
         context = Text(" " * (_MARGIN + 4))
         for position, text in enumerate(texts, first):
             marked = position == hit.position and not whole

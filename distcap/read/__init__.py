@@ -1,1 +1,1 @@
-"""Reading an output: random access, shuffled batches and exports."""
+"""`distcap.load`: the Activations that it returns, and their sampler."""

@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from distcap.errors import DistcapError
+from distcap.job.fingerprint import differences
 from distcap.job.quantities import counted
 from distcap.read.arguments import buffer_bytes, enough_memory, position_in, rank_and_world_size, whole
-from distcap.read.batches import Batches, BatchOptions
-from distcap.read.choosing import listing, unknown_hook
-from distcap.read.hook import Decoder, Hook, Normalize, Stats, TopK
-from distcap.read.join import require_same_samples
+from distcap.read.decoding import Normalize, RowDecoder, Stats, StoredHook, TopK
 from distcap.read.origins import Origin, origin_of, read_column
 from distcap.read.rows import RowReader
-from distcap.read.split import StoredSplit
-from distcap.read.windows import Windows
+from distcap.read.sampler.batches import BatchOptions, BatchSampler
+from distcap.read.split import StoredSplit, describe_hooks, unknown_hook
+from distcap.read.windows import WindowDataset
 from distcap.store.output import Output
 
 Location = str | os.PathLike[str]
@@ -50,7 +49,7 @@ def load(
     }
     if storage_options and all(stored.is_local for stored in splits.values()):
         _log.warning("storage_options are ignored, since a local folder is not opened through fsspec")
-    require_same_samples(splits)
+    _require_same_samples(splits)
     return Activations(splits)
 
 
@@ -61,11 +60,11 @@ class Activations:
         self._splits = list(splits.values())
         self._name = " + ".join(split.name for split in self._splits)
         self._hooks = {
-            f"{prefix}/{name}" if prefix else name: Hook(split, name)
+            f"{prefix}/{name}" if prefix else name: StoredHook(split, name)
             for prefix, split in splits.items()
             for name in split.hooks
         }
-        self._locators: dict[Hook, RowReader] = {}
+        self._locators: dict[StoredHook, RowReader] = {}
 
     def __repr__(self) -> str:
         counts = f"{counted(len(self), 'sequence')}, {counted(len(self._hooks), 'hook')}"
@@ -90,7 +89,9 @@ class Activations:
             if ids is not None
         }
         for name, hook in self._hooks.items():
-            item[name] = Decoder(hook)([samples[hook.split].members[m].copy() for m in hook.record.members])
+            item[name] = RowDecoder(hook)(
+                [samples[hook.split].members[m].copy() for m in hook.record.members]
+            )
         return item | {"docs": first.json["docs"]}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -125,7 +126,7 @@ class Activations:
         """
         names = [hooks] if isinstance(hooks, str) else list(dict.fromkeys(hooks))
         if not names:
-            raise DistcapError(f"batches needs at least one hook. {listing(self._hooks)}")
+            raise DistcapError(f"batches needs at least one hook. {describe_hooks(self._hooks)}")
         options = BatchOptions(
             whole("batch_size", batch_size, 1),
             whole("seed", seed, 0),
@@ -137,8 +138,8 @@ class Activations:
             whole("start", start, 0),
             buffer_bytes(buffer),
         )
-        decoders = [Decoder(self._hook(name), dtype, device, normalize, skip_special) for name in names]
-        source = Batches(decoders, options)
+        decoders = [RowDecoder(self._hook(name), dtype, device, normalize, skip_special) for name in names]
+        source = BatchSampler(decoders, options)
 
         def shaped() -> Iterator[Any]:
             for tensors, rows in source:
@@ -157,12 +158,12 @@ class Activations:
         normalize: Normalize | None = None,
     ) -> Dataset[Any]:
         """A map-style dataset of `parts` windows of `rows // parts` rows from each sequence."""
-        decoder = Decoder(self._hook(hook), dtype, normalize=normalize)
-        return Windows(decoder, whole("parts", parts, 1), transform)
+        decoder = RowDecoder(self._hook(hook), dtype, normalize=normalize)
+        return WindowDataset(decoder, whole("parts", parts, 1), transform)
 
     def arrays(self, hook: str, *, skip_special: bool = False) -> Any:
         """All of a hook's rows, in order, as one NumPy array: a probe's X."""
-        decoder = Decoder(self._hook(hook))
+        decoder = RowDecoder(self._hook(hook))
         split, name = decoder.hook
         reader = RowReader(split, [name])
         with enough_memory(f"all rows of {hook!r}", "Use batches."):
@@ -187,16 +188,51 @@ class Activations:
         sample = target.split.sample(sequence)
         return origin_of(target.split, sequence, sample, place, whole("context", context, 0))
 
-    def _hook(self, name: str) -> Hook:
+    def _hook(self, name: str) -> StoredHook:
         if not isinstance(name, str) or name not in self._hooks:
             raise unknown_hook(self._name, name, self._hooks)
         return self._hooks[name]
 
-    def _hook_for_rows(self, name: str | None) -> Hook:
+    def _hook_for_rows(self, name: str | None) -> StoredHook:
         """Rows are numbered by hook only where the hooks differ in how many they have."""
         if name is not None:
             return self._hook(name)
         if len({hook.split.rows(hook.name) for hook in self._hooks.values()}) != 1:
             problem = "The hooks differ in their number of rows: pass hook=NAME. " if self._hooks else ""
-            raise DistcapError(problem + listing(self._hooks))
+            raise DistcapError(problem + describe_hooks(self._hooks))
         return next(iter(self._hooks.values()))
+
+
+def _require_same_samples(splits: Mapping[str, StoredSplit]) -> None:
+    """Outputs read side by side must hold the same tokens, which their manifests alone tell."""
+    (first_name, first), *others = splits.items()
+    for name, other in others:
+        if reason := _difference(first, other):
+            raise DistcapError(
+                f"{first_name!r} ({first.name}) and {name!r} ({other.name}) cannot be read side by side: "
+                f"{reason}{_differing_keys(first, other)}. Capture both with the same seed, data, tokens "
+                "and capture.positions, and let both finish."
+            )
+
+
+def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
+    positions = [split.manifest.positions for split in (first, other)]
+    if positions[0] != positions[1]:
+        return f"their positions are {positions[0]} and {positions[1]}"
+    if first.sequences != other.sequences:
+        return f"they hold {first.sequences:,} and {other.sequences:,} sequences"
+    if _sample_sum(first) != _sample_sum(other):
+        return "their tokens or positions differ"
+    return None
+
+
+def _sample_sum(split: StoredSplit) -> int:
+    return sum(int(entry.sample_sum, 16) for entry in split.entries) % 2**64
+
+
+def _differing_keys(first: StoredSplit, other: StoredSplit) -> str:
+    there, here = (
+        {key: s.manifest.job.get(key) for key in ("seed", "data", "tokens")} for s in (first, other)
+    )
+    found = list(differences(there, here))[:3]
+    return f" ({'; '.join(found)})" if found else ""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
-from distcap.read.index import index_of
+from distcap.read.rows import index_of
 from distcap.read.split import Numbers, StoredSplit
 from distcap.store.background import map_ahead
 from distcap.store.output import StoredSample

@@ -1,21 +1,30 @@
 """One split of one output: its shards, and how sequences and rows are numbered through them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.errors import DistcapError, suggestion
+from distcap.job.quantities import first_few
+from distcap.job.saelens_names import our_spelling
+from distcap.store.background import map_ahead
 from distcap.store.folders.local import LocalFolder
-from distcap.store.names import MANIFEST_PATH
+from distcap.store.hooks import HookRecord, decode
+from distcap.store.manifest import Manifest
+from distcap.store.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
 from distcap.store.output import Output, StoredSample
-from distcap.store.receipt import ShardEntry
+from distcap.store.receipt import Receipt, ShardEntry
 from distcap.store.records import DamageError, Split
 
 Numbers = NDArray[np.int64]
 
+SCAN_BYTES = 4_000_000
+_SCAN_SAMPLES = 256
 _RECEIPTS_KEPT = 32
+_HOOKS_SHOWN = 8
 
 
 def starts_of(counts: Iterable[int]) -> Numbers:
@@ -62,6 +71,13 @@ class StoredSplit:
     def sequences(self) -> int:
         return int(self.sequence_starts[-1])
 
+    def hook_named(self, asked: str) -> str:
+        """The stored name of a hook, which may be given in SAELens's spelling."""
+        for name in (asked, our_spelling(asked)):
+            if name in self.hooks:
+                return name
+        raise unknown_hook(self.name, asked, self.hooks)
+
     def row_starts(self, hook: str, skip_special: bool = False) -> Numbers:
         """Of each shard."""
         if (hook, skip_special) not in self._row_starts:
@@ -89,6 +105,58 @@ class StoredSplit:
         shard, place = part_at(self.sequence_starts, sequence)
         return next(self.output.samples(self.entries[shard], hooks, [place], self._receipt(shard)))
 
+    def scan(
+        self, hooks: Sequence[str], entries: Iterable[ShardEntry]
+    ) -> Iterator[tuple[ShardEntry, StoredSample]]:
+        """Every sample of these shards in order, read a little ahead."""
+        output = self.output
+        wanted = {JSON_MEMBER, TOKENS_MEMBER, *(name for hook in hooks for name in self.hooks[hook].members)}
+
+        def runs() -> Iterator[tuple[Receipt, range]]:
+            for receipt in map(output.receipt, entries):
+                count = receipt.shard.sequences
+                size = sum(sum(index.sizes) for name, index in receipt.members.items() if name in wanted)
+                step = max(1, min(_SCAN_SAMPLES, SCAN_BYTES * count // max(size, 1)))
+                for first in range(0, count, step):
+                    yield receipt, range(first, min(first + step, count))
+
+        def read(run: tuple[Receipt, range]) -> list[tuple[ShardEntry, StoredSample]]:
+            receipt, indices = run
+            return [(receipt.shard, s) for s in output.samples(receipt.shard, hooks, indices, receipt)]
+
+        for samples in map_ahead(read, runs(), min(output.folder.requests_at_once, 8)):
+            yield from samples
+
     def _damaged(self, reason: str) -> DamageError:
         where = self.output.folder.where(MANIFEST_PATH)
         return DamageError(f"{where} is damaged ({reason}). Run `distcap verify` on the output.")
+
+
+def row_counts(receipt: Receipt, hook: HookRecord) -> Numbers:
+    """Of each sample in a shard."""
+    return np.array(receipt.members[hook.members[0]].sizes, np.int64) // hook.layout[0].row_bytes
+
+
+def is_pair(hook: HookRecord) -> bool:
+    """Logits stay values and indices: a zero in place of the others would be a likely token."""
+    return hook.site == "logits"
+
+
+def stores_positions(manifest: Manifest) -> bool:
+    return manifest.tokens is not None and manifest.positions not in ("all", "mean")
+
+
+def dense_rows(hook: HookRecord, sample: StoredSample) -> NDArray[Any]:
+    return decode(hook, [sample.members[name] for name in hook.members])
+
+
+def unknown_hook(output: str, asked: object, hooks: Collection[str]) -> DistcapError:
+    return DistcapError(
+        f"{output} has no hook {asked!r}.{suggestion(str(asked), hooks)} {describe_hooks(hooks)}"
+    )
+
+
+def describe_hooks(hooks: Collection[str]) -> str:
+    if not hooks:
+        return "The output holds tokens only."
+    return f"The hooks are {first_few(hooks, _HOOKS_SHOWN)}."

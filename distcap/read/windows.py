@@ -8,14 +8,14 @@ from torch.utils.data import Dataset
 
 from distcap.errors import DistcapError
 from distcap.read.arguments import position_in
-from distcap.read.hook import Decoder, Rows
+from distcap.read.decoding import Decoded, RowDecoder
 from distcap.read.rows import RowReader
 
 
-class Windows(Dataset[Any]):
+class WindowDataset(Dataset[Any]):
     """Item `i` is part `i % parts` of sequence `i // parts`. It can be forked or pickled into workers."""
 
-    def __init__(self, decoder: Decoder, parts: int, transform: Callable[[Rows], Any] | None) -> None:
+    def __init__(self, decoder: RowDecoder, parts: int, transform: Callable[[Decoded], Any] | None) -> None:
         self._decoder, self._parts, self._transform = decoder, parts, transform
         split, name = decoder.hook
         if parts > 1 and 0 < split.rows(name) <= split.sequences:

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.errors import DistcapError
-from distcap.read.order import EpochOrder, Mixing
-from distcap.read.schedule import Schedule
+from distcap.read.sampler.order import EpochOrder, Mixing
+from distcap.read.sampler.schedule import Schedule
 from distcap.read.spans import REQUEST_BYTES, requests_for
 from distcap.read.split import starts_of
 

@@ -1,0 +1,1 @@
+"""`distcap export`, `import` and `push`: to and from other tools' formats, and to the Hub."""

@@ -1,0 +1,121 @@
+"""The dataset card of a pushed output. It takes chosen facts from the job, and no local path."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from distcap.job.quantities import format_size
+from distcap.read.split import stores_positions
+from distcap.store.manifest import Manifest
+from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, SHARDS, TOKENS_MEMBER
+from distcap.store.plan import Plan
+
+_USE = """\
+## Reading it
+
+The shards are WebDataset tars with one sample for each sequence. `datasets` gives the members as they are
+stored; bfloat16 comes as its bits in uint16.
+
+```python
+from datasets import load_dataset
+
+samples = load_dataset({repo!r}, split="train", streaming=True)
+print(next(iter(samples)).keys())
+```
+
+distcap decodes them, and serves shuffled batches of rows:
+
+```python
+import distcap
+from huggingface_hub import snapshot_download
+
+acts = distcap.load(snapshot_download({repo!r}, repo_type="dataset"))
+```
+
+The upload is complete if `manifest.json` is there. It lists every shard with its checksum, and `stats.npz`
+holds per-channel statistics. The terms of the model and of the source data may apply to this dataset.
+"""
+
+
+def dataset_card(manifest: Manifest, plan: Plan, repo: str) -> str:
+    model = _public_name(manifest.model.name) if manifest.model else None
+    title = (
+        f"Activations of {_code(model)}" if model else "Activations" if manifest.hooks else "Token sequences"
+    )
+    splits = [
+        [split, f"{t.docs:,}", f"{t.sequences:,}", f"{t.tokens:,}", format_size(t.bytes)]
+        for split, t in manifest.totals.items()
+    ]
+    hooks = [
+        [_code(name), _code(hook.module), hook.side, f"{hook.width:,}", hook.store]
+        for name, hook in manifest.hooks.items()
+    ]
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(manifest), sort_keys=False)}---",
+        f"# {title}",
+        "Made with distcap.",
+        _table(
+            ["setting", "value"],
+            [[key, _code(v)] for key, v in _facts(manifest, plan).items() if v is not None],
+        ),
+        _table(["split", "documents", "sequences", "tokens", "size"], splits),
+        _table(["hook", "module", "side", "width", "store"], hooks) if hooks else "",
+        _USE.format(repo=repo),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _metadata(manifest: Manifest) -> dict[str, Any]:
+    # Declared, since `datasets` would guess the types from five samples, and kept columns vary.
+    features: list[dict[str, Any]] = [{"name": JSON_MEMBER, "dtype": "json"}]
+    if manifest.tokens:
+        features.append({"name": TOKENS_MEMBER, "list": "int32"})
+    if stores_positions(manifest):
+        features.append({"name": POSITIONS_MEMBER, "list": "int32"})
+    for hook in manifest.hooks.values():
+        features += [{"name": member.name, "list": {"list": member.dtype.name}} for member in hook.layout]
+    features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
+    files = [
+        {"split": split, "path": f"{SHARDS}/{split}-*.tar"}
+        for split, totals in manifest.totals.items()
+        if totals.sequences
+    ]
+    return {
+        "tags": ["distcap", "webdataset", *(["activations", "interpretability"] if manifest.hooks else [])],
+        "configs": [{"config_name": "default", "data_files": files}],
+        "dataset_info": {"features": features},
+    }
+
+
+def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
+    model, tokens, data = manifest.model, manifest.tokens, manifest.job.get("data", {})
+    facts: dict[str, object] = {}
+    if model:
+        facts |= {"model": _public_name(model.name), "model revision": model.revision, "dtype": model.dtype}
+        facts["adapter"] = _public_name(model.adapter.name) if model.adapter else None
+        splice = (manifest.job.get("model") or {}).get("splice")
+        facts["replaced by an SAE's reconstruction"] = splice["site"] if splice else None
+    if plan.data and (repository := plan.data.source.repository):
+        facts |= {"source": repository, "source revision": plan.data.source.revision}
+        facts |= {"source config": data.get("config"), "source split": data.get("split")}
+    else:
+        facts["source"] = "distcap's demo" if data.get("source") == ["demo"] else "the uploader's own files"
+    if tokens:
+        facts |= {"tokenizer": _public_name(tokens.tokenizer), "mode": tokens.mode, "length": tokens.length}
+    return facts | {"positions": manifest.positions, "fingerprint": manifest.fingerprint}
+
+
+def _public_name(name: str) -> str:
+    """A Hub id as it is. Of a path, which a plan keeps absolute, only the last part."""
+    return PurePosixPath(name).name if name.startswith("/") else name
+
+
+def _code(value: object) -> str:
+    """A code span that nothing in the value can end, nor the table's row."""
+    return "`" + (re.sub(r"[`|<>\s]+", " ", str(value)).strip() or " ") + "`"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -1,0 +1,123 @@
+"""One number for each token of a sample, and the rows where that number is largest."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.errors import DistcapError
+from distcap.read.split import StoredSplit, dense_rows, is_pair
+from distcap.store.background import map_ahead
+from distcap.store.hooks import HookRecord
+from distcap.store.output import StoredSample
+from distcap.store.progress import OnProgress
+from distcap.store.receipt import ShardEntry, read_statistics
+
+
+class Hit(NamedTuple):
+    value: float
+    number: int
+    """The sample's place in its split, as in `acts[number]`."""
+    position: int
+
+
+@dataclass(frozen=True)
+class TokenMetric:
+    """What is shown of a row: one channel, or else its norm."""
+
+    split: StoredSplit
+    hook: str
+    channel: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.channel is not None and not 0 <= self.channel < self.record.width:
+            raise DistcapError(
+                f"--channel {self.channel}: {self.hook} has channels 0 to {self.record.width - 1}."
+            )
+
+    @property
+    def record(self) -> HookRecord:
+        return self.split.hooks[self.hook]
+
+    @property
+    def label(self) -> str:
+        if self.channel is not None:
+            return f"{self.hook}, channel {self.channel}"
+        if self.record.width == 1:
+            return self.hook
+        return f"the {'largest' if is_pair(self.record) else 'norm'} of {self.hook}"
+
+    def values(self, sample: StoredSample) -> NDArray[np.float64]:
+        """One for each row. NaN for a logit that is not among those stored."""
+        record = self.record
+        if is_pair(record):
+            largest, indices = (sample.members[name] for name in record.members)
+            if self.channel is not None:
+                largest = np.where(indices == self.channel, largest, np.nan)
+            return np.asarray(np.fmax.reduce(largest, axis=1), np.float64)
+        rows = dense_rows(record, sample)
+        if self.channel is not None or record.width == 1:
+            return rows[:, self.channel or 0].astype(np.float64)
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
+
+    def positions(self, sample: StoredSample) -> NDArray[np.int32]:
+        """Of the rows."""
+        rows = len(sample.members[self.record.members[0]])
+        return np.arange(rows, dtype=np.int32) if sample.positions is None else sample.positions
+
+    def by_token(self, sample: StoredSample) -> dict[int, float]:
+        """The values by position, without those that are not stored."""
+        pairs = zip(self.positions(sample).tolist(), self.values(sample).tolist(), strict=True)
+        return {position: value for position, value in pairs if not math.isnan(value)}
+
+
+def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: OnProgress) -> list[Hit]:
+    """The largest values of the whole split; of equal ones, the earliest."""
+    split = metric.split
+    output, tokens = split.output, split.manifest.tokens
+    entries, firsts = split.entries, split.sequence_starts.tolist()
+    special = tokens.special_ids if tokens and skip_special and output.manifest.positions != "mean" else []
+    ceilings = list(
+        map_ahead(lambda e: _ceiling(metric, e, skip_special), entries, output.folder.requests_at_once)
+    )
+    best: list[tuple[float, int, int]] = []  # A heap of (value, -number, -position).
+    for done, shard in enumerate(sorted(range(len(entries)), key=lambda i: -ceilings[i])):
+        if len(best) == count and (ceilings[shard], -firsts[shard], 0) < best[0]:
+            break
+        progress(done, len(entries))
+        for number, (_, sample) in enumerate(split.scan([metric.hook], [entries[shard]]), firsts[shard]):
+            values, positions = metric.values(sample), metric.positions(sample)
+            rows = np.flatnonzero(values >= (best[0][0] if len(best) == count else -math.inf))
+            if special and sample.tokens is not None:
+                rows = rows[~np.isin(sample.tokens[positions[rows]], special)]
+            for row in rows[np.argsort(-values[rows], kind="stable")[:count]]:
+                keep = heapq.heappushpop if len(best) == count else heapq.heappush
+                keep(best, (float(values[row]), -number, -int(positions[row])))
+    return [Hit(value, -number, -position) for value, number, position in sorted(best, reverse=True)]
+
+
+def _ceiling(metric: TokenMetric, entry: ShardEntry, skip_special: bool) -> float:
+    """No value in the shard is above it. A shard's statistics tell, so most shards are never read."""
+    if is_pair(metric.record) or (metric.channel is None and metric.record.width > 1):
+        return math.inf
+    statistics = read_statistics(metric.split.output.folder, entry.shard.statistics_path(entry.xxh3_128))
+    groups = [
+        moments
+        for (hook, group), moments in statistics.items()
+        if hook == metric.hook and not (skip_special and group == "special")
+    ]
+    return max((float(moments.max[metric.channel or 0]) for moments in groups), default=-math.inf)
+
+
+def shades(values: Mapping[int, float]) -> dict[int, float]:
+    """From 0 for the smallest to 1 for the largest few, since one extreme would leave the rest pale."""
+    if not values:
+        return {}
+    numbers = np.array(list(values.values()))
+    low, high = numbers.min(), np.quantile(numbers, 0.97, method="lower")
+    span = high - low or np.ptp(numbers) or 1.0
+    return dict(zip(values, np.minimum((numbers - low) / span, 1).tolist(), strict=True))

@@ -1,1 +1,0 @@
-"""An output in other tools' formats, and on the Hub."""
