@@ -163,7 +163,7 @@ def save(tmp_path):
 def small_scale(monkeypatch):
     """Makes a source of kilobytes behave as one of gigabytes does: many pieces, lanes, windows and blocks."""
     from distcap.data.plan import partition
-    from distcap.data.sources.stored import LocalFile
+    from distcap.data.sources.files import LocalFile
 
     sizes = {"SMALL_SOURCE": 4000, "WINDOW": 8000, "_ORDERED_WINDOW": 1500, "_SMALLEST_PIECE": 1000}
     for name, size in sizes.items():

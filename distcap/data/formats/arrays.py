@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from distcap.data.columns import wanted_columns
+from distcap.data.formats.columns import wanted_columns
 from distcap.data.formats.npy import npy_layout
-from distcap.data.formats.reader import PieceReader, Record
-from distcap.data.sources.stored import Seekable, Stored
+from distcap.data.formats.reader import PieceReader, RawRecord
+from distcap.data.sources.files import RangeFile, Seekable
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.store.data_plan import Piece
@@ -33,7 +33,7 @@ class _ArrayReader(PieceReader):
     def _columns(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         """By name, objects that have a shape and a dtype and can be sliced."""
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         with self._columns() as columns:
             count = self._count(columns)
             self._rows_here = range(count)[self.piece.start : self.piece.end]
@@ -50,7 +50,7 @@ class _ArrayReader(PieceReader):
         counts = {name: column.shape[0] for name, column in columns.items()}
         if self.options.needed and len(set(counts.values())) > 1:
             found = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
-            raise DistcapError(f"{self.stored.location}: its datasets differ in rows ({found}). Name others.")
+            raise DistcapError(f"{self.file.location}: its datasets differ in rows ({found}). Name others.")
         return int(min(counts.values(), default=0))
 
     def progress(self) -> float:
@@ -62,18 +62,18 @@ class _ArrayReader(PieceReader):
 
 
 class _NpyColumn:
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-        self.shape, is_fortran, self.dtype, self._start = npy_layout(stored)
+    def __init__(self, file: RangeFile) -> None:
+        self._file = file
+        self.shape, is_fortran, self.dtype, self._start = npy_layout(file)
         if not self.shape or (is_fortran and len(self.shape) > 1):
             raise DistcapError(
-                f"{stored.location} holds {'a Fortran-ordered array' if self.shape else 'one number'}, whose "
+                f"{file.location} holds {'a Fortran-ordered array' if self.shape else 'one number'}, whose "
                 "samples cannot be read one by one. Save np.ascontiguousarray(x), samples first."
             )
 
     def __getitem__(self, rows: slice) -> Any:
         start, end = (self._start + row * _row_bytes(self) for row in (rows.start, rows.stop))
-        flat = np.frombuffer(self._stored.read(start, end), self.dtype)
+        flat = np.frombuffer(self._file.read(start, end), self.dtype)
         return flat.reshape(rows.stop - rows.start, *self.shape[1:])
 
 
@@ -81,7 +81,7 @@ class NpyReader(_ArrayReader):
     @contextlib.contextmanager
     def _columns(self) -> Iterator[dict[str, Any]]:
         # Its one array has no name, so it answers to the one that a source's other files use.
-        yield {self.options.needed[0] if self.options.needed else "array": _NpyColumn(self.stored)}
+        yield {self.options.needed[0] if self.options.needed else "array": _NpyColumn(self.file)}
 
 
 class Hdf5Reader(_ArrayReader):
@@ -99,14 +99,14 @@ class Hdf5Reader(_ArrayReader):
                 datasets[path] = item
 
         # By name where it can be: HDF5 calls into a Python file object at exit, when Python is gone.
-        is_local = self.stored.read(0, 1) and "://" not in self.stored.location
+        is_local = self.file.read(0, 1) and "://" not in self.file.location
         try:
-            with h5py.File(self.stored.location if is_local else Seekable(self.stored), "r") as file:
+            with h5py.File(self.file.location if is_local else Seekable(self.file), "r") as file:
                 file.visititems(note)
                 datasets |= {
                     f"/{path}": item for path, item in datasets.items() if f"/{path}" in self.options.wanted
                 }
-                names = wanted_columns(list(datasets), self.options, self.stored.location)
+                names = wanted_columns(list(datasets), self.options, self.file.location)
                 yield {name: datasets[name] for name in names}
         except OSError as error:
             raise self.damaged("HDF5 file", error) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import zstandard
 
-from distcap.data.sources.stored import Stored
+from distcap.data.sources.files import RangeFile
 from distcap.errors import DistcapError
 
 FIRST_READ = 1 << 16
@@ -21,17 +21,17 @@ _OVERRUN_READ = 1 << 10
 _SIP = 1 << 10
 
 
-def raw_blocks(stored: Stored, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+def raw_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """To the end of the file. Reads grow, but are small again past `end`, where little is used."""
     size = FIRST_READ
-    while start < stored.file.size:
+    while start < file.size:
         if start == end:
             size = _OVERRUN_READ
         stop = min(start + size, end) if end is not None and start < end else start + size
-        block = stored.read(start, stop)
+        block = file.read(start, stop)
         yield block
         start += len(block)
-        size = min(size + size // 2, stored.largest_read)
+        size = min(size + size // 2, file.largest_read)
 
 
 def is_packed(head: bytes) -> bool:
@@ -84,11 +84,11 @@ def gathered(blocks: Iterator[bytes], size: int) -> bytes:
     return b"".join(parts)
 
 
-def first_bytes(stored: Stored, size: int) -> bytes:
+def first_bytes(file: RangeFile, size: int) -> bytes:
     """How the file's content starts, once it is unpacked."""
-    head = stored.read(0, size)
+    head = file.read(0, size)
     if is_packed(head):
-        head = gathered(Unpacker(stored.location).blocks(raw_blocks(stored)), size)
+        head = gathered(Unpacker(file.location).blocks(raw_blocks(file)), size)
     return head[:size]
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from distcap.data.formats.blocks import skipping
 from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
-from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, Record
+from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, RawRecord, warn_once
 from distcap.data.formats.tensors import StoredTensor, tensors_of
-from distcap.data.notices import warn_once
 from distcap.errors import DistcapError
 from distcap.job.data_keys import BytesKeys
 
@@ -16,7 +15,7 @@ _BLOCK_BYTES = 1 << 18
 _SEVEN_BITS = bytes(range(128)) * 2
 
 
-def spelt(chunk: bytes, keys: BytesKeys, group: int) -> str:
+def bytes_to_text(chunk: bytes, keys: BytesKeys, group: int) -> str:
     chunk = chunk.translate(_SEVEN_BITS) if keys.ascii else chunk
     text, width = (chunk.hex(), 2 * group) if keys.codec == "hex" else (chunk.decode("latin1"), group)
     if keys.separator in ("", "none"):
@@ -27,17 +26,17 @@ def spelt(chunk: bytes, keys: BytesKeys, group: int) -> str:
 class ChunkReader(PieceReader):
     _size = 0
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         keys = self.options.data.bytes
-        tensors = tensors_of(self.stored)
+        tensors = tensors_of(self.file)
         try:
             itemsize, blocks = self._preprocessed(tensors) if keys.preprocess else self._as_stored(tensors)
             for chunk in _chunks(blocks, keys.chunk):
                 self.row += 1
-                yield {PLAIN_COLUMN: spelt(chunk, keys, keys.group or itemsize)}, len(chunk)
+                yield {PLAIN_COLUMN: bytes_to_text(chunk, keys, keys.group or itemsize)}, len(chunk)
         except FloatingPointError:
             raise DistcapError(
-                f"data.bytes.preprocess: {self.stored.location} has values that are NaN or infinite, or "
+                f"data.bytes.preprocess: {self.file.location} has values that are NaN or infinite, or "
                 "become so in their dtype. Mend the file, or clip before quantising."
             ) from None
 
@@ -46,7 +45,7 @@ class ChunkReader(PieceReader):
         return _usual_itemsize(tensors), _blocks(tensors, self.row * self.options.data.bytes.chunk)
 
     def _preprocessed(self, tensors: list[StoredTensor]) -> tuple[int, Iterator[bytes]]:
-        keys, location = self.options.data.bytes, self.stored.location
+        keys, location = self.options.data.bytes, self.file.location
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
         if not floats:
             raise DistcapError(
@@ -59,7 +58,7 @@ class ChunkReader(PieceReader):
         self._size = sum(
             tensor.size * (bits or 8 * tensor.itemsize) // (8 * tensor.itemsize) for tensor in floats
         )
-        blocks = Preprocessed(floats, keys.preprocess, (self.options.seed, self.stored.file.name)).blocks()
+        blocks = Preprocessed(floats, keys.preprocess, (self.options.seed, self.file.name)).blocks()
         return math.ceil(bits / 8) if bits else _usual_itemsize(floats), skipping(
             blocks, self.row * keys.chunk
         )

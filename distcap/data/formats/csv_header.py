@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distcap.data.columns import USUAL_NAMES, plain_name
-from distcap.data.notices import warn_once
+from distcap.data.formats.columns import USUAL_NAMES, plain_name
+from distcap.data.formats.reader import warn_once
 from distcap.errors import DistcapError
 
 _DELIMITERS = ",;\t|"

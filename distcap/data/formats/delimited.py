@@ -6,11 +6,10 @@ import csv
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distcap.data.columns import wanted_columns
+from distcap.data.formats.columns import wanted_columns
 from distcap.data.formats.csv_header import Header, find_header
-from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.lines import LineReader
-from distcap.data.formats.reader import Mark, Record
+from distcap.data.formats.reader import Malformed, RawRecord, ReadPosition
 from distcap.job.quantities import counted
 
 csv.field_size_limit(2**31 - 1)  # data.max_doc_bytes bounds a cell before the parser sees it.
@@ -29,12 +28,12 @@ class DelimitedReader(LineReader):
     _done: _Line | None = None
     """The last line that was used. Lines beyond it may have been read, in search of a closing quote."""
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         self.open()
         header = self._header()
         if not header.names:
             return
-        wanted_columns(header.names, self.options, self.stored.location)
+        wanted_columns(header.names, self.options, self.file.location)
         self._put_back: collections.deque[_Line] = collections.deque()
         self._fresh = self._decoded()
         while line := self._next_line():
@@ -49,8 +48,8 @@ class DelimitedReader(LineReader):
                 self.row += 1
                 yield record
 
-    def mark(self) -> Mark:
-        return [self.row, self._done.at, self._done.number] if self._done else super().mark()
+    def position(self) -> ReadPosition:
+        return [self.row, self._done.at, self._done.number] if self._done else super().position()
 
     def _header(self) -> Header:
         lines = []
@@ -59,9 +58,9 @@ class DelimitedReader(LineReader):
                 lines.append(self._text(raw))
             except Malformed:
                 lines.append(raw.decode(errors="replace"))
-        usual = "\t" if self.stored.file.format == "tsv" else ","
+        usual = "\t" if self.file.format == "tsv" else ","
         options = self.options
-        return find_header(lines, usual, options.data.delimiter, options.needed, self.stored.location)
+        return find_header(lines, usual, options.data.delimiter, options.needed, self.file.location)
 
     def _text(self, raw: bytes) -> str:
         """Python's csv module on Windows often ends a row with CR CR LF."""
@@ -123,7 +122,7 @@ class DelimitedReader(LineReader):
         while line and (isinstance(line.text, Malformed) or line.text.count('"') % 2 == 0):
             line = self._next_line()
 
-    def _record(self, cells: list[str], header: Header) -> Record | None:
+    def _record(self, cells: list[str], header: Header) -> RawRecord | None:
         """None for a blank row, and for the header again, as in files that were joined."""
         width = len(header.names)
         if not any(map(str.strip, cells)) or (width > 1 and cells == header.names):

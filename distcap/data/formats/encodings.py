@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from distcap.data.notices import warn_once
+from distcap.data.formats.reader import Malformed, warn_once
 from distcap.errors import DistcapError
 
 _MARKS = {
@@ -16,10 +16,6 @@ _MARKS = {
 # Western text has its accents in ones and twos; longer runs are another alphabet.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xff\xfe|\xfe\xff")
 _ADVICE = "if the file has another encoding, name it in data.encoding"
-
-
-class Malformed(Exception):
-    """One record cannot be used. The message is a phrase that follows the record's file and line."""
 
 
 def wide_encoding(head: bytes, given: str | None) -> str | None:

@@ -5,9 +5,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.lines import LineReader
-from distcap.data.formats.reader import PLAIN_COLUMN, Record
+from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
 from distcap.data.sources.names import extension
 from distcap.store.data_plan import Piece
 
@@ -41,7 +40,7 @@ def _is_json(raw: bytes) -> bool:
 
 
 class JsonReader(LineReader):
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         self.open()
         for raw in self._values() if self._layout() != "lines" else self._lines():
             try:
@@ -54,7 +53,7 @@ class JsonReader(LineReader):
             self.row += 1
             yield record
 
-    def _record(self, text: str | None) -> Record:
+    def _record(self, text: str | None) -> RawRecord:
         if text is None:
             raise Malformed(self.options.too_large)
         try:
@@ -70,7 +69,7 @@ class JsonReader(LineReader):
         if self.piece.end is not None or (rest.strip(b" \t\r\n\x1a") and _is_json(first)):
             return "lines"
         if first.startswith(b"["):
-            is_named_lines = extension(self.stored.file.name) in ("jsonl", "ndjson", "jsonlines")
+            is_named_lines = extension(self.file.name) in ("jsonl", "ndjson", "jsonlines")
             return "lines" if is_named_lines and _LIST_DOCUMENT.match(first) else "array"
         is_indented = rest.lstrip().startswith(b'"') and first.rstrip().endswith((b"{", b"[", b","))
         return "objects" if first.startswith(b"{") and is_indented else "lines"

@@ -34,25 +34,25 @@ class LineReader(PieceReader):
     def open(self) -> None:
         """Look at the first bytes, which settle how the rest is read."""
         start, encoding = self.piece.start, self.options.data.encoding
-        blocks = self._counted(raw_blocks(self.stored, max(0, start - 1), self.piece.end))
+        blocks = self._counted(raw_blocks(self.file, max(0, start - 1), self.piece.end))
         if start:
             blocks = self._from_next_line(blocks)
         head = gathered(blocks, min(FIRST_READ, (self.piece.end or self.piece.size) - self.byte) or 1)
         if not start:
             if is_packed(head):
-                self._is_plain, self._unpacker = False, Unpacker(self.stored.location)
+                self._is_plain, self._unpacker = False, Unpacker(self.file.location)
                 blocks = self._unpacker.blocks(itertools.chain([head], blocks))
                 head = gathered(blocks, FIRST_READ)
             self._refuse_other_formats(head)
             if wide := wide_encoding(head, encoding):
                 self._is_plain, encoding = False, "utf-8"
-                blocks = as_utf8(itertools.chain([head], blocks), wide, self.stored.location)
+                blocks = as_utf8(itertools.chain([head], blocks), wide, self.file.location)
                 head = gathered(blocks, FIRST_READ)
             if b"\r" in head[: FIRST_READ - 1] and b"\n" not in head[:FIRST_READ]:
                 self._is_plain, head = False, head.replace(b"\r", b"\n")
                 blocks = (block.replace(b"\r", b"\n") for block in blocks)
         self.head = head[:FIRST_READ]
-        self.decode = Decoder(self.head, encoding, self.stored.location)
+        self.decode = Decoder(self.head, encoding, self.file.location)
         self._opening, self._rest = head, blocks
 
     def _from_next_line(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -78,14 +78,14 @@ class LineReader(PieceReader):
             what = "binary"
         if what:
             raise NotTextError(
-                f"{self.stored.location} is {what}, not text. Save its documents as JSONL, CSV, Parquet or "
+                f"{self.file.location} is {what}, not text. Save its documents as JSONL, CSV, Parquet or "
                 "plain text, or set data.kind=bytes to read it as raw bytes."
             )
 
     def blocks(self) -> Iterator[bytes]:
         """What follows `at`: by a seek where the file is stored as it is read."""
         if self._is_plain and self.at > len(self._opening):
-            yield from raw_blocks(self.stored, self.byte + self.at, self.piece.end)
+            yield from raw_blocks(self.file, self.byte + self.at, self.piece.end)
             return
         for block in skipping(itertools.chain([self._opening], self._rest), self.at):
             self._produced += len(block)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcap.data.sources.stored import Stored
+from distcap.data.sources.files import RangeFile
 from distcap.errors import DistcapError
 
 _LONGEST_HEADER = 1 << 14
@@ -19,8 +19,8 @@ class NpyLayout(NamedTuple):
     start: int
 
 
-def npy_layout(stored: Stored) -> NpyLayout:
-    head = io.BytesIO(stored.read(0, _LONGEST_HEADER))
+def npy_layout(file: RangeFile) -> NpyLayout:
+    head = io.BytesIO(file.read(0, _LONGEST_HEADER))
     try:
         is_first_version = np.lib.format.read_magic(head) == (1, 0)
         read = (
@@ -28,9 +28,9 @@ def npy_layout(stored: Stored) -> NpyLayout:
         )
         layout = NpyLayout(*read(head), start=head.tell())
     except Exception as error:  # The header is parsed as Python, which fails in many ways.
-        raise DistcapError(f"{stored.location} is not a .npy file ({error}). Save it with np.save.") from None
+        raise DistcapError(f"{file.location} is not a .npy file ({error}). Save it with np.save.") from None
     if layout.dtype.kind not in "biufc":
-        raise DistcapError(f"{stored.location} holds {layout.dtype}, not numbers. Save an array of numbers.")
-    if layout.start + math.prod(layout.shape) * layout.dtype.itemsize > stored.file.size:
-        raise DistcapError(f"{stored.location} is shorter than its header says. Save or download it again.")
+        raise DistcapError(f"{file.location} holds {layout.dtype}, not numbers. Save an array of numbers.")
+    if layout.start + math.prod(layout.shape) * layout.dtype.itemsize > file.size:
+        raise DistcapError(f"{file.location} is shorter than its header says. Save or download it again.")
     return layout

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.formats.tensors import StoredTensor
-from distcap.data.hashing import uniform
+from distcap.hashing import uniform
 
 FLOATS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
 

@@ -1,13 +1,15 @@
 """What the readers of all formats have in common."""
 
+import functools
 import itertools
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distcap.data.sources.stored import Stored
+from distcap.data.sources.files import RangeFile
 from distcap.errors import DistcapError
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import format_size
@@ -17,12 +19,22 @@ PLAIN_COLUMN = "text"
 """The column of a format that has none."""
 
 Fields = dict[str, Any]
-Record = tuple[Fields | str, int]
+RawRecord = tuple[Fields | str, int]
 """A record's columns, or a phrase that says why it is malformed; and its size in bytes."""
-Mark = Sequence[int]
+ReadPosition = Sequence[int]
 """`[row, at, line]`: the next record's number, and what the format needs to find it."""
 
-START: Mark = (0, 0, 0)
+START: ReadPosition = (0, 0, 0)
+
+
+class Malformed(Exception):
+    """One record cannot be used. The message is a phrase that follows the record's file and line."""
+
+
+@functools.lru_cache(maxsize=4096)
+def warn_once(message: str) -> None:
+    """A file is opened many times: to plan, and for each of its pieces."""
+    logging.getLogger(__name__).warning("%s", message)
 
 
 @dataclass(frozen=True)
@@ -46,8 +58,10 @@ class ReadOptions:
 class PieceReader(ABC):
     """Reads a piece from a mark. Once a record is yielded, the attributes describe the place after it."""
 
-    def __init__(self, stored: Stored, piece: Piece, options: ReadOptions, mark: Mark = START) -> None:
-        self.stored = stored
+    def __init__(
+        self, file: RangeFile, piece: Piece, options: ReadOptions, mark: ReadPosition = START
+    ) -> None:
+        self.file = file
         self.piece = piece
         self.options = options
         self.row, self.at, self.line = mark
@@ -57,7 +71,7 @@ class PieceReader(ABC):
         """The line on which the last record began, in a format that has lines."""
 
     @abstractmethod
-    def records(self) -> Iterator[Record]: ...
+    def records(self) -> Iterator[RawRecord]: ...
 
     @abstractmethod
     def progress(self) -> float:
@@ -67,13 +81,13 @@ class PieceReader(ABC):
         """The file as pieces of about this size, where the format can be read from the middle."""
         return [self.piece]
 
-    def mark(self) -> Mark:
+    def position(self) -> ReadPosition:
         return [self.row, self.at, self.line]
 
     def damaged(self, what: str, error: BaseException) -> DistcapError:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         return DistcapError(
-            f"{self.stored.location} is not a whole {what} ({cause}). Save or download it again."
+            f"{self.file.location} is not a whole {what} ({cause}). Save or download it again."
         )
 
     def _even_pieces(self, units: int, size: int) -> list[Piece]:

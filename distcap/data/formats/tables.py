@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distcap.data.columns import wanted_columns
-from distcap.data.formats.reader import PieceReader, Record
-from distcap.data.sources.stored import Seekable
+from distcap.data.formats.columns import wanted_columns
+from distcap.data.formats.reader import PieceReader, RawRecord
+from distcap.data.sources.files import Seekable
 from distcap.store.data_plan import Piece
 
 _BATCH_BYTES = 256_000
@@ -53,7 +53,7 @@ def _cells(column: Any) -> list[Any]:
 
 
 class _TableReader(PieceReader):
-    def _rows_after(self, batch: Any, start: int) -> Iterator[Record]:
+    def _rows_after(self, batch: Any, start: int) -> Iterator[RawRecord]:
         """Those rows of a batch, whose first is row `start`, that have not been read yet."""
         if start + batch.num_rows <= self.row:
             return
@@ -77,17 +77,17 @@ class ParquetReader(_TableReader):
     _rows_here = range(0)
 
     def _open(self) -> Any:
-        footer = self.stored.notes.get("footer")
+        footer = self.file.notes.get("footer")
         file = pq.ParquetFile(
-            Seekable(self.stored), metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False
+            Seekable(self.file), metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False
         )
-        self.stored.notes["footer"] = file.metadata
+        self.file.notes["footer"] = file.metadata
         return file
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         with self._whole("Parquet file"):
             file = self._open()
-            columns = wanted_columns(file.schema_arrow.names, self.options, self.stored.location)
+            columns = wanted_columns(file.schema_arrow.names, self.options, self.file.location)
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
             starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
             indices = range(len(groups))[self.piece.start : self.piece.end]
@@ -120,16 +120,16 @@ class ArrowReader(_TableReader):
 
     _progress = 0.0
 
-    def records(self) -> Iterator[Record]:
-        source = Seekable(self.stored)
+    def records(self) -> Iterator[RawRecord]:
+        source = Seekable(self.file)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         with self._whole("Arrow file"):
-            if self.stored.read(0, 6) == b"ARROW1":
+            if self.file.read(0, 6) == b"ARROW1":
                 file = pa.ipc.open_file(source, options=options)
                 batches = map(file.get_batch, range(file.num_record_batches))
             else:
                 file = batches = pa.ipc.open_stream(source, options=options)
-            columns = wanted_columns(file.schema.names, self.options, self.stored.location)
+            columns = wanted_columns(file.schema.names, self.options, self.file.location)
             start = 0
             for batch in batches:
                 self._progress = source.tell() / self.piece.size / max(1, start + batch.num_rows)

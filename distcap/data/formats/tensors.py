@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distcap.data.formats.npy import npy_layout
+from distcap.data.sources.files import RangeFile, Seekable
 from distcap.data.sources.names import extension
-from distcap.data.sources.stored import Seekable, Stored
 from distcap.errors import DistcapError
 
 _SAFETENSORS_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -25,46 +25,46 @@ class StoredTensor(NamedTuple):
     """A range of its bytes that holds whole elements."""
 
 
-def tensors_of(stored: Stored) -> list[StoredTensor]:
+def tensors_of(file: RangeFile) -> list[StoredTensor]:
     """A file that is no checkpoint is one tensor of bytes."""
-    kind = extension(stored.file.name) if not stored.file.name.lower().endswith((".gz", ".zst")) else ""
+    kind = extension(file.name) if not file.name.lower().endswith((".gz", ".zst")) else ""
     if kind == "safetensors":
-        return _safetensors(stored)
+        return _safetensors(file)
     if kind == "npy":
-        return [_npy(stored)]
-    if kind in ("pt", "pth", "ckpt") or (kind == "bin" and b"/data.pkl" in stored.read(0, 512)):
-        return list(_flattened(_torch_content(stored)))
-    return [StoredTensor("uint8", 1, stored.file.size, stored.read)]
+        return [_npy(file)]
+    if kind in ("pt", "pth", "ckpt") or (kind == "bin" and b"/data.pkl" in file.read(0, 512)):
+        return list(_flattened(_torch_content(file)))
+    return [StoredTensor("uint8", 1, file.size, file.read)]
 
 
-def _from(stored: Stored, offset: int) -> Callable[[int, int], bytes]:
-    return lambda start, end: stored.read(offset + start, offset + end)
+def _from(file: RangeFile, offset: int) -> Callable[[int, int], bytes]:
+    return lambda start, end: file.read(offset + start, offset + end)
 
 
-def _safetensors(stored: Stored) -> list[StoredTensor]:
+def _safetensors(file: RangeFile) -> list[StoredTensor]:
     # The library sorts tensors by name and reads only local files; the header is a length and JSON.
-    start = 8 + int.from_bytes(stored.read(0, 8), "little")
+    start = 8 + int.from_bytes(file.read(0, 8), "little")
     tensors = []
     try:
-        header = json.loads(stored.read(8, min(start, _LONGEST_HEADER)))
+        header = json.loads(file.read(8, min(start, _LONGEST_HEADER)))
         header.pop("__metadata__", None)
         for entry in sorted(header.values(), key=lambda entry: entry["data_offsets"]):
             first, last = entry["data_offsets"]
-            if not 0 <= first <= last <= stored.file.size - start:
+            if not 0 <= first <= last <= file.size - start:
                 raise ValueError("a tensor lies beyond its end")
             itemsize = max(1, (last - first) // max(1, math.prod(entry["shape"])))
             dtype = _SAFETENSORS_FLOATS.get(entry["dtype"], entry["dtype"])
-            tensors.append(StoredTensor(dtype, itemsize, last - first, _from(stored, start + first)))
+            tensors.append(StoredTensor(dtype, itemsize, last - first, _from(file, start + first)))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DistcapError(
-            f"{stored.location} is not a whole safetensors file ({error}). Save or download it again."
+            f"{file.location} is not a whole safetensors file ({error}). Save or download it again."
         ) from None
     return tensors
 
 
-def _npy(stored: Stored) -> StoredTensor:
-    shape, _, dtype, offset = npy_layout(stored)
-    raw = _from(stored, offset)
+def _npy(file: RangeFile) -> StoredTensor:
+    shape, _, dtype, offset = npy_layout(file)
+    raw = _from(file, offset)
 
     def read(start: int, end: int) -> bytes:
         return np.frombuffer(raw(start, end), dtype).astype(dtype.newbyteorder("<"), copy=False).tobytes()
@@ -72,18 +72,18 @@ def _npy(stored: Stored) -> StoredTensor:
     return StoredTensor(dtype.name, dtype.itemsize, math.prod(shape) * dtype.itemsize, read)
 
 
-def _torch_content(stored: Stored) -> Any:
+def _torch_content(file: RangeFile) -> Any:
     import torch
 
-    can_map = stored.read(0, 2) == b"PK" and stored.location.startswith("/")
+    can_map = file.read(0, 2) == b"PK" and file.location.startswith("/")
     try:
-        source: Any = stored.location if can_map else Seekable(stored)
+        source: Any = file.location if can_map else Seekable(file)
         content = torch.load(source, map_location="cpu", weights_only=True, mmap=can_map)
     except DistcapError:
         raise
     except Exception as error:  # Unpickling raises whatever the file leads it to.
         raise DistcapError(
-            f"{stored.location} cannot be loaded with weights_only ({type(error).__name__}): it is damaged, "
+            f"{file.location} cannot be loaded with weights_only ({type(error).__name__}): it is damaged, "
             "or holds objects other than tensors. Save a state_dict, or use safetensors."
         ) from None
     if isinstance(content, Mapping):  # A training checkpoint has the optimiser's state beside the model's.

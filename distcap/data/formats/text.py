@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from distcap.data.formats.blocks import gathered
-from distcap.data.formats.encodings import Malformed
 from distcap.data.formats.lines import LineReader, NotTextError
-from distcap.data.formats.reader import PLAIN_COLUMN, Record
+from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
 from distcap.store.data_plan import Piece
 
 
 class TextReader(LineReader):
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRecord]:
         if self.options.data.text_unit == "file":
             if self.row == 0:
                 self.row = 1
@@ -22,7 +21,7 @@ class TextReader(LineReader):
             self.first_line = self.line
             yield self._record(line)
 
-    def _whole_file(self) -> Record:
+    def _whole_file(self) -> RawRecord:
         limit = self.options.data.max_doc_bytes
         try:
             self.open()
@@ -34,7 +33,7 @@ class TextReader(LineReader):
         self.at = len(raw)
         return self._record(raw.replace(b"\r\n", b"\n") if len(raw) <= limit else None)
 
-    def _record(self, raw: bytes | None) -> Record:
+    def _record(self, raw: bytes | None) -> RawRecord:
         if raw is None:
             return self.options.too_large, 0
         try:

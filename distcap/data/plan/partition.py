@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from distcap.data.hashing import permutation, uniform
+from distcap.hashing import permutation, uniform
 from distcap.store.data_plan import Piece
 
 SMALL_SOURCE = 64_000_000

@@ -6,8 +6,8 @@ import itertools
 import logging
 import math
 
-from distcap.data.columns import no_such_column
-from distcap.data.formats.choosing import split_files
+from distcap.data.formats.columns import no_such_column
+from distcap.data.formats.registry import detect_formats, split_files
 from distcap.data.plan import partition
 from distcap.data.plan.conflicts import check_keys, check_kind, check_source
 from distcap.data.plan.estimate import TOKENISED_BYTES, Yield, may_run_dry, measure, weights, whole_yield
@@ -35,7 +35,7 @@ def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
     check_keys(job)
     if location := output_location(job):
         return plan_replay(job, model, location)
-    source = find_source(job)
+    source = detect_formats(find_source(job), job)
     check_source(job, source)
     files = SourceFiles(job, source)
     column, kind = find_column(job, files)

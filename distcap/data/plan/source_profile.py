@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from distcap.data.columns import (
+from distcap.data.formats.columns import (
     MISSING,
     USUAL_NAMES,
     as_text,
@@ -19,8 +19,8 @@ from distcap.data.columns import (
     no_such_column,
     value_of,
 )
-from distcap.data.formats.choosing import open_piece, split_files
 from distcap.data.formats.reader import PLAIN_COLUMN, Fields, ReadOptions
+from distcap.data.formats.registry import open_piece, split_files
 from distcap.data.plan.conflicts import given_keys
 from distcap.data.plan.partition import spread
 from distcap.data.sources.listing import shown
@@ -68,7 +68,7 @@ def _glance(files: SourceFiles, options: ReadOptions, job: Job) -> Iterator[Fiel
     for index, file in enumerate(files.source.files):
         reader = open_piece(files, Piece(index, file.size), options)
         count = size = 0
-        with contextlib.closing(reader.stored):
+        with contextlib.closing(reader.file):
             for fields, record_size in reader.records():
                 if isinstance(fields, str):
                     bad_row(origin_of(reader), fields, job)
@@ -170,7 +170,7 @@ def _probe(files: SourceFiles, piece: Piece, sieve: Sieve, turn: int, found: Sur
     reader = open_piece(files, piece, sieve.options)
     probe = Probe(piece)
     labels = (*sieve.options.data.keep, *sieve.options.data.where)
-    with contextlib.closing(reader.stored):
+    with contextlib.closing(reader.file):
         for fields, size in reader.records():
             item = sieve(fields, size, reader)
             if not isinstance(item, str):

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from distcap.data.formats.chunks import spelt
-from distcap.data.formats.encodings import Malformed
+from distcap.data.formats.chunks import bytes_to_text
+from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.tokenizer import Tokenizer, pinned
@@ -107,7 +107,7 @@ def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
 def _check_lossless(job: Job, tokenizer: Tokenizer) -> None:
     keys = job.data.bytes
     tokenizer.take_text_literally()
-    text = spelt(bytes(range(255, -1, -1)) + b"  ", keys, keys.group or 4)
+    text = bytes_to_text(bytes(range(255, -1, -1)) + b"  ", keys, keys.group or 4)
     if tokenizer.decode(tokenizer.encode([text])[0]) != text:
         raise DistcapError(
             f"data.bytes.codec: {tokenizer.name} does not give {keys.codec} text back as it was, so the "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from distcap.data.sources.stored import MemoryFile, Stored
+from distcap.data.sources.files import MemoryFile, RangeFile
 from distcap.store.data_plan import Source, SourceFile
 
 DEMO = "demo"
@@ -59,7 +59,7 @@ def demo_source() -> Source:
     return Source(folders=[""], files=[file])
 
 
-def open_demo(file: SourceFile) -> Stored:
+def open_demo(file: SourceFile) -> RangeFile:
     stored = MemoryFile(DEMO, file, demo_content())
     if demo_source().files[0].digest != file.digest:
         raise stored.changed("it is made from Python's documentation, and this is another version of Python")

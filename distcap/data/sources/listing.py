@@ -1,7 +1,5 @@
 """Resolves `data.source` to a list of pinned files."""
 
-import codecs
-import contextlib
 import glob
 import itertools
 import os
@@ -9,28 +7,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distcap.data.formats.blocks import first_bytes
-from distcap.data.hashing import permutation
 from distcap.data.sources.demo import DEMO, demo_source
+from distcap.data.sources.files import content_digest, unreadable
 from distcap.data.sources.names import data_files, extension, format_of
-from distcap.data.sources.opening import SourceFiles, is_web
-from distcap.data.sources.stored import content_digest, unreadable
+from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
+from distcap.hashing import permutation
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import Format, Source, SourceFile
+from distcap.store.data_plan import Source, SourceFile
 
 _DIGESTED_BYTES = 256_000_000
-_MAGIC: dict[bytes, Format] = {
-    b"PAR1": "parquet",
-    b"ARROW1": "arrow",
-    b"\x93NUMPY": "npy",
-    b"\x89HDF": "hdf5",
-    b'{"': "json",
-    b"[{": "json",
-}
 
 
 class _Found(NamedTuple):
@@ -57,7 +46,7 @@ def find_source(job: Job) -> Source:
     )
     if not source.files:
         raise DistcapError(f"data.source: {shown(data)} is empty. Name a source that holds documents.")
-    return _with_sniffed_formats(source, job)
+    return source
 
 
 def shown(data: DataKeys) -> str:
@@ -207,16 +196,3 @@ def _sampled(files: list[SourceFile], job: Job) -> list[SourceFile]:
             f"data.bytes.sample_files is {count}, and the source has {len(files)} files. Lower it."
         )
     return [files[index] for index in sorted(permutation(len(files), job.seed, "sample_files")[:count])]
-
-
-def _with_sniffed_formats(source: Source, job: Job) -> Source:
-    """Files whose names do not tell their format are plain text, unless their first bytes say otherwise."""
-    opened = SourceFiles(job, source)
-    files = list(source.files)
-    for index, file in enumerate(files):
-        if format_of(file.name, job.data) is None:
-            with contextlib.closing(opened.open(index)) as stored:
-                head = first_bytes(stored, 16).removeprefix(codecs.BOM_UTF8)
-            sniffed = next((format_ for magic, format_ in _MAGIC.items() if head.startswith(magic)), "text")
-            files[index] = file.model_copy(update={"format": sniffed})
-    return source.model_copy(update={"files": files})

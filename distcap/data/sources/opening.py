@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from distcap.data.sources.demo import DEMO, open_demo
-from distcap.data.sources.stored import LocalFile, Stored
+from distcap.data.sources.files import LocalFile, RangeFile
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 from distcap.store.data_plan import Source
@@ -29,12 +29,12 @@ class SourceFiles:
         self._live = {redacted(given): given for given in job.data.source if "://" in given}
         self._notes = functools.lru_cache(_FILES_WITH_NOTES)(_no_notes)
 
-    def open(self, index: int) -> Stored:
+    def open(self, index: int) -> RangeFile:
         stored = self._open(index)
         stored.notes = self._notes(index)
         return stored
 
-    def _open(self, index: int) -> Stored:
+    def _open(self, index: int) -> RangeFile:
         file, run = self.source.files[index], self._job.run
         location = self.source.folders[file.folder] + file.name
         # aiohttp and the Hub's client take time to import, and most sources need neither.

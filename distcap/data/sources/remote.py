@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distcap.data.sources.stored import Stored, unreadable
+from distcap.data.sources.files import RangeFile, unreadable
 from distcap.errors import DistcapError
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
@@ -57,7 +57,7 @@ def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, s
     }
 
 
-class RemoteFile(Stored):
+class RemoteFile(RangeFile):
     def __init__(self, url: str, file: SourceFile, run: RunKeys) -> None:
         super().__init__(redacted(url), file, run.retry_seconds)
         self._filesystem, self._path = _filesystem(url, run)

@@ -12,8 +12,8 @@ import aiohttp
 from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
+from distcap.data.sources.files import RangeFile, unreadable
 from distcap.data.sources.remote import stall_seconds
-from distcap.data.sources.stored import Stored, unreadable
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.store.data_plan import SourceFile
@@ -92,7 +92,7 @@ def describe_url(url: str, run: RunKeys) -> tuple[int, str | None] | None:
         raise unreadable(redacted(url), error) from None
 
 
-class WebFile(Stored):
+class WebFile(RangeFile):
     def __init__(self, url: str, file: SourceFile, run: RunKeys) -> None:
         super().__init__(redacted(url), file, run.retry_seconds)
         self._url = url

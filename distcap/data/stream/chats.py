@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from typing import Any
 
-from distcap.data.formats.encodings import Malformed
+from distcap.data.formats.reader import Malformed
 from distcap.job.data_keys import ChatKeys
 
 Message = dict[str, Any]

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.columns import MISSING, as_json, as_text, listed_columns, value_of
-from distcap.data.formats.encodings import Malformed
-from distcap.data.formats.reader import Fields, PieceReader, ReadOptions
+from distcap.data.formats.columns import MISSING, as_json, as_text, listed_columns, value_of
+from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions
 from distcap.data.stream.chats import as_messages, wrapped
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
@@ -44,7 +43,7 @@ def _origin(file: str, byte: int, row: int, line: int) -> str:
 
 def origin_of(reader: PieceReader) -> str:
     """For messages: where the record that was read last is."""
-    return _origin(reader.stored.location, reader.byte, reader.row - 1, reader.first_line)
+    return _origin(reader.file.location, reader.byte, reader.row - 1, reader.first_line)
 
 
 def read_options(job: Job, column: str | None) -> ReadOptions:
@@ -89,7 +88,7 @@ class Sieve:
         except Malformed as problem:
             return bad_row(origin_of(reader), problem, self._job)
         columns = {name: _kept(value_of(fields, name)) for name in self._keep}
-        file = reader.stored.file.name
+        file = reader.file.name
         return Document(content, size, columns, file, reader.byte, reader.row - 1, reader.first_line)
 
     @staticmethod

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcap.data.formats.choosing import open_piece
-from distcap.data.formats.reader import START, Mark, PieceReader, Record
-from distcap.data.hashing import hashes
+from distcap.data.formats.reader import START, PieceReader, RawRecord, ReadPosition
+from distcap.data.formats.registry import open_piece
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import Document, Reason, Sieve
+from distcap.hashing import hashes
 from distcap.store.data_plan import Piece
 
 INTERLEAVE = 16
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 class _Active(NamedTuple):
     piece: int
     reader: PieceReader
-    records: Iterator[Record]
+    records: Iterator[RawRecord]
 
 
 class Windows:
@@ -62,20 +62,24 @@ class Windows:
             stack.callback(self._close)
             self._active += [self._open(index, mark) for index, *mark in marks]
             while not self._is_dry():
-                window = [number, self._next, [[slot.piece, *slot.reader.mark()] for slot in self._active]]
+                window = [
+                    number,
+                    self._next,
+                    [[slot.piece, *slot.reader.position()] for slot in self._active],
+                ]
                 items = self._shuffled(self._read(), number)
                 last = len(items) - 1 if self._is_dry() else None
                 for index in range(place, len(items)):
                     yield Entry(window, index, index == last, items[index])
                 number, place, items = number + 1, 0, []
 
-    def _open(self, index: int, mark: Mark) -> _Active:
+    def _open(self, index: int, mark: ReadPosition) -> _Active:
         reader = open_piece(self._files, self._pieces[index], self._sieve.options, mark)
         return _Active(index, reader, reader.records())
 
     def _close(self) -> None:
         for slot in self._active:
-            slot.reader.stored.close()
+            slot.reader.file.close()
 
     def _is_dry(self) -> bool:
         return not self._active and self._next == len(self._pieces)
@@ -105,7 +109,7 @@ class Windows:
             taken += max(size, 0 if isinstance(item, str) else item.size) + RECORD_BYTES
             if taken >= turn:
                 return taken
-        reader.stored.close()
+        reader.file.close()
         self._active.remove(slot)
         return taken + RECORD_BYTES
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.formats.encodings import Malformed
+from distcap.data.formats.reader import Malformed
 from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.documents import Document, Reason, bad_row
 from distcap.data.stream.shuffle import RECORD_BYTES, Entry

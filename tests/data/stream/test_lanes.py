@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcap.data.hashing import hashes, permutation
+from distcap.hashing import hashes, permutation
 from distcap.data.plan import partition
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.store.data_plan import Piece

@@ -12,7 +12,7 @@ from distcap.store.data_plan import SourceFile
 from distcap.store.retry import describe, retrying
 
 
-class Stored(ABC):
+class RangeFile(ABC):
     """Asking for a range again is harmless, so a broken connection loses and repeats nothing."""
 
     largest_read = 4 << 20
@@ -21,6 +21,7 @@ class Stored(ABC):
         self.location = location
         """For messages: it holds no credentials."""
         self.file = file
+        self.name, self.format, self.size = file.name, file.format, file.size
         self.notes: dict[str, Any] = {}
         """What one piece's reader learnt of the file, for the readers of its other pieces."""
         self._retry_seconds = retry_seconds
@@ -76,7 +77,7 @@ def content_digest(path: str) -> str:
     return digest.hexdigest()
 
 
-class LocalFile(Stored):
+class LocalFile(RangeFile):
     largest_read = 1 << 20
     _copy_version: str | None = None
 
@@ -94,7 +95,7 @@ class LocalFile(Stored):
         return version == self._copy_version
 
 
-class MemoryFile(Stored):
+class MemoryFile(RangeFile):
     def __init__(self, location: str, file: SourceFile, content: bytes) -> None:
         super().__init__(location, file, retry_seconds=0)
         self._content = content
@@ -106,7 +107,7 @@ class MemoryFile(Stored):
 class Seekable(io.RawIOBase):
     """A stored file as the file object that libraries take."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: RangeFile) -> None:
         self._stored = stored
         self._at = 0
 
@@ -117,11 +118,11 @@ class Seekable(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._stored.file.size)[whence])
+        self._at = max(0, offset + (0, self._at, self._stored.size)[whence])
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        raw = self._stored.read(self._at, self._stored.file.size if size < 0 else self._at + size)
+        raw = self._stored.read(self._at, self._stored.size if size < 0 else self._at + size)
         self._at += len(raw)
         return raw
 
