@@ -1,13 +1,21 @@
 """The errors that users see, each with the exit code that it ends a command with."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class DistcapError(Exception):
-    """A job, an input or an output that distcap refuses. The message says what, where and what to do."""
+    """A job, an input or an output that distcap refuses. The message reads "KEY: PROBLEM. REMEDY"."""
 
     exit_code = 2
+    after_key = ": "
+
+    def __init__(self, problem: str = "", *, key: str = "", remedy: str = "") -> None:
+        """`key` is the job key, flag or file at fault. With a `remedy`, `problem` has no full stop."""
+        self.key, self.problem, self.remedy = key, problem, remedy
+        message = f"{problem}. {remedy}" if remedy else problem
+        super().__init__(f"{key}{self.after_key}{message}" if key else message)
 
 
 class FailureError(DistcapError):
@@ -20,6 +28,15 @@ class Stopped(KeyboardInterrupt):
     """A signal asked this rank to stop. No `except Exception` in a library may swallow that."""
 
     exit_code = 75
+
+
+@contextmanager
+def reported_under(key: str) -> Iterator[None]:
+    """For a check that several job keys use: its errors name this one."""
+    try:
+        yield
+    except DistcapError as error:
+        raise type(error)(error.problem, key=key, remedy=error.remedy) from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

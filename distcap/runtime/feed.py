@@ -71,7 +71,7 @@ class Feed:
         lane, finished = inventory.lane, inventory.finished
         if damaged := inventory.without_receipt:
             raise DamageError(
-                f"{self._folder.where(ShardId(lane, damaged[0]).path)} has no receipt. {REPAIR}"
+                "has no receipt", key=self._folder.where(ShardId(lane, damaged[0]).path), remedy=REPAIR
             )
         numbers = range(inventory.end.shards) if inventory.end else itertools.count()
         stream, passed = None, 0

@@ -59,12 +59,14 @@ class LaneInventory:
             actual = tar_checksum(self.folder, shard.path)
             candidates = [checksum for checksum in candidates if checksum == actual]
         if not candidates:
-            raise DamageError(f"{self.folder.where(shard.path)} has no receipt that matches it. {REPAIR}")
+            raise DamageError(
+                "has no receipt that matches it", key=self.folder.where(shard.path), remedy=REPAIR
+            )
         receipt = read_receipt(self.folder, shard, candidates[0])
         if (size := self.tars[number].size) != receipt.shard.bytes:
             where = self.folder.where(shard.path)
             raise DamageError(
-                f"{where} has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}. {REPAIR}"
+                f"has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}", key=where, remedy=REPAIR
             )
         return receipt
 

@@ -70,7 +70,7 @@ def _require_shards(folder: Folder, manifest: Manifest) -> None:
     listed = {f"{SHARDS}/{name}" for name in folder.names(SHARDS)}
     for entry in manifest.shards:
         if entry.path not in listed and not folder.exists(entry.path):
-            raise DamageError(f"{folder.where(entry.path)} was written, but is gone. {REPAIR}")
+            raise DamageError("was written, but is gone", key=folder.where(entry.path), remedy=REPAIR)
 
 
 def clear_leftovers(folder: Folder, suffix: str = "") -> int:

@@ -77,7 +77,7 @@ class Output:
                 return {key.removeprefix(prefix): archive[key] for key in archive if key.startswith(prefix)}
         except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
             raise DamageError(
-                f"{self.folder.where(STATISTICS_PATH)} is damaged ({error}). {REPAIR}"
+                f"is damaged ({error})", key=self.folder.where(STATISTICS_PATH), remedy=REPAIR
             ) from None
 
     def receipt(self, entry: ShardEntry) -> Receipt:
@@ -85,7 +85,7 @@ class Output:
         receipt = read_receipt(self.folder, entry.shard, entry.xxh3_128)
         if receipt.shard != entry or not self._indexes_every_row(receipt):
             raise DamageError(
-                f"the receipt of {self.folder.where(entry.path)} contradicts the manifest. {REPAIR}"
+                f"the receipt of {self.folder.where(entry.path)} contradicts the manifest", remedy=REPAIR
             )
         return receipt
 
@@ -98,7 +98,7 @@ class Output:
         )
 
     def damaged(self, entry: ShardEntry, state: str) -> DamageError:
-        return DamageError(f"{self.folder.where(entry.path)} {state}. {REPAIR}")
+        return DamageError(state, key=self.folder.where(entry.path), remedy=REPAIR)
 
     def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
         """Exactly these bytes of a shard."""

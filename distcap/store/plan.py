@@ -110,8 +110,8 @@ def find_plan(folder: Folder) -> Plan | None:
     try:
         return parse_record(Plan, raw, folder.where(PLAN_PATH))
     except DamageError as error:
-        problem = str(error).partition(". Run")[0]
-        raise DistcapError(f"{problem}, or is not distcap's. Restore it, or choose a new output.") from None
+        problem = f"{error.key} {error.problem}, or is not distcap's"
+        raise DistcapError(problem, remedy="Restore it, or choose a new output.") from None
 
 
 def read_plan(folder: Folder) -> Plan:

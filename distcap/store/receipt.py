@@ -104,7 +104,7 @@ def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
 def read_required(folder: Folder, path: str) -> bytes:
     content = folder.read_if_present(path)
     if content is None:
-        raise DamageError(f"{folder.where(path)} is missing. {REPAIR}")
+        raise DamageError("is missing", key=folder.where(path), remedy=REPAIR)
     return content
 
 
@@ -112,7 +112,7 @@ def read_receipt(folder: Folder, shard: ShardId, checksum: str) -> Receipt:
     path = shard.receipt_path(checksum)
     receipt = parse_record(Receipt, read_required(folder, path), folder.where(path))
     if (receipt.shard.path, receipt.shard.xxh3_128) != (shard.path, checksum):
-        raise DamageError(f"{folder.where(path)} describes another shard. {REPAIR}")
+        raise DamageError("describes another shard", key=folder.where(path), remedy=REPAIR)
     return receipt
 
 

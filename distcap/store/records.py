@@ -29,7 +29,9 @@ class Versioned(Record):
 
 
 class DamageError(FailureError):
-    """A stored file is not what its records say."""
+    """A stored file is not what its records say. The key is the file, and the subject of the problem."""
+
+    after_key = " "
 
 
 R = TypeVar("R", bound=Record)
@@ -43,7 +45,9 @@ def parse_record(kind: type[R], raw: bytes, where: str) -> R:
         _refuse_newer(raw, where)
         field = ".".join(map(str, problem["loc"]))[:80]
         detail = f"{field}: {problem['msg']}" if field else problem["msg"]
-        raise DamageError(f"{where} is damaged ({detail}). Run `distcap verify` on the output.") from None
+        raise DamageError(
+            f"is damaged ({detail})", key=where, remedy="Run `distcap verify` on the output."
+        ) from None
 
 
 def _refuse_newer(raw: bytes, where: str) -> None:

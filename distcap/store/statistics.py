@@ -110,7 +110,9 @@ def unpack_statistics(raw: bytes, where: str) -> Statistics:
             )
             statistics[hook, cast(Group, group)] = moments
     except (safetensors.SafetensorError, LookupError, ValueError) as error:
-        raise DamageError(f"{where} is damaged ({error}). Run `distcap verify` on the output.") from None
+        raise DamageError(
+            f"is damaged ({error})", key=where, remedy="Run `distcap verify` on the output."
+        ) from None
     return statistics
 
 

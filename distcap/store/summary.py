@@ -66,7 +66,7 @@ def write_summary(plan: Plan, inventory: LaneInventory) -> None:
     require_same_job(folder, plan, lane.end_path, end.fingerprint)
     if len(inventory.tars) > end.shards:
         stray = folder.where(ShardId(lane, max(inventory.tars)).path)
-        raise DamageError(f"{stray} lies past the end of its lane. {REPAIR}")
+        raise DamageError("lies past the end of its lane", key=stray, remedy=REPAIR)
     folded = fold_lane(plan, inventory)
     if plan.hooks:
         folder.create(lane.statistics_path, pack_statistics(folded.statistics))
@@ -83,4 +83,6 @@ def read_summary(folder: Folder, plan: Plan, lane: LaneId) -> FoldedLane:
 
 def require_same_job(folder: Folder, plan: Plan, path: str, fingerprint: str) -> None:
     if fingerprint != plan.fingerprint:
-        raise DamageError(f"{folder.where(path)} was written by another job than the folder's plan. {REPAIR}")
+        raise DamageError(
+            "was written by another job than the folder's plan", key=folder.where(path), remedy=REPAIR
+        )

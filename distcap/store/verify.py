@@ -151,9 +151,6 @@ def _noting(verdict: Verdict, folder: Folder, path: str) -> Iterator[None]:
 
 def _briefly(error: DamageError, folder: Folder, path: str) -> str:
     """Without the path and the advice, which the list gives once."""
-    return (
-        str(error)
-        .partition(". Run `")[0]
-        .removeprefix(f"{folder.where(path)} ")
-        .removeprefix(f"{folder.name}/")
-    )
+    if error.key in ("", folder.where(path)):
+        return error.problem
+    return f"{error.key.removeprefix(f'{folder.name}/')} {error.problem}"

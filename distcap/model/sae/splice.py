@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, reported_under
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.schema import Job
 from distcap.job.splice_keys import SpliceKeys
@@ -50,11 +50,9 @@ def sites_named(key: str, spec: str, blueprint: Blueprint) -> dict[str, Hook]:
     """A site as `capture.hooks` would find it, with refusals that name `key`."""
     if blueprint.structure is None:
         raise DistcapError(f"{key}: sites need tokens, and data.kind is arrays. Remove it.")
-    try:
+    with reported_under(key):
         capture = CaptureKeys(hooks=[HookKeys(site=spec)])
         return choose_hooks(capture, blueprint.module, blueprint.structure, blueprint.name)
-    except DistcapError as error:
-        raise DistcapError(str(error).replace("capture.hooks", key, 1)) from None
 
 
 class _StandIn(nn.Module):

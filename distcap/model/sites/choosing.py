@@ -27,7 +27,7 @@ class Hook(NamedTuple):
 
 
 def refuse(problem: str) -> NoReturn:
-    raise DistcapError(f"capture.hooks: {problem}")
+    raise DistcapError(problem, key="capture.hooks")
 
 
 def choose_hooks(
@@ -77,7 +77,7 @@ def _site_hooks(spec: str, store: str | None, structure: Structure, model: str) 
         return
     if site not in BLOCK_SITES:
         _refuse_unknown(spec, structure, model)
-    for layer in _layers(spec, layers, len(structure.blocks), model):
+    for layer in layers_named(spec, layers, len(structure.blocks), model):
         found = structure.blocks[layer].sites[site]
         if isinstance(found, str):
             refuse(f"{model} has no {site}.{layer}: {found}. {_offer_sites(structure, layer, model)}")
@@ -96,7 +96,7 @@ def _refuse_unknown(spec: str, structure: Structure, model: str) -> NoReturn:
     refuse(f"{spec!r} is not a site.{nearest} {_offer_sites(structure, 0, model)}")
 
 
-def _layers(spec: str, text: str, blocks: int, model: str) -> range:
+def layers_named(spec: str, text: str, blocks: int, model: str) -> range:
     match = _LAYERS.fullmatch(text)
     if match is None:
         site = spec.partition(".")[0]

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, reported_under
 from distcap.job.adapt_keys import AdaptKeys, Group
-from distcap.model.sae.splice import sites_named
+from distcap.model.sites.choosing import layers_named
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Block
 from distcap.model.weights.blueprint import Blueprint
@@ -48,11 +48,10 @@ def choose_targets(keys: AdaptKeys, blueprint: Blueprint) -> Targets:
 
 
 def _layers(specs: list[str], blueprint: Blueprint) -> list[int]:
-    try:
-        blocks = [sites_named("adapt.layers", f"resid_post.{spec}", blueprint) for spec in specs]
-    except DistcapError as error:
-        raise DistcapError(str(error).replace("'resid_post.", "'")) from None
-    return sorted({hook.layer for hooks in blocks for hook in hooks.values() if hook.layer is not None})
+    assert blueprint.structure is not None
+    blocks = len(blueprint.structure.blocks)
+    with reported_under("adapt.layers"):
+        return sorted({layer for spec in specs for layer in layers_named(spec, spec, blocks, blueprint.name)})
 
 
 def _points(block: Block, group: Group, model: str) -> Iterator[Point]:
