@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from distcap.store.byte_ranges import coalesce
 from distcap.store.folders.local import LocalFolder
 from distcap.store.output import Output
 from distcap.store.receipt import ShardEntry
@@ -30,20 +31,13 @@ class Request:
 
 def requests_for(spans: Iterable[Span], gap: int) -> Iterator[Request]:
     """Long spans are cut up, and rising ones at most `gap` bytes apart are fetched together."""
-    request = None
-    for offset, target in spans:
-        for at in range(0, len(target), REQUEST_BYTES):
-            part = target[at : at + REQUEST_BYTES]
-            start, end = offset + at, offset + at + len(part)
-            if request and 0 <= start - request.end <= gap and end - request.start <= REQUEST_BYTES:
-                request.end = end
-                request.spans.append((start, part))
-                continue
-            if request:
-                yield request
-            request = Request(start, end, [(start, part)])
-    if request:
-        yield request
+    parts = [
+        (offset + at, target[at : at + REQUEST_BYTES])
+        for offset, target in spans
+        for at in range(0, len(target), REQUEST_BYTES)
+    ]
+    for start, end, covered in coalesce([(at, len(part)) for at, part in parts], gap, REQUEST_BYTES):
+        yield Request(start, end, parts[covered])
 
 
 def fetch_remote(output: Output, entry: ShardEntry, request: Request) -> None:

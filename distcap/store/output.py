@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.store.byte_ranges import coalesce
 from distcap.store.folder import open_folder
 from distcap.store.folders.base import Folder
 from distcap.store.manifest import Manifest, find_manifest
@@ -143,16 +144,7 @@ class Output:
 
     def _read_spans(self, entry: ShardEntry, spans: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
         """Each (offset, size), with near neighbours fetched in one request."""
-        first = 0
-        while first < len(spans):
-            start, end, after = spans[first][0], sum(spans[first]), first + 1
-            while (
-                after < len(spans)
-                and 0 <= spans[after][0] - end <= GAP_BYTES
-                and end - start < _REQUEST_BYTES
-            ):
-                end, after = sum(spans[after]), after + 1
+        for start, end, covered in coalesce(spans, GAP_BYTES, _REQUEST_BYTES):
             content = memoryview(self.read(entry, start, end))
-            for offset, size in spans[first:after]:
+            for offset, size in spans[covered]:
                 yield content[offset - start : offset - start + size]
-            first = after

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
+from distcap.store.hub_cache import commit_of
 from distcap.store.retry import describe, retrying
 from distcap.store.vocabulary import vocabulary_digest
 
@@ -96,8 +96,8 @@ def pinned(name: str, job: Job) -> tuple[str, str | None]:
         path = _from_the_hub(
             name, job, lambda file=file: cached_file(name, file, _raise_exceptions_for_missing_entries=False)
         )
-        if commit := re.search(r"snapshots[/\\]([0-9a-f]{40})", path or ""):
-            return name, commit[1]
+        if commit := commit_of(path or ""):
+            return name, commit
     return name, None
 
 

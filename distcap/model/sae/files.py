@@ -7,6 +7,7 @@ from distcap.errors import DistcapError
 from distcap.job.secrets import redacted
 from distcap.model.sae.formats import GEMMA_SCOPE_FILE, SAELENS_FILE, SETTINGS_FILE, SPARSIFY_FILE
 from distcap.model.weights.pinning import AbsentFileError, fetch, file_digest
+from distcap.store.hub_cache import commit_of
 from distcap.store.model_plan import Pinned
 
 _KEY = "model.splice.sae"
@@ -82,7 +83,7 @@ def _pin_on_hub(repository: str, inside: PurePosixPath, revision: str | None, se
         except AbsentFileError as error:
             absent = error
             continue
-        commit = weights.parents[names[0].count("/")].name  # The cache keeps a file under snapshots/COMMIT/.
+        commit = commit_of(weights)
         files = {name: file_digest(fetch(_KEY, repository, commit, name, {}, seconds)) for name in names}
         return Pinned(name=repository, revision=commit, files=files)
     assert absent is not None

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distcap.errors import DistcapError
+from distcap.store.tensor_headers import read_npy_header
 
 
 class Weights:
@@ -89,11 +90,5 @@ def _npz_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             with archive.open(name) as member:
-                is_first_version = np.lib.format.read_magic(member) == (1, 0)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if is_first_version
-                    else np.lib.format.read_array_header_2_0
-                )
-                shapes[name.removesuffix(".npy")] = read(member)[0]
+                shapes[name.removesuffix(".npy")] = read_npy_header(member).shape
     return shapes

@@ -9,6 +9,7 @@ import xxhash
 from huggingface_hub import errors, hf_hub_download
 
 from distcap.errors import DistcapError
+from distcap.store.hub_cache import commit_of
 from distcap.store.model_plan import Pinned
 from distcap.store.retry import causes, describe, is_passing, retrying
 
@@ -45,10 +46,7 @@ def pin(
         return Pinned(name=str(path.resolve()), revision=None, files=_digests(path, options))
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise DistcapError(f"{key}: {name} is not a folder. Give a Hub id, or a folder that holds {config}.")
-    cached = fetch(key, name, revision, config, options, seconds)
-    # The cache keeps a file under snapshots/COMMIT/.
-    depth = len(Path(options.get("subfolder", "")).parts)
-    return Pinned(name=name, revision=cached.parents[depth].name)
+    return Pinned(name=name, revision=commit_of(fetch(key, name, revision, config, options, seconds)))
 
 
 def _wrong_kind(config: str) -> str:

@@ -1,6 +1,6 @@
 """The folder of an adapt job. Every file appears whole, and an adapter's result.json comes last."""
 
-import json
+import io
 import re
 from collections.abc import Mapping
 
@@ -16,9 +16,9 @@ from distcap.store.folder import open_folder
 from distcap.store.names import ADAPT_PLAN_PATH
 from distcap.store.plan import find_plan
 from distcap.store.records import DamageError, R, parse_record
+from distcap.store.tensor_headers import read_safetensors_header
 
 _RESULTS = "results.json"
-_HEADER_LENGTH_BYTES = 8
 
 
 def adapter_folder(lora_rank: int) -> str:
@@ -86,9 +86,7 @@ class AdaptOutput:
             return None
         try:
             tensors = safetensors.torch.load(content)
-            # The library gives a file's metadata only from a local path.
-            length = int.from_bytes(content[:_HEADER_LENGTH_BYTES], "little")
-            header = json.loads(content[_HEADER_LENGTH_BYTES : _HEADER_LENGTH_BYTES + length])
+            header = read_safetensors_header(io.BytesIO(content))
             return tensors, Progress.model_validate_json(header["__metadata__"]["progress"])
         except (SafetensorError, KeyError, ValueError):
             raise FailureError(
