@@ -3,17 +3,21 @@
 import itertools
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from distcap.convert.importing_files import ActivationFile, find_files
+from distcap.convert import hdf5_files
+from distcap.convert.batching import in_batches
+from distcap.convert.hdf5_files import ActivationFile, find_files
 from distcap.errors import DistcapError, FailureError
 from distcap.job.quantities import format_size
+from distcap.runtime.claim import claim
+from distcap.runtime.cuts import cut_shards
 from distcap.store import tar
 from distcap.store.data_plan import LaneCounts
 from distcap.store.folders.base import Folder
@@ -21,7 +25,7 @@ from distcap.store.hooks import HOOK_NAME_RULE, HookRecord, is_hook_name
 from distcap.store.inventory import LaneEnd, take_inventory
 from distcap.store.manifest import Manifest
 from distcap.store.merge import merge
-from distcap.store.names import JSON_MEMBER, PLAN_PATH, LaneId, ShardId
+from distcap.store.names import JSON_MEMBER, LaneId, ShardId
 from distcap.store.plan import Estimate, Plan, ShardLimits, find_plan
 from distcap.store.progress import OnProgress
 from distcap.store.receipt import input_digest
@@ -37,14 +41,6 @@ _LANE = LaneId("train", 0)
 _log = logging.getLogger(__name__)
 
 
-class _Run(NamedTuple):
-    """Consecutive samples of one file that go into one shard."""
-
-    shard: int
-    samples: list[Sample]
-    rows: NDArray[Any]
-
-
 def import_files(
     patterns: Sequence[str],
     folder: Folder,
@@ -57,21 +53,30 @@ def import_files(
         raise DistcapError(f"--hook {hook!r}: use {HOOK_NAME_RULE}.")
     files = find_files(patterns, dataset)
     plan = _plan(files, hook)
-    _refuse_other_job(folder, plan)
+    if there := find_plan(folder):
+        _require_same_import(folder, there, plan)
     inventory = take_inventory(folder, _LANE)
     needed, free = plan.estimate.bytes - sum(e.size for e in inventory.tars.values()), folder.free_bytes()
     if free is not None and not inventory.complete and needed > free:
         raise DistcapError(
             f"the import needs about {format_size(needed)}, and {folder.name} has {format_size(free)} free."
         )
-    count = 0
-    for number, runs in itertools.groupby(_runs(files, plan, progress), lambda run: run.shard):
-        count = number + 1
-        if number not in inventory.tars:
-            _write_shard(folder, plan, ShardId(_LANE, number), runs)
-        elif inventory.receipt(number).input_digest != input_digest(s.input for r in runs for s in r.samples):
-            where = folder.where(ShardId(_LANE, number).path)
+    record, count = plan.hooks[hook], 0
+    # The cutter counts the end of the tar, which an import's limit leaves out.
+    limits = plan.limits.model_copy(update={"bytes": plan.limits.bytes + len(tar.END_OF_ARCHIVE)})
+    for cut in cut_shards(_samples(files, record), lambda s: _sample_bytes(len(s.input), record), limits):
+        shard = ShardId(_LANE, count)
+        if count not in inventory.tars:
+            # The folder is claimed only with a shard in hand, so that a corrected mistake reruns into it.
+            there = there or claim(folder, plan)
+            _require_same_import(folder, there, plan)
+            _write_shard(folder, plan, shard, cut.samples)
+        elif inventory.receipt(count).input_digest != input_digest(s.input for s in cut.samples):
+            where = folder.where(shard.path)
             raise DistcapError(f"the files have changed since {where} was written. Choose a new output.")
+        count += 1
+        progress(cut.samples[-1].ordinal + 1, plan.estimate.sequences)
+        del cut  # Or two shards would be in memory while the next is read.
     counts = LaneCounts(docs=plan.estimate.sequences, exhausted=True)
     folder.create(
         _LANE.end_path, LaneEnd(fingerprint=plan.fingerprint, shards=count, counts=counts).to_bytes()
@@ -98,7 +103,7 @@ def _plan(files: Sequence[ActivationFile], hook: str) -> Plan:
         hook, store=store, width=first.channels, module=first.dataset, side="output", rows=first.positions
     )
     job = {"import": {"hook": hook, "files": [file._asdict() for file in files]}}
-    size = sum(file.samples * _sample_bytes(file, record) for file in files)
+    size = sum(file.samples * _sample_bytes(file.positions, record) for file in files)
     shards = max(size // SHARD_BYTES, samples // _SHARD_SAMPLES) + 1
     return Plan(
         distcap=version("distcap"),
@@ -118,36 +123,24 @@ def _plan(files: Sequence[ActivationFile], hook: str) -> Plan:
     )
 
 
-def _sample_bytes(file: ActivationFile, hook: HookRecord) -> int:
-    rows = tar.stored_bytes(hook.members[0], tar.NPY_HEADER_BYTES + file.positions * hook.row_bytes)
-    return rows + tar.stored_bytes(JSON_MEMBER, tar.BLOCK)
+def _sample_bytes(rows: int, hook: HookRecord) -> int:
+    array = tar.stored_bytes(hook.members[0], tar.NPY_HEADER_BYTES + rows * hook.row_bytes)
+    return array + tar.stored_bytes(JSON_MEMBER, tar.BLOCK)
 
 
-def _refuse_other_job(folder: Folder, plan: Plan) -> None:
-    there = find_plan(folder)
-    if there is not None and there.fingerprint != plan.fingerprint:
+def _require_same_import(folder: Folder, there: Plan, plan: Plan) -> None:
+    if there.fingerprint != plan.fingerprint:
         what = "an import of other files, or under another name" if "import" in there.job else "another job"
         raise DistcapError(f"{folder.name} holds {what}. Choose a new output.")
 
 
-def _runs(files: Sequence[ActivationFile], plan: Plan, progress: OnProgress) -> Iterator[_Run]:
-    (hook,) = plan.hooks.values()
-    ordinal = shard = shard_bytes = shard_samples = 0
+def _samples(files: Sequence[ActivationFile], hook: HookRecord) -> Iterator[Sample]:
+    ordinals = itertools.count()
     for file in files:
-        size = _sample_bytes(file, hook)
-        for row, stored in file.blocks():
-            block = _checked(stored, hook, file, row)
-            while len(block):
-                room = min((plan.limits.bytes - shard_bytes) // size, plan.limits.sequences - shard_samples)
-                if room <= 0 and shard_samples:
-                    shard, shard_bytes, shard_samples = shard + 1, 0, 0
-                    continue
-                taken, block = np.split(block, [max(room, 1)])
-                samples = [_sample(file, row + i, ordinal + i, rows) for i, rows in enumerate(taken)]
-                yield _Run(shard, samples, taken.reshape(-1, hook.width))
-                row, ordinal = row + len(taken), ordinal + len(taken)
-                shard_bytes, shard_samples = shard_bytes + len(taken) * size, shard_samples + len(taken)
-                progress(ordinal, plan.estimate.sequences)
+        for first, block in file.blocks():
+            for row, rows in enumerate(_checked(block, hook, file, first), first):
+                doc = DocSpan(file=file.path, byte=0, row=row, offset=0, start=0, end=len(rows), columns={})
+                yield Sample(next(ordinals), rows, {"docs": [doc]})
 
 
 def _checked(stored: NDArray[Any], hook: HookRecord, file: ActivationFile, first: int) -> NDArray[Any]:
@@ -163,26 +156,18 @@ def _checked(stored: NDArray[Any], hook: HookRecord, file: ActivationFile, first
     return block
 
 
-def _sample(file: ActivationFile, row: int, ordinal: int, rows: NDArray[Any]) -> Sample:
-    doc = DocSpan(file=file.path, byte=0, row=row, offset=0, start=0, end=len(rows), columns={})
-    return Sample(ordinal, rows, {"docs": [doc]})
-
-
-def _write_shard(folder: Folder, plan: Plan, shard: ShardId, runs: Iterable[_Run]) -> None:
+def _write_shard(folder: Folder, plan: Plan, shard: ShardId, samples: Sequence[Sample]) -> None:
     ((name, hook),) = plan.hooks.items()
     writer = ShardWriter(folder, plan, shard, None, plan.limits.bytes)
     try:
         statistics = combined([])
-        for run in runs:
+        for batch in in_batches(samples, lambda sample: sample.input.size, hdf5_files.BLOCK_VALUES):
             writer.add(
                 (s, {hook.members[0]: np.packbits(s.input, axis=-1) if hook.store == "sign" else s.input})
-                for s in run.samples
+                for s in batch
             )
-            statistics = combined([statistics, {(name, "content"): Moments.of(run.rows)}])
-        # The folder is claimed only with a shard in hand, so that a corrected mistake reruns into it.
-        if not folder.exists(PLAN_PATH):
-            folder.create(PLAN_PATH, plan.to_bytes(indent=1))
-        _refuse_other_job(folder, plan)
+            rows = np.concatenate([sample.input for sample in batch])
+            statistics = combined([statistics, {(name, "content"): Moments.of(rows)}])
         writer.commit(statistics)
     finally:
         writer.discard()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.hf_api import RepoFile
 
+from distcap.convert.batching import in_batches
 from distcap.convert.card import dataset_card
 from distcap.errors import DistcapError, FailureError
 from distcap.store.folders.local import LocalFolder
@@ -30,6 +31,7 @@ COMMIT_BYTES = 5_000_000_000
 """Also the most that waits on the local disk when the output is remote."""
 FOLDER_FILES = 10_000
 
+_FILES_A_SHARD = 3  # The tar, its receipt and its statistics.
 _CARD_PATH = "README.md"
 _log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress
     if get_token() is None:
         raise DistcapError("push needs a Hub token that may write. Run `hf auth login`, or set HF_TOKEN.")
     api = HfApi()
-    with _explaining(repo):
+    with _reporting_errors(repo):
         url = api.create_repo(repo, repo_type="dataset", private=not public, exist_ok=True)
         private = bool(api.dataset_info(url.repo_id).private)
         tree = api.list_repo_tree(url.repo_id, repo_type="dataset", recursive=True)
@@ -64,7 +66,7 @@ def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress
             CommitOperationAdd(path, content) for path, content in files.items() if path not in there
         ]
         if operations:
-            with _explaining(repo):
+            with _reporting_errors(repo):
                 api.create_commit(url.repo_id, operations, commit_message=message, repo_type="dataset")
 
     def records(paths: Iterable[str]) -> dict[str, bytes | Path]:
@@ -74,7 +76,9 @@ def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress
     commit("Add the plan and the card", records([PLAN_PATH]) | {_CARD_PATH: card})
     missing = [entry for entry in manifest.shards if entry.path not in there]
     done = len(manifest.shards) - len(missing)
-    for entries in _commit_sized(missing):
+    for entries in in_batches(
+        missing, lambda entry: entry.bytes, COMMIT_BYTES, COMMIT_FILES // _FILES_A_SHARD
+    ):
         progress(done, len(manifest.shards))
         with tempfile.TemporaryDirectory(prefix="distcap-") as spool:
             # A shard and its receipt share a commit, so that a rerun can tell whose shard is there.
@@ -103,14 +107,14 @@ def _refuse_other_files(output: Output, repo: str, there: Mapping[str, RepoFile]
         if _CARD_PATH in there:
             _log.warning("%s keeps its own %s, in place of the generated card", repo, _CARD_PATH)
         return
-    ours = PLAN_PATH in there and _holds(there[PLAN_PATH], read_required(output.folder, PLAN_PATH))
+    ours = PLAN_PATH in there and _has_content(there[PLAN_PATH], read_required(output.folder, PLAN_PATH))
     # The same plan on other hardware gives other bytes, and the receipts' names carry the checksums.
     shards = [entry for entry in output.manifest.shards if entry.path in there]
     if not ours or any(_records_of(output, entry)[0] not in there for entry in shards):
         raise DistcapError(f"{repo} holds files that are not from {output.folder.name}. Choose another name.")
 
 
-def _holds(file: RepoFile, content: bytes) -> bool:
+def _has_content(file: RepoFile, content: bytes) -> bool:
     if file.lfs:
         return file.lfs.sha256 == hashlib.sha256(content).hexdigest()
     git_blob = b"blob %d\0" % len(content) + content
@@ -120,18 +124,6 @@ def _holds(file: RepoFile, content: bytes) -> bool:
 def _records_of(output: Output, entry: ShardEntry) -> list[str]:
     statistics = [entry.shard.statistics_path(entry.xxh3_128)] if output.manifest.hooks else []
     return [entry.shard.receipt_path(entry.xxh3_128), *statistics]
-
-
-def _commit_sized(entries: Sequence[ShardEntry]) -> Iterator[list[ShardEntry]]:
-    batch: list[ShardEntry] = []
-    for entry in entries:
-        full = 3 * (len(batch) + 1) > COMMIT_FILES or sum(e.bytes for e in [*batch, entry]) > COMMIT_BYTES
-        if batch and full:
-            yield batch
-            batch = []
-        batch.append(entry)
-    if batch:
-        yield batch
 
 
 def _checked_file(output: Output, entry: ShardEntry, spool: Path) -> Path:
@@ -164,7 +156,7 @@ def _copy(chunks: Iterable[bytes], path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _explaining(repo: str) -> Iterator[None]:
+def _reporting_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except HFValidationError as error:

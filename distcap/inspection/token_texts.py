@@ -10,14 +10,14 @@ from distcap.store.vocabulary import vocabulary_digest
 
 TokenDecoder = Callable[[Sequence[int]], list[str]]
 
-_LONGEST_WAIT = 12  # Tokens. Bytes that are not text never complete a character.
+_MAX_PENDING = 12  # Tokens. Bytes that are not text never complete a character.
 _JSON = "tokenizer.json"
-_BROKEN = "\ufffd"
+_REPLACEMENT = "\ufffd"
 _log = logging.getLogger(__name__)
 
 
 def token_decoder(tokens: TokenPlan | None) -> TokenDecoder:
-    """Where the tokenizer cannot be had, it gives the ids, and says so."""
+    """If the tokenizer cannot be loaded, it warns and gives the ids."""
     if tokens is None:
         return _as_ids
     try:
@@ -31,17 +31,18 @@ def token_decoder(tokens: TokenPlan | None) -> TokenDecoder:
 
 def token_texts(decode: Callable[[Sequence[int]], str], ids: Sequence[int]) -> list[str]:
     """What each token adds to those before it. A character in several tokens belongs to the last of them."""
-    # Decoded alone, a token may lose its leading space, or be a part of a character.
+    # Decoded alone, a token may lose its leading space, or be a part of a character. tokenizers' DecodeStream
+    # raises at a cut character that follows a whole one, drops one at the end, and takes no Python tokenizer.
     texts = []
-    start = spelt = 0
+    start = done = 0
     for end in range(1, len(ids) + 1):
         after = decode(ids[start:end])
-        if after.endswith(_BROKEN) and end - spelt < _LONGEST_WAIT and end < len(ids):
+        if after.endswith(_REPLACEMENT) and end - done < _MAX_PENDING and end < len(ids):
             texts.append("")
             continue
-        before = decode(ids[start:spelt])
-        texts.append(after[len(before) :] if after.startswith(before) else decode(ids[spelt:end]))
-        start, spelt = spelt, end
+        before = decode(ids[start:done])
+        texts.append(after[len(before) :] if after.startswith(before) else decode(ids[done:end]))
+        start, done = done, end
     return texts
 
 

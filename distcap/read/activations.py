@@ -1,4 +1,4 @@
-"""`load`, and the Activations that it returns: the reader's whole public face."""
+"""`load`, and the Activations that it returns: all of the reader that is public."""
 
 import logging
 import os
@@ -13,7 +13,13 @@ from torch.utils.data import Dataset
 from distcap.errors import DistcapError
 from distcap.job.fingerprint import differences
 from distcap.job.quantities import counted
-from distcap.read.arguments import buffer_bytes, enough_memory, position_in, rank_and_world_size, whole
+from distcap.read.arguments import (
+    buffer_bytes,
+    checked_index,
+    checked_int,
+    rank_and_world_size,
+    reporting_out_of_memory,
+)
 from distcap.read.decoding import Normalize, RowDecoder, Stats, StoredHook, TopK
 from distcap.read.origins import Origin, origin_of, read_column
 from distcap.read.rows import RowReader
@@ -80,7 +86,7 @@ class Activations:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One sequence: `tokens` and `positions` where they are stored, each hook's rows, and `docs`."""
-        sequence = position_in(len(self), index, "sequence")
+        sequence = checked_index(len(self), index, "sequence")
         samples = {split: split.sample(sequence, list(split.hooks)) for split in self._splits}
         first = samples[self._splits[0]]
         item: dict[str, Any] = {
@@ -128,25 +134,25 @@ class Activations:
         if not names:
             raise DistcapError(f"batches needs at least one hook. {describe_hooks(self._hooks)}")
         options = BatchOptions(
-            whole("batch_size", batch_size, 1),
-            whole("seed", seed, 0),
+            checked_int("batch_size", batch_size, 1),
+            checked_int("seed", seed, 0),
             shuffle,
-            None if epochs is None else whole("epochs", epochs, 1),
+            None if epochs is None else checked_int("epochs", epochs, 1),
             drop_last,
             skip_special,
             *rank_and_world_size(rank, world_size),
-            whole("start", start, 0),
+            checked_int("start", start, 0),
             buffer_bytes(buffer),
         )
         decoders = [RowDecoder(self._hook(name), dtype, device, normalize, skip_special) for name in names]
         source = BatchSampler(decoders, options)
 
-        def shaped() -> Iterator[Any]:
+        def formatted() -> Iterator[Any]:
             for tensors, rows in source:
                 batch = tensors[0] if isinstance(hooks, str) else dict(zip(names, tensors, strict=True))
                 yield (batch, torch.from_numpy(rows)) if with_rows else batch
 
-        return shaped()
+        return formatted()
 
     def windows(
         self,
@@ -159,14 +165,14 @@ class Activations:
     ) -> Dataset[Any]:
         """A map-style dataset of `parts` windows of `rows // parts` rows from each sequence."""
         decoder = RowDecoder(self._hook(hook), dtype, normalize=normalize)
-        return WindowDataset(decoder, whole("parts", parts, 1), transform)
+        return WindowDataset(decoder, checked_int("parts", parts, 1), transform)
 
     def arrays(self, hook: str, *, skip_special: bool = False) -> Any:
         """All of a hook's rows, in order, as one NumPy array: a probe's X."""
         decoder = RowDecoder(self._hook(hook))
         split, name = decoder.hook
         reader = RowReader(split, [name])
-        with enough_memory(f"all rows of {hook!r}", "Use batches."):
+        with reporting_out_of_memory(f"all rows of {hook!r}", "Use batches."):
             encoded = reader.allocate(split.rows(name, skip_special))
             rows = np.arange(split.rows(name, skip_special))
             reader.read(reader.stored_rows(rows) if skip_special else rows, encoded)
@@ -183,10 +189,10 @@ class Activations:
         target = self._hook_for_rows(hook)
         if target not in self._locators:
             self._locators[target] = RowReader(target.split, [target.name])
-        row = position_in(target.split.rows(target.name), row, "row")
-        sequence, place = self._locators[target].sequence_at(row)
+        row = checked_index(target.split.rows(target.name), row, "row")
+        sequence, offset = self._locators[target].sequence_at(row)
         sample = target.split.sample(sequence)
-        return origin_of(target.split, sequence, sample, place, whole("context", context, 0))
+        return origin_of(target.split, sequence, sample, offset, checked_int("context", context, 0))
 
     def _hook(self, name: str) -> StoredHook:
         if not isinstance(name, str) or name not in self._hooks:
@@ -208,9 +214,12 @@ def _require_same_samples(splits: Mapping[str, StoredSplit]) -> None:
     (first_name, first), *others = splits.items()
     for name, other in others:
         if reason := _difference(first, other):
+            sections = ("seed", "data", "tokens")
+            jobs = ({key: split.manifest.job.get(key) for key in sections} for split in (first, other))
+            keys = "; ".join(list(differences(*jobs))[:3])
             raise DistcapError(
                 f"{first_name!r} ({first.name}) and {name!r} ({other.name}) cannot be read side by side: "
-                f"{reason}{_differing_keys(first, other)}. Capture both with the same seed, data, tokens "
+                f"{reason}{keys and f' ({keys})'}. Capture both with the same seed, data, tokens "
                 "and capture.positions, and let both finish."
             )
 
@@ -228,11 +237,3 @@ def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
 
 def _sample_sum(split: StoredSplit) -> int:
     return sum(int(entry.sample_sum, 16) for entry in split.entries) % 2**64
-
-
-def _differing_keys(first: StoredSplit, other: StoredSplit) -> str:
-    there, here = (
-        {key: s.manifest.job.get(key) for key in ("seed", "data", "tokens")} for s in (first, other)
-    )
-    found = list(differences(there, here))[:3]
-    return f" ({'; '.join(found)})" if found else ""

@@ -11,11 +11,11 @@ from distcap.job.launcher import launcher_rank
 from distcap.job.quantities import parse_size
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def checked_int(name: str, value: Any, minimum: int) -> int:
     with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and least <= (number := operator.index(value)):
+        if not isinstance(value, bool) and minimum <= (number := operator.index(value)):
             return number
-    raise DistcapError(f"{name}={value!r} is not allowed. It should be a whole number, {least} or more.")
+    raise DistcapError(f"{name}={value!r} is not allowed. It should be a whole number, {minimum} or more.")
 
 
 def buffer_bytes(buffer: int | str) -> int:
@@ -32,14 +32,14 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
         return 0, 1
     if rank is None or world_size is None:
         raise DistcapError("rank and world_size go together. Give both, or neither to use the launcher's.")
-    rank, world_size = whole("rank", rank, 0), whole("world_size", world_size, 1)
+    rank, world_size = checked_int("rank", rank, 0), checked_int("world_size", world_size, 1)
     if rank >= world_size:
         raise DistcapError(f"rank={rank} is not one of world_size={world_size}. Ranks count from 0.")
     return rank, world_size
 
 
-def position_in(count: int, index: Any, noun: str) -> int:
-    """As a list takes an index."""
+def checked_index(count: int, index: Any, noun: str) -> int:
+    """Negative indices count from the end, as in a list."""
     index = operator.index(index)
     if not -count <= index < count:
         raise IndexError(f"{noun} {index:,} is out of range: there are {count:,}")
@@ -47,7 +47,7 @@ def position_in(count: int, index: Any, noun: str) -> int:
 
 
 @contextlib.contextmanager
-def enough_memory(what: str, remedy: str) -> Iterator[None]:
+def reporting_out_of_memory(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from distcap.errors import DistcapError
-from distcap.read.arguments import position_in
+from distcap.read.arguments import checked_index
 from distcap.read.decoding import Decoded, RowDecoder
 from distcap.read.rows import RowReader
 
@@ -29,7 +29,7 @@ class WindowDataset(Dataset[Any]):
         return self._reader.split.sequences * self._parts
 
     def __getitem__(self, index: int) -> Any:
-        sequence, part = divmod(position_in(len(self), index, "window"), self._parts)
+        sequence, part = divmod(checked_index(len(self), index, "window"), self._parts)
         rows = self._reader.rows_of(sequence)
         size = len(rows) // self._parts
         encoded = self._reader.read(rows.start + part * size + np.arange(size), self._reader.allocate(size))

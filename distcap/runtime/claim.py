@@ -67,13 +67,9 @@ def require_room(folder: Folder, plan: Plan) -> None:
         )
 
 
-def claim(folder: Folder, plan: Plan, job: Job) -> Plan:
-    """The plan to obey: this one, or that of a rank which was quicker."""
-    if folder.create(PLAN_PATH, plan.to_bytes(indent=1)):
-        return plan
-    winner = read_plan(folder)
-    require_job(folder, winner, job)
-    return winner
+def claim(folder: Folder, plan: Plan) -> Plan:
+    """The plan to obey: this one, or that of a quicker process, which may be of another job."""
+    return plan if folder.create(PLAN_PATH, plan.to_bytes(indent=1)) else read_plan(folder)
 
 
 def withdraw(folder: Folder) -> None:

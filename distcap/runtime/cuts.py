@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from distcap.store import tar
@@ -48,6 +48,10 @@ class SampleSizes:
             size += _array_bytes(POSITIONS_MEMBER, 4 * len(sample.positions))
         return size
 
+    def cost(self, sample: Sample) -> int:
+        """A shard's inputs wait in memory, and an array can be larger than what is stored of it."""
+        return max(self.of(sample), sample.input.nbytes)
+
     def _hook_bytes(self, rows: int) -> int:
         return sum(
             _array_bytes(member.name, (fixed or rows) * member.row_bytes) for member, fixed in self._members
@@ -63,13 +67,14 @@ class Cut(NamedTuple):
     bytes: int
 
 
-def cut_shards(samples: Iterable[Sample], sizes: SampleSizes, limits: ShardLimits) -> Iterator[Cut]:
+def cut_shards(
+    samples: Iterable[Sample], cost_of: Callable[[Sample], int], limits: ShardLimits
+) -> Iterator[Cut]:
     """Cuts depend on nothing before a shard's first sample, so a lane can be opened at any of them."""
     held: list[Sample] = []
     size, tokens = len(tar.END_OF_ARCHIVE), 0
     for sample in samples:
-        # A shard's inputs wait in memory, and an array can be larger than what is stored of it.
-        cost, length = max(sizes.of(sample), sample.input.nbytes), sample.length
+        cost, length = cost_of(sample), sample.length
         if held and (
             size + cost > limits.bytes or tokens + length > limits.tokens or len(held) == limits.sequences
         ):

@@ -99,7 +99,7 @@ class Feed:
         cursor: Cursor | None = start.cursor if start else None
         number = start.shard.shard.number if start else 0
         with closing(self._source.open(lane.split, lane.number, cursor)) as reader:
-            for cut in cut_shards(_checked(reader, check), self._sizes, self._plan.limits):
+            for cut in cut_shards(_checked(reader, check), self._sizes.cost, self._plan.limits):
                 if start and input_digest(sample.input for sample in cut.samples) != start.input_digest:
                     raise self._changed(lane)
                 yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)

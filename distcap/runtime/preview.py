@@ -35,4 +35,6 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     # Looked at again: planning takes a while, and a rank may have published its first shard meanwhile.
     if found is not None and not claim.has_shards(folder):
         claim.withdraw(folder)
-    return claim.claim(folder, plan, job)
+    plan = claim.claim(folder, plan)
+    claim.require_job(folder, plan, job)
+    return plan

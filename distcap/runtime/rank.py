@@ -72,7 +72,8 @@ class Rank:
 
         proposed, first = make_plan(self._job)
         self._engine.load(self._checked(proposed, announce), first)
-        plan = claim.claim(self.folder, proposed, self._job)
+        plan = claim.claim(self.folder, proposed)
+        claim.require_job(self.folder, plan, self._job)
         if (plan.model, plan.hooks) != (proposed.model, proposed.hooks):
             self._engine.close()
         return plan

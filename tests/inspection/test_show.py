@@ -191,6 +191,12 @@ def test_token_texts_join_to_the_text(tokenizer, text):
     assert "".join(token_texts(tokenizer.decode, ids)) == f"a{text}"
 
 
+def test_a_character_that_a_sequence_cuts_is_shown_as_damaged_and_hides_no_other(tokenizer):
+    cut, rest = tokenizer.encode("a日日").ids[:-1], tokenizer.encode(" b").ids
+    assert re.fullmatch("a日\ufffd+", "".join(token_texts(tokenizer.decode, cut)))
+    assert re.fullmatch("a日\ufffd+ b", "".join(token_texts(tokenizer.decode, cut + rest)))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

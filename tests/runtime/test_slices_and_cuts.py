@@ -75,7 +75,7 @@ def fits(samples, limit):
 
 @given(st.lists(st.integers(1, 200), max_size=40), limits)
 def test_cuts_keep_every_sequence_and_fill_each_shard_to_its_limit(lengths, limit):
-    cuts = list(cut_shards(samples_of(lengths), SIZES, limit))
+    cuts = list(cut_shards(samples_of(lengths), SIZES.cost, limit))
     assert list(itertools.chain(*ordinals(cuts))) == list(range(len(lengths)))
     assert all(len(cut.samples) == 1 or fits(cut.samples, limit) for cut in cuts)
     assert not any(fits([*cut.samples, after.samples[0]], limit) for cut, after in itertools.pairwise(cuts))
@@ -84,9 +84,9 @@ def test_cuts_keep_every_sequence_and_fill_each_shard_to_its_limit(lengths, limi
 @given(st.lists(st.integers(1, 200), max_size=40), limits)
 def test_cutting_from_any_shard_on_gives_the_same_cuts(lengths, limit):
     samples = samples_of(lengths)
-    cuts = ordinals(cut_shards(samples, SIZES, limit))
+    cuts = ordinals(cut_shards(samples, SIZES.cost, limit))
     for number, cut in enumerate(cuts):
-        assert ordinals(cut_shards(samples[cut[0] :], SIZES, limit)) == cuts[number:]
+        assert ordinals(cut_shards(samples[cut[0] :], SIZES.cost, limit)) == cuts[number:]
 
 
 def test_a_small_job_feeds_several_ranks_and_a_huge_one_risks_little():

@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from distcap.convert.export.source import ExportSource, in_batches
+from distcap.convert.batching import in_batches
+from distcap.convert.export.source import ExportSource, array_bytes
 
 BATCH_BYTES = 16_000_000
 BATCHES_A_FILE = 64
@@ -26,7 +27,7 @@ def write_arrow_folder(
 ) -> None:
     schema = features.arrow_schema
     names = []
-    numbered = enumerate(in_batches(records, BATCH_BYTES))
+    numbered = enumerate(in_batches(records, array_bytes, BATCH_BYTES))
     for number, batches in itertools.groupby(numbered, lambda item: item[0] // BATCHES_A_FILE):
         names.append(f"data-{number:05d}.arrow")
         with open(folder / names[-1], "wb") as file, pa.ipc.new_stream(file, schema) as writer:

@@ -15,30 +15,30 @@ _PART = ".part"
 @contextlib.contextmanager
 def staged_file(target: Path, expected_bytes: int) -> Iterator[Path]:
     """A path to write to, which becomes `target` if the block ends well."""
-    with _explaining(target):
+    with _reporting_errors(target):
         _refuse_taken(target)
-        with _workshop(target.with_name(target.name + _PART), expected_bytes) as workshop:
-            yield workshop / target.name
-            _sync(workshop)
+        with _staging_folder(target.with_name(target.name + _PART), expected_bytes) as staging:
+            yield staging / target.name
+            _sync(staging)
             _refuse_taken(target)
-            os.rename(workshop / target.name, target)
+            os.rename(staging / target.name, target)
 
 
 @contextlib.contextmanager
 def staged_folder(target: Path, expected_bytes: int) -> Iterator[Path]:
     """A folder to fill, whose files become those of `target` if the block ends well."""
-    with _explaining(target):
+    with _reporting_errors(target):
         # An empty folder may be a mount point or somebody's working folder, so it is filled, not replaced.
         in_place = target.is_dir() and set(os.listdir(target)) <= {f"export{_PART}", "lost+found"}
         if not in_place:
             _refuse_taken(target)
         path = target / f"export{_PART}" if in_place else target.with_name(target.name + _PART)
-        with _workshop(path, expected_bytes) as workshop:
-            yield workshop
-            _sync(workshop)
+        with _staging_folder(path, expected_bytes) as staging:
+            yield staging
+            _sync(staging)
             # Readers start from the JSON files, so those go last.
-            files = sorted(workshop.iterdir(), key=lambda file: file.suffix == ".json")
-            for old, new in [(f, target / f.name) for f in files] if in_place else [(workshop, target)]:
+            files = sorted(staging.iterdir(), key=lambda file: file.suffix == ".json")
+            for old, new in [(f, target / f.name) for f in files] if in_place else [(staging, target)]:
                 _refuse_taken(new)
                 os.rename(old, new)
 
@@ -49,8 +49,8 @@ def _refuse_taken(target: Path) -> None:
 
 
 @contextlib.contextmanager
-def _workshop(path: Path, expected_bytes: int) -> Iterator[Path]:
-    """A fixed name in plain sight keeps a second export out, and shows what a killed one left."""
+def _staging_folder(path: Path, expected_bytes: int) -> Iterator[Path]:
+    """A fixed, visible name keeps a second export out, and shows what a killed one left."""
     if os.path.lexists(path):
         raise DistcapError(
             f"{path} exists: another export is writing there, or one was killed. "
@@ -77,7 +77,7 @@ def _sync(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _explaining(target: Path) -> Iterator[None]:
+def _reporting_errors(target: Path) -> Iterator[None]:
     try:
         yield
     except (PermissionError, NotADirectoryError, FileExistsError) as error:

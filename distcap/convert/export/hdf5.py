@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from distcap.convert.batching import in_batches
 from distcap.convert.export.destination import staged_file, staged_folder
-from distcap.convert.export.source import Exported, ExportSource, in_batches
+from distcap.convert.export.source import Exported, ExportSource, array_bytes
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.job.quantities import counted
@@ -61,7 +62,7 @@ def _write(source: ExportSource, paths: Mapping[str, Path], count: int, position
             shape = (count, positions[hook], source.columns(hook))
             stored[hook] = file.create_dataset(DATASET, shape, source.dtype_of(hook))
         done = 0
-        for batch in in_batches(full, BATCH_BYTES):
+        for batch in in_batches(full, array_bytes, BATCH_BYTES):
             for hook, dataset in stored.items():
                 dataset[done : done + len(batch)] = np.stack([record[hook] for record in batch])
             done += len(batch)

@@ -1,7 +1,7 @@
-"""The part of an output that an export takes: one split and some hooks, as plain arrays."""
+"""What an export reads: one split and some of its hooks, as plain arrays."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from distcap.store.output import StoredSample
 from distcap.store.progress import OnProgress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-_BATCH_RECORDS = 10_000
 
 
 class Exported(NamedTuple):
@@ -85,15 +84,5 @@ class ExportSource:
         return rows.astype(self.dtype_of(hook, signs=signs), copy=False)
 
 
-def in_batches(records: Iterable[dict[str, Any]], most_bytes: int) -> Iterator[list[dict[str, Any]]]:
-    """Runs of records, each ended by the one that fills it."""
-    batch: list[dict[str, Any]] = []
-    size = 0
-    for record in records:
-        batch.append(record)
-        size += sum(value.nbytes for value in record.values() if isinstance(value, np.ndarray))
-        if size >= most_bytes or len(batch) == _BATCH_RECORDS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def array_bytes(record: dict[str, Any]) -> int:
+    return sum(value.nbytes for value in record.values() if isinstance(value, np.ndarray))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
 from distcap.job.quantities import format_size
-from distcap.read.arguments import enough_memory
+from distcap.read.arguments import reporting_out_of_memory
 from distcap.read.decoding import Decoded, RowDecoder
 from distcap.read.rows import Encoded, RowReader, unaligned
 from distcap.read.sampler.order import EpochOrder, Mixing
@@ -122,7 +122,7 @@ class BatchSampler:
         if self._options.batch_size * self._stored_bytes >= _PREFETCH_BYTES:
             drawn = _prefetched(drawn)
         try:
-            with enough_memory("these batches", "Lower buffer or batch_size."):
+            with reporting_out_of_memory("these batches", "Lower buffer or batch_size."):
                 for arrays, rows in drawn:
                     yield [d.to_tensor(a) for d, a in zip(self._decoders, arrays, strict=True)], rows
         finally:
