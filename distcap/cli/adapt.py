@@ -12,7 +12,7 @@ from distcap.runtime.identity import identify
 from distcap.runtime.signals import stop_on_signals
 
 if TYPE_CHECKING:
-    from distcap.recipes.adapt.records import Evaluation, Result
+    from distcap.recipes.adapt.records import AdapterResult, Evaluation
 
 
 def adapt(arguments: JobArguments = None) -> None:
@@ -40,8 +40,8 @@ def _say_evaluation(lora_rank: int, point: "Evaluation") -> None:
     )
 
 
-def _say_results(results: dict[int, "Result"], output: str) -> None:
-    def row(lora_rank: int, result: "Result") -> tuple[object, ...]:
+def _say_results(results: dict[int, "AdapterResult"], output: str) -> None:
+    def row(lora_rank: int, result: "AdapterResult") -> tuple[object, ...]:
         before = result.validation_curve[0]
         increase = f"{before.cross_entropy_increase:.4f} -> {result.cross_entropy_increase:.4f}"
         kl = f"{before.kl:.4f} -> {result.kl:.4f}"

@@ -81,7 +81,7 @@ def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress
     ):
         progress(done, len(manifest.shards))
         with tempfile.TemporaryDirectory(prefix="distcap-") as spool:
-            # A shard and its receipt share a commit, so that a rerun can tell whose shard is there.
+            # A shard and its receipt go in one commit, so that a rerun can tell whose shard is there.
             files = records(path for entry in entries for path in _records_of(output, entry))
             files |= {entry.path: _checked_file(output, entry, Path(spool)) for entry in entries}
             commit(f"Add shards {done + 1} to {done + len(entries)} of {len(manifest.shards)}", files)

@@ -53,13 +53,13 @@ def draw_plots(summary: OutputSummary, unit: str, sequences: int) -> list[Plot]:
 
 
 def _plots(summary: OutputSummary, unit: str, sequences: int) -> Iterator[Plot]:
-    if sized := [hook for hook in summary.hooks if hook.has_sizes]:
+    if sized := [hook for hook in summary.hooks if hook.has_norms]:
         dotted = " Dotted: special tokens." if any(hook.special_norm for hook in sized) else ""
         yield Plot("Norm by layer", f"The mean norm of a row.{dotted}", _svg(_norm_by_layer(sized)))
     if summary.norms_by_position:
         caption = f"The mean over {counted(summary.sampled, 'sequence')} from all parts of the output."
         yield Plot("Norm by position", caption, _svg(_norm_by_position(summary)))
-    if any(hook.has_sizes for hook in summary.plotted):
+    if any(hook.has_norms for hook in summary.plotted):
         caption = "Each channel's root mean square over the median channel's."
         yield Plot("Outlier channels", caption, _svg(_outliers(summary)))
     if summary.plotted:
@@ -90,7 +90,7 @@ def _norm_by_layer(hooks: Sequence[HookSummary]) -> Axes:
         named = spread(range(len(hooks)), 4)
         axes.set_xticks(named, [_short(hooks[i].name) for i in named])
         axes.set_xlabel("hook")
-    _scale_heights(axes)
+    _scale_y_axis(axes)
     return axes
 
 
@@ -98,7 +98,7 @@ def _norm_by_position(summary: OutputSummary) -> Axes:
     axes = _axes("position", "norm")
     for name, means in summary.norms_by_position.items():
         positions = np.flatnonzero(~np.isnan(means))
-        axes.plot(positions, means[positions], ".-", markevery=[0], **_look(summary, name))
+        axes.plot(positions, means[positions], ".-", markevery=[0], **_line_style(summary, name))
     if max(map(len, summary.norms_by_position.values())) > 32:
         # The first few positions are where norms differ.
         axes.set_xscale("symlog", linthresh=1, linscale=0.35)
@@ -106,15 +106,17 @@ def _norm_by_position(summary: OutputSummary) -> Axes:
         axes.set_xlim(left=-0.2)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _scale_heights(axes)
+    _scale_y_axis(axes)
     return axes
 
 
 def _outliers(summary: OutputSummary) -> Axes:
     axes = _axes("channels, largest first", "times the median")
-    for hook in (hook for hook in summary.plotted if hook.has_sizes):
+    for hook in (hook for hook in summary.plotted if hook.has_norms):
         ordered = np.sort(hook.relative_rms)[::-1]
-        axes.plot(np.arange(len(ordered)) + 1, ordered, ".-", markevery=[0], **_look(summary, hook.name))
+        axes.plot(
+            np.arange(len(ordered)) + 1, ordered, ".-", markevery=[0], **_line_style(summary, hook.name)
+        )
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(_PLAIN)
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -126,7 +128,7 @@ def _sparsity(summary: OutputSummary) -> Axes:
     axes = _axes("channels, most often positive first", "rows above zero")
     for hook in summary.plotted:
         ordered = np.sort(hook.share_positive)[::-1]
-        axes.plot(np.linspace(0, 1, len(ordered)), ordered, **_look(summary, hook.name))
+        axes.plot(np.linspace(0, 1, len(ordered)), ordered, **_line_style(summary, hook.name))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(-0.02, 1.02)
@@ -146,11 +148,11 @@ def _lengths(summary: OutputSummary, unit: str) -> Axes:
     return axes
 
 
-def _axes(across: str, up: str) -> Axes:
-    return Figure(figsize=(4.3, 2.9), layout="constrained").add_subplot(xlabel=across, ylabel=up)
+def _axes(xlabel: str, ylabel: str) -> Axes:
+    return Figure(figsize=(4.3, 2.9), layout="constrained").add_subplot(xlabel=xlabel, ylabel=ylabel)
 
 
-def _scale_heights(axes: Axes) -> None:
+def _scale_y_axis(axes: Axes) -> None:
     heights = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
     low, high = np.nanmin(heights), np.nanmax(heights)
     if low > 0 and high > 8 * low:
@@ -162,7 +164,7 @@ def _scale_heights(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(_PLAIN)
 
 
-def _look(summary: OutputSummary, name: str) -> dict[str, Any]:
+def _line_style(summary: OutputSummary, name: str) -> dict[str, Any]:
     """A hook has the same colour in every plot."""
     return {"label": _short(name), "color": _COLOURS[[hook.name for hook in summary.plotted].index(name)]}
 

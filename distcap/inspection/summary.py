@@ -40,7 +40,7 @@ class HookSummary(NamedTuple):
         return self.record.width > 1
 
     @property
-    def has_sizes(self) -> bool:
+    def has_norms(self) -> bool:
         """Whether norms and outliers mean anything."""
         return self.has_channels and self.record.store != "sign"
 
@@ -76,16 +76,16 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 def summarise(split: StoredSplit) -> OutputSummary:
     output = split.output
     hooks = [found for name in split.hooks if (found := _of_hook(split, name))]
-    plotted = _few([hook for hook in hooks if hook.has_channels])
+    plotted = _plotted_hooks([hook for hook in hooks if hook.has_channels])
     entries = spread(split.entries, SAMPLED_SHARDS)
     receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
     lengths = np.concatenate([_lengths(split, receipt) for receipt in receipts])
-    by_position = [hook.name for hook in plotted if hook.has_sizes and output.manifest.positions != "mean"]
+    by_position = [hook.name for hook in plotted if hook.has_norms and output.manifest.positions != "mean"]
     return OutputSummary(hooks, plotted, lengths, *_norms_by_position(split, receipts, by_position))
 
 
-def _few(hooks: Sequence[HookSummary]) -> list[HookSummary]:
-    """The sites share the places, and each spreads its own over its layers."""
+def _plotted_hooks(hooks: Sequence[HookSummary]) -> list[HookSummary]:
+    """Equally many of each site, spread over its layers."""
     sites = spread(list(dict.fromkeys(hook.record.site for hook in hooks)), PLOTTED_HOOKS)
     groups = sorted(([hook for hook in hooks if hook.record.site == site] for site in sites), key=len)
     chosen: list[HookSummary] = []
@@ -131,9 +131,9 @@ def _norms_by_position(
     receipts = spread(receipts, count)
 
     def read(receipt: Receipt) -> list[list[tuple[NDArray[Any], NDArray[Any]]]]:
-        places = spread(range(receipt.shard.sequences), count // len(receipts))
+        indices = spread(range(receipt.shard.sequences), count // len(receipts))
         metrics = [TokenMetric(split, name) for name in hooks]
-        samples = split.output.samples(receipt.shard, hooks, places, receipt)
+        samples = split.output.samples(receipt.shard, hooks, indices, receipt)
         return [
             [(metric.positions(sample), metric.values(sample)) for metric in metrics] for sample in samples
         ]

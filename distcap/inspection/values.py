@@ -21,7 +21,7 @@ from distcap.store.receipt import ShardEntry, read_statistics
 class Hit(NamedTuple):
     value: float
     number: int
-    """The sample's place in its split, as in `acts[number]`."""
+    """The sample's index in its split, as in `acts[number]`."""
     position: int
 
 
@@ -81,12 +81,12 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
     output, tokens = split.output, split.manifest.tokens
     entries, firsts = split.entries, split.sequence_starts.tolist()
     special = tokens.special_ids if tokens and skip_special and output.manifest.positions != "mean" else []
-    ceilings = list(
-        map_ahead(lambda e: _ceiling(metric, e, skip_special), entries, output.folder.requests_at_once)
+    bounds = list(
+        map_ahead(lambda e: _upper_bound(metric, e, skip_special), entries, output.folder.requests_at_once)
     )
     best: list[tuple[float, int, int]] = []  # A heap of (value, -number, -position).
-    for done, shard in enumerate(sorted(range(len(entries)), key=lambda i: -ceilings[i])):
-        if len(best) == count and (ceilings[shard], -firsts[shard], 0) < best[0]:
+    for done, shard in enumerate(sorted(range(len(entries)), key=lambda i: -bounds[i])):
+        if len(best) == count and (bounds[shard], -firsts[shard], 0) < best[0]:
             break
         progress(done, len(entries))
         for number, (_, sample) in enumerate(split.scan([metric.hook], [entries[shard]]), firsts[shard]):
@@ -100,8 +100,8 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
     return [Hit(value, -number, -position) for value, number, position in sorted(best, reverse=True)]
 
 
-def _ceiling(metric: TokenMetric, entry: ShardEntry, skip_special: bool) -> float:
-    """No value in the shard is above it. A shard's statistics tell, so most shards are never read."""
+def _upper_bound(metric: TokenMetric, entry: ShardEntry, skip_special: bool) -> float:
+    """Of a shard's values. Its statistics give one, so most shards are never read."""
     if is_pair(metric.record) or (metric.channel is None and metric.record.width > 1):
         return math.inf
     statistics = read_statistics(metric.split.output.folder, entry.shard.statistics_path(entry.xxh3_128))

@@ -1,4 +1,4 @@
-"""A hook as a reader sees it: its statistics, and how its stored rows become tensors."""
+"""A stored hook's statistics, and how its rows are decoded and normalised into tensors."""
 
 import math
 from collections.abc import Sequence
@@ -69,8 +69,8 @@ class StoredHook(NamedTuple):
         try:
             channels = [torch.from_numpy(fields[name].astype(np.float32)) for name in _PER_CHANNEL]
             if fields["count"] == count and all(tensor.shape == (self.record.width,) for tensor in channels):
-                mean, std, low, high, share = channels
-                return Stats(count, mean, std, low, high, share, float(fields["mean_norm"]))
+                mean, std, low, high, positive = channels
+                return Stats(count, mean, std, low, high, positive, float(fields["mean_norm"]))
         except (KeyError, TypeError, ValueError):
             pass
         where = split.output.folder.where(STATISTICS_PATH)
@@ -99,7 +99,7 @@ class RowDecoder:
 
     @property
     def decoded_row_bytes(self) -> int:
-        """What a row takes on its way out, beyond its stored bytes."""
+        """The memory that decoding a row takes, beyond its stored bytes."""
         if self.record.store == "float32" and self._dtype == torch.float32:
             return 0
         return 2 * self.record.row_bytes if self.hook.is_pair else 4 * self.record.width
@@ -118,11 +118,11 @@ class RowDecoder:
             ) from None
 
     def to_tensor(self, arrays: Sequence[NDArray[Any]], item_axes: tuple[int, ...] = (1,)) -> Decoded:
-        """It may overwrite the arrays, and share their memory."""
+        """It may overwrite the arrays, and return views of them."""
         rows = torch.from_numpy(arrays[0])
         if self.record.store == "bfloat16":
             rows = rows.view(torch.bfloat16)
-        rows = rows.to(self._device)  # While it is still narrow.
+        rows = rows.to(self._device)  # Before widening, to copy fewer bytes.
         if self.hook.is_pair:
             return TopK(rows.to(self._dtype), torch.from_numpy(arrays[1]).to(self._device, torch.int64))
         if self._normalize is not None and len(rows):
@@ -167,7 +167,7 @@ def _shift_and_scale(
 
 
 def _positive(scale: torch.Tensor) -> torch.Tensor:
-    """Dividing by zero would give no number, and by less would turn a channel over."""
+    """Dividing by zero would give NaN, and by a negative would flip a channel's sign."""
     return torch.where(scale > 0, scale, 1.0)
 
 

@@ -1,4 +1,4 @@
-"""Leads from rows back to their tokens, documents and kept columns."""
+"""Maps rows back to their tokens, documents and kept columns."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -35,11 +35,11 @@ class Origin:
     columns: dict[str, Any]
 
 
-def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, place: int, context: int) -> Origin:
-    """Of the row at `place` among its sequence's rows."""
+def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, offset: int, context: int) -> Origin:
+    """Of the row at `offset` among its sequence's rows."""
     docs, tokens = sample.json["docs"], [] if sample.tokens is None else sample.tokens.tolist()
     is_mean = split.manifest.positions == "mean"
-    position = place if sample.positions is None else int(sample.positions[place])
+    position = offset if sample.positions is None else int(sample.positions[offset])
     doc = None if is_mean and len(docs) > 1 else doc_at(docs, position)
     columns = doc["columns"] if doc else {}
     if is_mean or not tokens:

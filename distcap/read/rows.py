@@ -23,10 +23,10 @@ Encoded = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""
 
 _INDEX_BYTES = 64_000_000
-_FEWEST_INDEXES = 32
+_MIN_INDEXES = 32
 _GAP_FOR_TINY = 256_000
-_TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole stretches of the tar.
-_LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only pass the GIL around.
+_TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole ranges of the tar.
+_LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only contend for the GIL.
 _TASK_BYTES = 8_000_000
 
 
@@ -46,12 +46,12 @@ class RowIndex:
         return content_rows + np.searchsorted(self.content_before, content_rows, side="right")
 
     def runs(self, rows: Numbers) -> tuple[Numbers, Numbers]:
-        """Cut rising rows into runs that lie side by side in the tar: each one's first place and sequence."""
+        """Cut sorted rows into runs that lie side by side in the tar: each one's first index and sequence."""
         sequences = np.searchsorted(self.starts, rows, side="right") - 1
         first = np.ones(len(rows), bool)
         first[1:] = (rows[1:] - rows[:-1] != 1) | (sequences[1:] != sequences[:-1])
-        places = np.flatnonzero(first)
-        return places, sequences[places]
+        firsts = np.flatnonzero(first)
+        return firsts, sequences[firsts]
 
     def bytes_at(self, member: Member, sequences: Numbers, rows: Numbers) -> Numbers:
         return self.offsets[member.name][sequences] + (rows - self.starts[sequences]) * member.row_bytes
@@ -99,7 +99,7 @@ class RowReader:
         self.row_starts = split.row_starts(hooks[0])
         self.widest_row = max(member.row_bytes for member in self.members)
         largest = max((index_bytes(entry, len(self.members)) for entry in split.entries), default=1)
-        self.indexes_kept = max(_FEWEST_INDEXES, memory // largest)
+        self.indexes_kept = max(_MIN_INDEXES, memory // largest)
         self.index: Callable[[int], RowIndex] = functools.lru_cache(self.indexes_kept)(
             lambda shard: index_of(split.output, split.output.receipt(split.entries[shard]), hooks)
         )
@@ -108,17 +108,17 @@ class RowReader:
         return RowReader, (self.split, self.hooks, self._memory)
 
     def rows_of(self, sequence: int) -> range:
-        shard, place = part_at(self.split.sequence_starts, sequence)
-        return range(*(self.row_starts[shard] + self.index(shard).starts[place : place + 2]))
+        shard, offset = part_at(self.split.sequence_starts, sequence)
+        return range(*(self.row_starts[shard] + self.index(shard).starts[offset : offset + 2]))
 
     def sequence_at(self, row: int) -> tuple[int, int]:
-        """The sequence that holds a row, and the row's place among that sequence's rows."""
+        """The sequence that holds a row, and the row's offset among that sequence's rows."""
         shard, row_in_shard = part_at(self.row_starts, row)
-        sequence, place = part_at(self.index(shard).starts, row_in_shard)
-        return int(self.split.sequence_starts[shard]) + sequence, place
+        sequence, offset = part_at(self.index(shard).starts, row_in_shard)
+        return int(self.split.sequence_starts[shard]) + sequence, offset
 
     def stored_rows(self, content_rows: Numbers) -> Numbers:
-        """Rising rows that were counted without the special ones, counted with them."""
+        """Sorted rows that were counted without the special ones, counted with them."""
         starts, rows = self.split.row_starts(self.hooks[0], skip_special=True), np.empty_like(content_rows)
         for shard, which, index in self._by_shard(starts, content_rows):
             rows[which] = self.row_starts[shard] + index.stored_rows(content_rows[which] - starts[shard])
@@ -128,7 +128,7 @@ class RowReader:
         return {member.name: np.empty((rows, member.columns), member.dtype) for member in self.members}
 
     def read(self, rows: Numbers, into: Encoded, stop: threading.Event | None = None) -> Encoded:
-        """Put rising rows at the top of `into`. Once `stop` is set, the rest is left unread."""
+        """Put sorted rows at the top of `into`. Once `stop` is set, the rest is left unread."""
         if self.split.is_local:
             threads = min(_LOCAL_THREADS, 1 + len(rows) * self.widest_row // _TASK_BYTES)
         else:
@@ -160,12 +160,12 @@ class RowReader:
                         yield functools.partial(fetch_remote, output, entry, request)
 
     def _spans(self, index: RowIndex, rows: Numbers, into: Encoded, first: int) -> list[Span]:
-        places, sequences = index.runs(rows)
+        firsts, sequences = index.runs(rows)
         spans: list[Span] = []
         for member in self.members:
             target = into[member.name][first : first + len(rows)].data.cast("B")
-            cuts = [*(places * member.row_bytes).tolist(), len(target)]
-            offsets = index.bytes_at(member, sequences, rows[places]).tolist()
+            cuts = [*(firsts * member.row_bytes).tolist(), len(target)]
+            offsets = index.bytes_at(member, sequences, rows[firsts]).tolist()
             spans += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
         return sorted(spans, key=itemgetter(0)) if len(self.members) > 1 else spans
 

@@ -33,13 +33,13 @@ def starts_of(counts: Iterable[int]) -> Numbers:
 
 
 def part_at(starts: Numbers, number: int) -> tuple[int, int]:
-    """The part that holds a number, and the number's place in it."""
+    """The part that holds a number, and the number's offset in it."""
     part = int(np.searchsorted(starts, number, side="right")) - 1
     return part, number - int(starts[part])
 
 
 def by_part(starts: Numbers, numbers: Numbers) -> Iterator[tuple[int, slice]]:
-    """Each part that holds some of the rising numbers, and which of them."""
+    """Each part that holds some of the sorted numbers, and which of them."""
     cuts = np.searchsorted(numbers, starts)
     for part in np.flatnonzero(np.diff(cuts)).tolist():
         yield part, slice(int(cuts[part]), int(cuts[part + 1]))
@@ -102,8 +102,8 @@ class StoredSplit:
         return self.entries[part_at(self.sequence_starts, sequence)[0]]
 
     def sample(self, sequence: int, hooks: Sequence[str] = ()) -> StoredSample:
-        shard, place = part_at(self.sequence_starts, sequence)
-        return next(self.output.samples(self.entries[shard], hooks, [place], self._receipt(shard)))
+        shard, offset = part_at(self.sequence_starts, sequence)
+        return next(self.output.samples(self.entries[shard], hooks, [offset], self._receipt(shard)))
 
     def scan(
         self, hooks: Sequence[str], entries: Iterable[ShardEntry]

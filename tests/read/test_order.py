@@ -14,14 +14,14 @@ mixings = st.builds(Mixing, st.integers(1, 30), st.integers(1, 40), st.integers(
 @given(
     st.lists(st.integers(0, 200), min_size=1, max_size=30), mixings, st.integers(1, 300), st.integers(0, 9)
 )
-def test_stretches_of_an_order_cover_every_row_once(counts, mixing, step, seed):
+def test_ranges_of_an_order_cover_every_row_once(counts, mixing, step, seed):
     total, order = sum(counts), EpochOrder(starts_of(counts), mixing, seed, epoch=0)
-    stretches = [order.rows(start, min(total, start + step)).tolist() for start in range(0, total, step)]
-    assert sorted(row for stretch in stretches for row in stretch) == list(range(total))
-    assert all(stretch == sorted(stretch) for stretch in stretches)
+    ranges = [order.rows(start, min(total, start + step)).tolist() for start in range(0, total, step)]
+    assert sorted(row for part in ranges for row in part) == list(range(total))
+    assert all(part == sorted(part) for part in ranges)
 
 
-def test_a_stretch_of_a_huge_order_spans_the_output_and_touches_few_shards():
+def test_a_range_of_a_huge_order_spans_the_output_and_touches_few_shards():
     shards, rows = 50_000, 70_000
     order = EpochOrder(starts_of([rows] * shards), Mixing(80, 1536, 256), seed=0, epoch=0)
     touched = np.unique(order.rows(2_000_000_000, 2_000_000_000 + 80 * 1536) // rows)
@@ -29,7 +29,7 @@ def test_a_stretch_of_a_huge_order_spans_the_output_and_touches_few_shards():
     assert np.histogram(touched, 20, (0, shards))[0].min() >= 10
 
 
-def test_consecutive_stretches_are_not_each_others_continuation():
+def test_consecutive_ranges_are_not_each_others_continuation():
     order = EpochOrder(starts_of([1_000_000]), Mixing(10, 1000, 256), seed=0, epoch=0)
     first, second = order.rows(0, 10_000), order.rows(10_000, 20_000)
     assert np.isin(first + 10, second).mean() < 0.05
@@ -49,7 +49,7 @@ def test_ranks_get_equally_many_batches_that_tile_the_order(rows, size, world_si
             assert fill.start == place
             assert fill.stop - fill.start <= min(schedule.most_fill_rows, max(size, fill_rows))
             for batch in fill.batches:
-                count = schedule.place(batch + 1) - schedule.place(batch)
+                count = schedule.start_of(batch + 1) - schedule.start_of(batch)
                 assert count == size if drop_last or batch < schedule.batches - 2 else 0 < count <= size
                 place += count
     assert place == (rows - rows % (size * world_size) if drop_last else rows)

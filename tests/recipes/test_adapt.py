@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples
 
 STEPS = 13
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,6 +78,11 @@ def adapter_of(output, lora_rank=4):
     return load_file(Path(output, f"lora-{lora_rank}", "adapter_model.safetensors"))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def assert_same_run(output, other):
     torch.testing.assert_close(adapter_of(output), adapter_of(other), rtol=0, atol=0)
     assert result_of(output)["validation_curve"] == result_of(other)["validation_curve"]
@@ -87,7 +94,7 @@ def after_step(number, action):
 
     def step(training, *arguments):
         real(training, *arguments)
-        if training._progress.step == number:
+        if training._state.step == number:
             action()
 
     with pytest.MonkeyPatch.context() as patch:
@@ -194,17 +201,16 @@ def test_a_resumed_run_equals_an_uninterrupted_one(adapt, finished, tmp_path):
     assert_same_run(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_two_cpu_ranks_end_with_the_adapter_of_one(adapt, job_file, finished, tmp_path):
     output = tmp_path / "out"
     with terminated_after_step(2):
         adapt(output, code=75)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     done = commands.launch(
-        *("accelerate", "launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port),
+        *("accelerate", "launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()),
         *(Path(__file__).with_name("each_rank_saves.py"), tmp_path),
         *(job_file, f"output={output}", "run.batch_tokens=24"),
-        env={"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},  # The loopback interface.
+        env=LOOPBACK,
     )
     assert done.returncode == 0, done.stderr
     first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in (0, 1))
@@ -288,18 +294,25 @@ def test_ranks_that_accelerate_leaves_apart_are_refused(adapt, finished, tmp_pat
     assert "each would train alone" in adapt(tmp_path, code=2).stderr
 
 
-def test_ranks_that_find_different_checkpoints_are_refused(adapt, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_ranks_that_find_different_checkpoints_are_refused(adapt, job_file, tmp_path):
+    """Two ranks, as on two nodes whose own disks have the same path. One disk has a checkpoint."""
+    nodes = [tmp_path / "node-0", tmp_path / "node-1"]
     with terminated_after_step(1):
-        adapt(tmp_path, code=75)
-    restored, other_ranks = Training._restored, iter([4, True, 0, False])  # LoRA rank 4, at step 0.
+        adapt(nodes[0] / "out", code=75)
+    nodes[1].mkdir()
+    checkpoint = nodes[0] / "out/lora-4/checkpoint.safetensors"
+    before = checkpoint.read_bytes()
+    group = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
 
-    def beside_a_rank_without_it(training):
-        training._ranks.count = 2
-        training._ranks.sums = lambda own: [own + next(other_ranks)]
-        return restored(training)
+    def run(rank):
+        env = group | {"RANK": str(rank), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        return commands.launch("distcap", "adapt", job_file, "output=out", env=env, cwd=nodes[rank])
 
-    monkeypatch.setattr(Training, "_restored", beside_a_rank_without_it)
-    assert "every node shares" in adapt(tmp_path, code=2).stderr
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(run, (0, 1)):
+            assert done.returncode == 2 and "every node shares" in done.stderr, done.stderr
+    assert checkpoint.read_bytes() == before
 
 
 def test_a_folder_of_other_files_is_refused(adapt, tmp_path):

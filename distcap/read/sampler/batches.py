@@ -31,10 +31,10 @@ _FEW_STRATA = 256
 _REMOTE_RUN_BYTES = 600_000  # Cut at the ends of sequences, such runs still average over 256 kB a request.
 _GROUP_SHARDS = 256
 _RUNS_PER_RECEIPT = 4
-_INDEX_SHARE = 16  # One part in this many of the buffer is for the shards' indexes.
+_INDEX_DIVISOR = 16  # 1/16 of the buffer is for the shards' indexes.
 _BATCHES_ALIVE = 3  # The caller's last, the one being handed over, and the one being drawn.
-_BOOKKEEPING_BYTES = 96  # For each row of a fill: its number, its place, and the arrays that lead to them.
-_MOST_FILL_ROWS = 2**22
+_BOOKKEEPING_BYTES = 96  # For each row of a fill: its number, its shuffled index, and temporaries.
+_MAX_FILL_ROWS = 2**22
 _SPARE_BUFFERS = 2
 _PREFETCH_BYTES = 1_000_000  # A smaller batch is drawn in less time than a thread takes to start.
 
@@ -53,7 +53,7 @@ class BatchOptions:
     buffer: int
 
 
-class _Filled(NamedTuple):
+class _FilledBuffer(NamedTuple):
     fill: Fill
     rows: Numbers
     encoded: dict[StoredSplit, Encoded]
@@ -62,7 +62,7 @@ class _Filled(NamedTuple):
 
 
 class BatchSampler:
-    """It checks and decides everything when it is made, and reads nothing until it is iterated."""
+    """Validates its options on construction, and reads nothing until it is iterated."""
 
     def __init__(self, decoders: Sequence[RowDecoder], options: BatchOptions) -> None:
         self._decoders, self._options = decoders, options
@@ -91,13 +91,13 @@ class BatchSampler:
         decoded = sum(decoder.decoded_row_bytes for decoder in self._decoders)
         for_batches = _BATCHES_ALIVE * batch_rows * (self._stored_bytes + decoded)
         per_row = 2 * self._stored_bytes + _BOOKKEEPING_BYTES
-        least = (for_batches + batch_rows * per_row) * _INDEX_SHARE // (_INDEX_SHARE - 1)
+        least = (for_batches + batch_rows * per_row) * _INDEX_DIVISOR // (_INDEX_DIVISOR - 1)
         if buffer < least:
             _log.warning(
                 "buffer=%s is too small for batches of %s rows, so about %s are used",
                 *(format_size(buffer), f"{batch_rows:,}", format_size(least)),
             )
-        return min(_MOST_FILL_ROWS, (buffer - buffer // _INDEX_SHARE - for_batches) // per_row)
+        return min(_MAX_FILL_ROWS, (buffer - buffer // _INDEX_DIVISOR - for_batches) // per_row)
 
     def _choose_mixing(self, rows: int) -> Mixing:
         fill_rows = min(self._schedule.least_fill_rows, max(1, rows // self._options.world_size))
@@ -128,7 +128,7 @@ class BatchSampler:
         finally:
             stop.set()
 
-    def _fill(self, stop: threading.Event) -> Iterator[_Filled]:
+    def _fill(self, stop: threading.Event) -> Iterator[_FilledBuffer]:
         options, size = self._options, self._schedule.most_fill_rows
         halves = itertools.cycle({r.split: r.allocate(size) for r in self._readers} for _ in range(2))
         fills = self._schedule.fills_from(options.start, options.epochs)
@@ -145,9 +145,9 @@ class BatchSampler:
                 draws = np.arange(len(rows))
                 if order:
                     np.random.default_rng([3, fill.start, epoch, options.seed]).shuffle(draws)
-                yield _Filled(fill, rows, half, draws)
+                yield _FilledBuffer(fill, rows, half, draws)
 
-    def _draw(self, fills: Iterator[_Filled]) -> Iterator[tuple[list[Sequence[NDArray[Any]]], Numbers]]:
+    def _draw(self, fills: Iterator[_FilledBuffer]) -> Iterator[tuple[list[Sequence[NDArray[Any]]], Numbers]]:
         size = min(self._options.batch_size, self._schedule.rows)
         sources = [
             [(d.hook.split, member.name, BufferPool(size, member.row_bytes)) for member in d.record.layout]
@@ -155,7 +155,7 @@ class BatchSampler:
         ]
         for fill, rows, encoded, draws in fills:
             for batch in fill.batches:
-                start, stop = (self._schedule.place(n) - fill.start for n in (batch, batch + 1))
+                start, stop = (self._schedule.start_of(n) - fill.start for n in (batch, batch + 1))
                 which = draws[start:stop]
                 arrays = [
                     decoder.unpack([pool.take(encoded[split][name], which) for split, name, pool in members])
@@ -177,7 +177,7 @@ def _readers(decoders: Sequence[RowDecoder], options: BatchOptions) -> list[RowR
                 "would not keep their rows aligned. Leave it out."
             )
         by_split.setdefault(split, []).append(name)
-    memory = options.buffer // _INDEX_SHARE // len(by_split)
+    memory = options.buffer // _INDEX_DIVISOR // len(by_split)
     return [RowReader(split, names, memory) for split, names in by_split.items()]
 
 

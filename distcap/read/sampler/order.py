@@ -1,8 +1,8 @@
-"""The order in which an epoch reads its rows. Any stretch of it is worked out without the ones before.
+"""The order in which an epoch reads its rows. Any range of it is computed without the ones before.
 
-The shards are dealt into groups, so that a reader needs few receipts at a time. A group's rows are cut into
-strata, and the strata into runs. Each round takes one run from every stratum, so a stretch as long as a round
-comes from all over the output.
+The shards are partitioned into groups, so that a reader needs few receipts at a time. A group's rows are cut
+into strata, and the strata into runs. Each round takes one run from every stratum, so a range as long as a
+round comes from all over the output.
 """
 
 import math
@@ -24,19 +24,19 @@ class EpochOrder:
         self._shard_starts, self._mixing, self._seed = shard_starts, mixing, (epoch, seed)
         counts = np.diff(shard_starts)
         groups = math.ceil(len(counts) / mixing.group_shards)
-        # Each stretch of `groups` neighbours gives one shard to each group.
-        deal = np.arange(math.ceil(len(counts) / groups) * groups).reshape(-1, groups)
-        deal = np.random.default_rng([0, 0, *self._seed]).permuted(deal, axis=1)
-        self._groups = [shards[shards < len(counts)] for shards in deal.T]
+        # Every `groups` consecutive shards give one shard to each group.
+        table = np.arange(math.ceil(len(counts) / groups) * groups).reshape(-1, groups)
+        table = np.random.default_rng([0, 0, *self._seed]).permuted(table, axis=1)
+        self._groups = [shards[shards < len(counts)] for shards in table.T]
         self._group_starts = starts_of(counts[shards].sum() for shards in self._groups)
 
     def rows(self, start: int, stop: int) -> Numbers:
-        """The rows at these places of the order, rising."""
+        """The rows in this range of the order, sorted."""
         parts = []
         while start < stop:
-            group, place = part_at(self._group_starts, start)
+            group, offset = part_at(self._group_starts, start)
             count = min(stop, int(self._group_starts[group + 1])) - start
-            parts.append(self._rows_in_group(group, place, place + count))
+            parts.append(self._rows_in_group(group, offset, offset + count))
             start += count
         return np.sort(np.concatenate(parts))
 
@@ -45,13 +45,13 @@ class EpochOrder:
         starts = starts_of(self._shard_starts[shards + 1] - self._shard_starts[shards])
         total, rng = int(starts[-1]), np.random.default_rng([1, group, *self._seed])
         first, after = start // run_rows, -(-stop // run_rows)
-        # The rows that fill no whole run come last, and the turn makes them others in each epoch.
+        # The rows that fill no whole run come last, and the rotation makes them others in each epoch.
         runs = np.arange(first, after)
         whole = runs < total // run_rows
         if whole.any():
             runs[whole] = _shuffled(runs[whole], total // run_rows, self._mixing.strata, rng)
-        turn = np.random.default_rng([2, group, *self._seed]).integers(total)
-        rows = (runs[:, None] * run_rows + np.arange(turn, turn + run_rows)).ravel()
+        rotation = np.random.default_rng([2, group, *self._seed]).integers(total)
+        rows = (runs[:, None] * run_rows + np.arange(rotation, rotation + run_rows)).ravel()
         rows = rows[start - first * run_rows : stop - first * run_rows]
         rows[rows >= total] -= total
         rows.sort()
@@ -59,8 +59,8 @@ class EpochOrder:
         return rows
 
 
-def _shuffled(places: Numbers, runs: int, strata: int, rng: np.random.Generator) -> Numbers:
-    """The runs at some rising places of a permutation of `range(runs)`, which is never held whole."""
+def _shuffled(indices: Numbers, runs: int, strata: int, rng: np.random.Generator) -> Numbers:
+    """`permutation[indices]`, for sorted indices, of a permutation of `range(runs)` that is never built."""
     strata = min(strata, runs)
     rounds, extra = divmod(runs, strata)
     # The strata that are visited first hold one run more, for a last and shorter round.
@@ -71,7 +71,7 @@ def _shuffled(places: Numbers, runs: int, strata: int, rng: np.random.Generator)
     stride = int(rng.integers(rounds // 4, 3 * rounds // 4 + 1))
     while math.gcd(stride, rounds) != 1:
         stride += 1
-    round_of, stratum = places // strata, visited[places % strata]
+    round_of, stratum = indices // strata, visited[indices % strata]
     lowest = int(round_of[0])
     steps = np.array([r * stride % rounds if r < rounds else r for r in range(lowest, int(round_of[-1]) + 1)])
     within = (steps[round_of - lowest] + shifts[stratum]) % sizes[stratum]

@@ -13,14 +13,14 @@ class Fill(NamedTuple):
     epoch: int
     start: int
     stop: int
-    """Places in the epoch's order."""
+    """A range of the epoch's order."""
     batches: range
     """Those of the rank's epoch that are served from it."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's part of every epoch. Ranks take consecutive stretches of the order."""
+    """One rank's part of every epoch. Ranks take consecutive ranges of the order."""
 
     first: int
     rows: int
@@ -49,7 +49,7 @@ class Schedule:
         first, after = rows * rank // world_size, rows * (rank + 1) // world_size
         return cls(first, after - first, batches, batch_size, -(-batches // max(1, fill_rows // batch_size)))
 
-    def place(self, batch: int) -> int:
+    def start_of(self, batch: int) -> int:
         """Where a batch begins in the order. A rank that is a row short leaves one for its last batch."""
         return self.first + min(batch * self.batch_size, self.rows - (self.batches - batch))
 
@@ -68,5 +68,5 @@ class Schedule:
         for epoch in itertools.count(first_epoch) if epochs is None else range(first_epoch, epochs):
             for fill in range(((batch + 1) * self.fills - 1) // self.batches, self.fills):
                 low, high = (n * self.batches // self.fills for n in (fill, fill + 1))
-                yield Fill(epoch, self.place(low), self.place(high), range(max(low, batch), high))
+                yield Fill(epoch, self.start_of(low), self.start_of(high), range(max(low, batch), high))
             batch = 0

@@ -11,7 +11,7 @@ from itertools import islice
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
-from distcap.recipes.adapt.records import Place
+from distcap.recipes.adapt.records import DataPosition
 from distcap.store.data_plan import DataPlan
 from distcap.store.records import Split
 from distcap.store.sample import Sample
@@ -19,26 +19,26 @@ from distcap.store.sample import Sample
 _PASS_TOKENS = 2048
 
 
-class Batches:
+class TrainingBatches:
     def __init__(self, job: Job, plan: DataPlan) -> None:
         assert job.adapt is not None
         self._lanes, self._lane_count, self._size = Lanes(job, plan), len(plan.lanes), job.adapt.batch_size
         self._pass_tokens = _PASS_TOKENS if job.run.batch_tokens == "auto" else job.run.batch_tokens
 
     def require_sequences(self, split: Split) -> None:
-        with closing(self._samples(split, Place())) as samples:
+        with closing(self._samples(split, DataPosition())) as samples:
             if next(samples, None) is None:
                 raise DistcapError(
                     f"the {split} split has no sequence of two tokens or more, so nothing to predict. "
                     "Check data.source, data.validation_tokens and tokens.length."
                 )
 
-    def read(self, split: Split, start: Place) -> Generator[tuple[list[Sample], Place], None, None]:
-        """Each batch, with the place at which the next one starts. The last may be smaller."""
+    def read(self, split: Split, start: DataPosition) -> Generator[tuple[list[Sample], DataPosition]]:
+        """Each batch, with the position at which the next one starts. The last may be smaller."""
         with closing(self._samples(split, start)) as samples:
             while batch := list(islice(samples, self._size)):
                 lane, last = batch[-1]
-                yield [sample for _, sample in batch], Place(lane=lane, cursor=dict(last.cursor))
+                yield [sample for _, sample in batch], DataPosition(lane=lane, cursor=dict(last.cursor))
 
     def passes(self, samples: Sequence[Sample]) -> list[Sequence[Sample]]:
         """Cuts a rank's part of a batch into what goes through the model at once, padding counted."""
@@ -50,7 +50,7 @@ class Batches:
             rest = rest[count:]
         return passes
 
-    def _samples(self, split: Split, start: Place) -> Generator[tuple[int, Sample], None, None]:
+    def _samples(self, split: Split, start: DataPosition) -> Generator[tuple[int, Sample]]:
         for lane in range(start.lane, self._lane_count):
             with closing(
                 self._lanes.open(split, lane, start.cursor if lane == start.lane else None)

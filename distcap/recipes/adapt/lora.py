@@ -86,9 +86,9 @@ class Lora:
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         for path, columns in targets.items():
             if columns is not None:
-                _confine(model.get_parameter(f"{path}.lora_B.default.weight"), columns)
+                _mask_gradient(model.get_parameter(f"{path}.lora_B.default.weight"), columns)
 
-    def switched_off(self) -> AbstractContextManager[None]:
+    def disabled(self) -> AbstractContextManager[None]:
         off: AbstractContextManager[None] = self._wrapped.disable_adapter()
         return off
 
@@ -102,7 +102,7 @@ class Lora:
         self._wrapped.unload()
 
 
-def _confine(weight: nn.Parameter, columns: set[int]) -> None:
+def _mask_gradient(weight: nn.Parameter, columns: set[int]) -> None:
     """In a fused projection, the rest of `[outputs, rank]` starts at zero, and gets no gradient."""
     mask = weight.new_zeros(len(weight), 1)
     mask[sorted(columns)] = 1

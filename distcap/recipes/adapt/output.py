@@ -11,7 +11,7 @@ from torch import Tensor
 from distcap.errors import DistcapError, FailureError
 from distcap.job.fingerprint import differences
 from distcap.job.schema import Job
-from distcap.recipes.adapt.records import AdaptPlan, Progress, Result, Results
+from distcap.recipes.adapt.records import AdapterResult, AdaptPlan, AdaptResults, TrainingState
 from distcap.store.folder import open_folder
 from distcap.store.names import ADAPT_PLAN_PATH
 from distcap.store.plan import find_plan
@@ -58,28 +58,30 @@ class AdaptOutput:
             keys = "; ".join(differences(plan.job, settings))
             raise DistcapError(f"{self.folder.name} holds another job ({keys}). Choose a new output.")
 
-    def results(self) -> dict[int, Result]:
+    def results(self) -> dict[int, AdapterResult]:
         """Of the finished adapters, whichever launch trained them."""
         matches = (re.fullmatch(r"lora-([1-9]\d*)", name) for name in self.folder.names(""))
         lora_ranks = sorted(int(match[1]) for match in matches if match)
-        found = {rank: self._record(Result, f"{adapter_folder(rank)}/result.json") for rank in lora_ranks}
+        found = {r: self._record(AdapterResult, f"{adapter_folder(r)}/result.json") for r in lora_ranks}
         return {rank: result for rank, result in found.items() if result is not None}
 
-    def save_adapter(self, lora_rank: int, files: Mapping[str, bytes], progress: Progress) -> None:
+    def save_adapter(self, lora_rank: int, files: Mapping[str, bytes], state: TrainingState) -> None:
         name = adapter_folder(lora_rank)
-        for file, content in {**files, "result.json": Result.of(name, progress).to_bytes(indent=1)}.items():
+        result = AdapterResult.of(name, state).to_bytes(indent=1)
+        for file, content in {**files, "result.json": result}.items():
             self.folder.replace(f"{name}/{file}", content)
         self.folder.remove(_checkpoint_path(lora_rank))
 
     def save_results(self, plan: AdaptPlan) -> None:
-        self.folder.replace(_RESULTS, Results(job=plan.job, lora_ranks=self.results()).to_bytes(indent=1))
+        results = AdaptResults(job=plan.job, lora_ranks=self.results())
+        self.folder.replace(_RESULTS, results.to_bytes(indent=1))
 
-    def save_checkpoint(self, lora_rank: int, tensors: dict[str, Tensor], progress: Progress) -> None:
-        """One file, so that the weights, the optimiser and the place in the data can never be out of step."""
-        content = safetensors.torch.save(tensors, {"progress": progress.model_dump_json()})
+    def save_checkpoint(self, lora_rank: int, tensors: dict[str, Tensor], state: TrainingState) -> None:
+        """One file, so that the weights, the optimiser and the position in the data always agree."""
+        content = safetensors.torch.save(tensors, {"progress": state.model_dump_json()})
         self.folder.replace(_checkpoint_path(lora_rank), content)
 
-    def find_checkpoint(self, lora_rank: int) -> tuple[dict[str, Tensor], Progress] | None:
+    def find_checkpoint(self, lora_rank: int) -> tuple[dict[str, Tensor], TrainingState] | None:
         path = _checkpoint_path(lora_rank)
         content = self.folder.read_if_present(path)
         if content is None:
@@ -87,7 +89,7 @@ class AdaptOutput:
         try:
             tensors = safetensors.torch.load(content)
             header = read_safetensors_header(io.BytesIO(content))
-            return tensors, Progress.model_validate_json(header["__metadata__"]["progress"])
+            return tensors, TrainingState.model_validate_json(header["__metadata__"]["progress"])
         except (SafetensorError, KeyError, ValueError):
             raise FailureError(
                 f"{self.folder.where(path)} is damaged. Delete it to train that adapter from the start."

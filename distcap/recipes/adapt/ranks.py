@@ -49,7 +49,7 @@ def check_launch(job: Job, folder: Folder, seat: Seat, environ: Mapping[str, str
             raise DistcapError(f"adapt.trackers: {tracker} is not installed. Run `pip install {tracker}`.")
 
 
-class Ranks:
+class RankGroup:
     def __init__(self, device: torch.device, stop: StopSignal) -> None:
         # Unless it is told that they are on the CPU, every CPU rank takes itself for the only one.
         self.accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no", dynamo_backend="no")

@@ -1,4 +1,4 @@
-"""What an adapt job stores: its plan, its progress, and its results."""
+"""What an adapt job stores: its plan, its training state, and its results."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from distcap.store.records import Natural, Record, Versioned
 
 
 class AdaptPlan(Versioned):
-    """adapt.json: what every adapter of one output shares."""
+    """adapt.json: what all adapters of one output have in common."""
 
     distcap: str
     fingerprint: str
@@ -31,21 +31,21 @@ class Evaluation(Record):
     kl: float
 
 
-class Place(Record):
-    """Where the training split stands."""
+class DataPosition(Record):
+    """Where the next training batch starts."""
 
     lane: Natural = 0
     cursor: dict[str, Any] | None = None
 
 
-class Progress(Versioned):
+class TrainingState(Versioned):
     """All of a checkpoint that is not a tensor."""
 
     step: Natural = 0
     tokens: Natural = 0
     seconds: float = 0
     """Spent on training steps, over all launches."""
-    place: Place = Field(default_factory=Place)
+    place: DataPosition = Field(default_factory=DataPosition)
     curve: list[Evaluation] = Field(default_factory=list)
 
     @property
@@ -53,7 +53,7 @@ class Progress(Versioned):
         return bool(self.curve) and self.curve[-1].step == self.step
 
 
-class Result(Versioned):
+class AdapterResult(Versioned):
     """One finished adapter. The losses are those of the curve's last point."""
 
     adapter: str
@@ -66,17 +66,17 @@ class Result(Versioned):
     validation_curve: list[Evaluation]
 
     @classmethod
-    def of(cls, adapter: str, progress: Progress) -> "Result":
+    def of(cls, adapter: str, state: TrainingState) -> "AdapterResult":
         return cls(
             adapter=adapter,
-            **progress.curve[-1].model_dump(exclude={"step", "tokens"}),
-            training_minutes=progress.seconds / 60,
-            validation_curve=progress.curve,
+            **state.curve[-1].model_dump(exclude={"step", "tokens"}),
+            training_minutes=state.seconds / 60,
+            validation_curve=state.curve,
         )
 
 
-class Results(Versioned):
+class AdaptResults(Versioned):
     """results.json."""
 
     job: dict[str, Any]
-    lora_ranks: dict[int, Result]
+    lora_ranks: dict[int, AdapterResult]

@@ -24,25 +24,25 @@ class Student(nn.Module):
         super().__init__()
         self.adapted = lora.layers
         self.lora, self._splice, self._head, self._device = lora, splice, head, device
-        # Kept out of the submodules, and so in evaluation mode: the model's dropout would blur the teacher.
+        # Not a submodule, so it stays in evaluation mode: the model's dropout would add noise to the teacher.
         self._model: nn.Module
         object.__setattr__(self, "_model", model)
 
     def forward(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
         """The sums of COMPARED over all tokens; and, in training, a number whose gradient is the KL's."""
         selection = TokenSelection(samples, mean=False)
-        with torch.no_grad(), self.lora.switched_off():
+        with torch.no_grad(), self.lora.disabled():
             base = self._predicting(selection)
         with torch.set_grad_enabled(self.training):
             with self._splice.applied(self._model, selection):
                 spliced = self._predicting(selection)
-            # Each piece goes back through the head at once, so that no piece's logits wait for the others.
-            cut = spliced.detach().requires_grad_(self.training)
-            sums, gradient = base.new_zeros(len(COMPARED), dtype=torch.float32), torch.zeros_like(cut)
-            for piece in comparisons(self._model, self._head, base, cut, selection):
-                sums += piece.detach().sum(0)
+            # Backpropagate each chunk through the head at once, so that one chunk's logits are in memory.
+            detached = spliced.detach().requires_grad_(self.training)
+            sums, gradient = base.new_zeros(len(COMPARED), dtype=torch.float32), torch.zeros_like(detached)
+            for chunk in comparisons(self._model, self._head, base, detached, selection):
+                sums += chunk.detach().sum(0)
                 if self.training:
-                    gradient += torch.autograd.grad(piece[:, COMPARED.index("kl")].sum(), cut)[0]
+                    gradient += torch.autograd.grad(chunk[:, COMPARED.index("kl")].sum(), detached)[0]
             return sums, (spliced * gradient).sum()
 
     def _predicting(self, selection: TokenSelection) -> Tensor:

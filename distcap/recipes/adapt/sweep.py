@@ -15,10 +15,10 @@ from distcap.model.placement import Seat, threads_of
 from distcap.model.sae.splice import Splice
 from distcap.model.weights.blueprint import draw_blueprint
 from distcap.model.weights.loading import load_model
-from distcap.recipes.adapt.batches import Batches
+from distcap.recipes.adapt.batches import TrainingBatches
 from distcap.recipes.adapt.lora import Lora, choose_targets
 from distcap.recipes.adapt.output import AdaptOutput, adapter_folder
-from distcap.recipes.adapt.ranks import Ranks, check_launch
+from distcap.recipes.adapt.ranks import RankGroup, check_launch
 from distcap.recipes.adapt.records import AdaptPlan
 from distcap.recipes.adapt.student import Student
 from distcap.recipes.adapt.training import Announce, Training
@@ -42,7 +42,7 @@ class Sweep:
         self._device, self._head = placement.device, blueprint.structure.head
         self._threads = threads_of(seat, usable_cores()) if job.run.threads == "auto" else job.run.threads
         self._targets = choose_targets(job.adapt, blueprint)
-        self._batches = Batches(job, plan.data)
+        self._batches = TrainingBatches(job, plan.data)
         self._batches.require_sequences("validation")
         self._batches.require_sequences("train")
         self.splice = Splice(job, blueprint, self._device)
@@ -50,30 +50,30 @@ class Sweep:
         self.model = load_model(job, blueprint, placement)
 
     def train(self, lora_ranks: Sequence[int], stop: StopSignal, announce: Announce) -> None:
-        ranks = Ranks(self._device, stop)
+        ranks = RankGroup(self._device, stop)
         if ranks.is_first and ranks.count > self._keys.batch_size:
             _log.warning("adapt.batch_size is below the number of ranks, so some of them are idle")
         # From here on, ranks act on a signal together, between steps.
-        with stop.deferred(), self._on_this_machine():
+        with stop.deferred(), self._threads_and_memory_errors():
             for lora_rank in lora_ranks:
                 self._train_one(lora_rank, ranks, announce)
         # Not after an error, when it could wait for ever for a rank that is inside a step.
         ranks.accelerator.end_training()
 
-    def _train_one(self, lora_rank: int, ranks: Ranks, announce: Announce) -> None:
+    def _train_one(self, lora_rank: int, ranks: RankGroup, announce: Announce) -> None:
         keys, output = self._keys, self._output
         lora = Lora(self.model, self._targets, lora_rank, self._job.seed, self._plan.model.revision)
         student = Student(self.model, self._head, self.splice, lora, self._device)
         with ranks.tracking(keys.trackers, output.folder, adapter_folder(lora_rank), self._plan.job):
-            progress = Training(keys, lora_rank, student, self._batches, ranks, output).run(announce)
+            state = Training(keys, lora_rank, student, self._batches, ranks, output).run(announce)
         if ranks.is_first:
-            output.save_adapter(lora_rank, lora.files(), progress)
+            output.save_adapter(lora_rank, lora.files(), state)
             output.save_results(self._plan)
         ranks.accelerator.free_memory()
         lora.remove()
 
     @contextmanager
-    def _on_this_machine(self) -> Iterator[None]:
+    def _threads_and_memory_errors(self) -> Iterator[None]:
         threads = torch.get_num_threads()
         torch.set_num_threads(self._threads)
         try:
