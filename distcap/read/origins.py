@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
 from distcap.read.rows import index_of
-from distcap.read.split import Numbers, StoredSplit
+from distcap.read.split import IntArray, StoredSplit
 from distcap.store.background import map_ahead
 from distcap.store.output import StoredSample
 from distcap.store.receipt import ShardEntry
@@ -52,7 +52,7 @@ def doc_at(docs: Sequence[DocSpan], position: int) -> DocSpan | None:
     return docs[int(_docs_at(docs, np.array([position]))[0])] if docs else None
 
 
-def _docs_at(docs: Sequence[DocSpan], positions: NDArray[Any]) -> Numbers:
+def _docs_at(docs: Sequence[DocSpan], positions: NDArray[Any]) -> IntArray:
     """A BOS or separator counts with the document that it opens, and a closing token with the last."""
     return np.searchsorted([doc["end"] for doc in docs[:-1]], positions, side="right")
 
@@ -73,7 +73,7 @@ def read_column(split: StoredSplit, hook: str, name: str, skip_special: bool) ->
 
 def _shard_column(
     split: StoredSplit, entry: ShardEntry, hook: str, name: str, skip_special: bool
-) -> tuple[list[Any], Numbers]:
+) -> tuple[list[Any], IntArray]:
     """The values of a shard's documents, and which of them each row has."""
     output = split.output
     receipt = output.receipt(entry)

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
-from distcap.read.spans import Span, fetch_local, fetch_remote, requests_for
-from distcap.read.split import Numbers, StoredSplit, by_part, part_at, row_counts, starts_of
+from distcap.read.fetching import ByteTarget, fetch_local, fetch_remote, requests_for
+from distcap.read.split import IntArray, StoredSplit, by_part, part_at, row_counts, starts_of
 from distcap.store.background import in_background, map_ahead
 from distcap.store.hooks import Member
 from distcap.store.output import GAP_BYTES, Output
 from distcap.store.receipt import Receipt, ShardEntry
 
-Encoded = Mapping[str, NDArray[Any]]
+MemberArrays = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""
 
 _INDEX_BYTES = 64_000_000
@@ -34,18 +34,18 @@ _TASK_BYTES = 8_000_000
 class RowIndex:
     """Where the rows of aligned hooks lie in one tar. Rows are counted through the shard."""
 
-    starts: Numbers
+    starts: IntArray
     """Each sequence's first row, and then the shard's end."""
-    offsets: dict[str, Numbers]
+    offsets: dict[str, IntArray]
     """By member, the byte at which each sequence's rows begin."""
-    content_before: Numbers
+    content_before: IntArray
     """For each special row, how many content rows precede it."""
 
-    def stored_rows(self, content_rows: Numbers) -> Numbers:
+    def stored_rows(self, content_rows: IntArray) -> IntArray:
         """Rows that were counted without the special ones, counted with them."""
         return content_rows + np.searchsorted(self.content_before, content_rows, side="right")
 
-    def runs(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+    def runs(self, rows: IntArray) -> tuple[IntArray, IntArray]:
         """Cut sorted rows into runs that lie side by side in the tar: each one's first index and sequence."""
         sequences = np.searchsorted(self.starts, rows, side="right") - 1
         first = np.ones(len(rows), bool)
@@ -53,7 +53,7 @@ class RowIndex:
         firsts = np.flatnonzero(first)
         return firsts, sequences[firsts]
 
-    def bytes_at(self, member: Member, sequences: Numbers, rows: Numbers) -> Numbers:
+    def bytes_at(self, member: Member, sequences: IntArray, rows: IntArray) -> IntArray:
         return self.offsets[member.name][sequences] + (rows - self.starts[sequences]) * member.row_bytes
 
 
@@ -117,17 +117,17 @@ class RowReader:
         sequence, offset = part_at(self.index(shard).starts, row_in_shard)
         return int(self.split.sequence_starts[shard]) + sequence, offset
 
-    def stored_rows(self, content_rows: Numbers) -> Numbers:
+    def stored_rows(self, content_rows: IntArray) -> IntArray:
         """Sorted rows that were counted without the special ones, counted with them."""
         starts, rows = self.split.row_starts(self.hooks[0], skip_special=True), np.empty_like(content_rows)
         for shard, which, index in self._by_shard(starts, content_rows):
             rows[which] = self.row_starts[shard] + index.stored_rows(content_rows[which] - starts[shard])
         return rows
 
-    def allocate(self, rows: int) -> Encoded:
+    def allocate(self, rows: int) -> MemberArrays:
         return {member.name: np.empty((rows, member.columns), member.dtype) for member in self.members}
 
-    def read(self, rows: Numbers, into: Encoded, stop: threading.Event | None = None) -> Encoded:
+    def read(self, rows: IntArray, into: MemberArrays, stop: threading.Event | None = None) -> MemberArrays:
         """Put sorted rows at the top of `into`. Once `stop` is set, the rest is left unread."""
         if self.split.is_local:
             threads = min(_LOCAL_THREADS, 1 + len(rows) * self.widest_row // _TASK_BYTES)
@@ -136,38 +136,38 @@ class RowReader:
         _run_all(self._tasks(rows, into), threads, stop or threading.Event())
         return into
 
-    def _by_shard(self, starts: Numbers, rows: Numbers) -> Iterator[tuple[int, slice, RowIndex]]:
+    def _by_shard(self, starts: IntArray, rows: IntArray) -> Iterator[tuple[int, slice, RowIndex]]:
         parts = list(by_part(starts, rows))
         ahead = min(len(parts), self.split.output.folder.requests_at_once)
         return map_ahead(lambda part: (*part, self.index(part[0])), parts, ahead)
 
-    def _tasks(self, rows: Numbers, into: Encoded) -> Iterator[Callable[[], None]]:
+    def _tasks(self, rows: IntArray, into: MemberArrays) -> Iterator[Callable[[], None]]:
         output, step = self.split.output, max(1, _TASK_BYTES // self.widest_row)
         for shard, which, index in self._by_shard(self.row_starts, rows):
             entry = self.split.entries[shard]
             member_bytes = self.widest_row * int(index.starts[-1]) // entry.sequences
             for first in range(which.start, which.stop, step):
-                spans = self._spans(
+                targets = self._targets(
                     index, rows[first : min(first + step, which.stop)] - self.row_starts[shard], into, first
                 )
                 if self.split.is_local:
                     gap = GAP_BYTES if member_bytes < _TINY_LOCAL else None
-                    yield functools.partial(fetch_local, output, entry, spans, gap)
+                    yield functools.partial(fetch_local, output, entry, targets, gap)
                 else:
                     for request in requests_for(
-                        spans, _GAP_FOR_TINY if member_bytes < _TINY_REMOTE else GAP_BYTES
+                        targets, _GAP_FOR_TINY if member_bytes < _TINY_REMOTE else GAP_BYTES
                     ):
                         yield functools.partial(fetch_remote, output, entry, request)
 
-    def _spans(self, index: RowIndex, rows: Numbers, into: Encoded, first: int) -> list[Span]:
+    def _targets(self, index: RowIndex, rows: IntArray, into: MemberArrays, first: int) -> list[ByteTarget]:
         firsts, sequences = index.runs(rows)
-        spans: list[Span] = []
+        targets: list[ByteTarget] = []
         for member in self.members:
             target = into[member.name][first : first + len(rows)].data.cast("B")
             cuts = [*(firsts * member.row_bytes).tolist(), len(target)]
             offsets = index.bytes_at(member, sequences, rows[firsts]).tolist()
-            spans += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
-        return sorted(spans, key=itemgetter(0)) if len(self.members) > 1 else spans
+            targets += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
+        return sorted(targets, key=itemgetter(0)) if len(self.members) > 1 else targets
 
 
 def _run_all(tasks: Iterator[Callable[[], None]], threads: int, stop: threading.Event) -> None:

@@ -19,7 +19,7 @@ from distcap.store.output import Output, StoredSample
 from distcap.store.receipt import Receipt, ShardEntry
 from distcap.store.records import DamageError, Split
 
-Numbers = NDArray[np.int64]
+IntArray = NDArray[np.int64]
 
 SCAN_BYTES = 4_000_000
 _SCAN_SAMPLES = 256
@@ -27,18 +27,18 @@ _RECEIPTS_KEPT = 32
 _HOOKS_SHOWN = 8
 
 
-def starts_of(counts: Iterable[int]) -> Numbers:
+def starts_of(counts: Iterable[int]) -> IntArray:
     """Where each of some consecutive parts begins, and then where the last one ends."""
     return np.cumsum([0, *counts], dtype=np.int64)
 
 
-def part_at(starts: Numbers, number: int) -> tuple[int, int]:
+def part_at(starts: IntArray, number: int) -> tuple[int, int]:
     """The part that holds a number, and the number's offset in it."""
     part = int(np.searchsorted(starts, number, side="right")) - 1
     return part, number - int(starts[part])
 
 
-def by_part(starts: Numbers, numbers: Numbers) -> Iterator[tuple[int, slice]]:
+def by_part(starts: IntArray, numbers: IntArray) -> Iterator[tuple[int, slice]]:
     """Each part that holds some of the sorted numbers, and which of them."""
     cuts = np.searchsorted(numbers, starts)
     for part in np.flatnonzero(np.diff(cuts)).tolist():
@@ -60,7 +60,7 @@ class StoredSplit:
         self.totals = self.manifest.totals[self.split]
         if self.totals.sequences != self.sequences:
             raise self._damaged("its shards do not add up to its totals")
-        self._row_starts: dict[tuple[str, bool], Numbers] = {}
+        self._row_starts: dict[tuple[str, bool], IntArray] = {}
         entries = self.entries
         self._receipt = functools.lru_cache(_RECEIPTS_KEPT)(lambda shard: output.receipt(entries[shard]))
 
@@ -78,7 +78,7 @@ class StoredSplit:
                 return name
         raise unknown_hook(self.name, asked, self.hooks)
 
-    def row_starts(self, hook: str, skip_special: bool = False) -> Numbers:
+    def row_starts(self, hook: str, skip_special: bool = False) -> IntArray:
         """Of each shard."""
         if (hook, skip_special) not in self._row_starts:
             counts = [entry.rows_of(hook) - skip_special * entry.special_rows for entry in self.entries]
@@ -132,7 +132,7 @@ class StoredSplit:
         return DamageError(f"{where} is damaged ({reason}). Run `distcap verify` on the output.")
 
 
-def row_counts(receipt: Receipt, hook: HookRecord) -> Numbers:
+def row_counts(receipt: Receipt, hook: HookRecord) -> IntArray:
     """Of each sample in a shard."""
     return np.array(receipt.members[hook.members[0]].sizes, np.int64) // hook.layout[0].row_bytes
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.errors import DistcapError
+from distcap.read.fetching import REQUEST_BYTES, requests_for
 from distcap.read.sampler.order import EpochOrder, Mixing
 from distcap.read.sampler.schedule import Schedule
-from distcap.read.spans import REQUEST_BYTES, requests_for
 from distcap.read.split import starts_of
 
 mixings = st.builds(Mixing, st.integers(1, 30), st.integers(1, 40), st.integers(1, 8))

@@ -16,10 +16,10 @@ from distcap.errors import DistcapError
 from distcap.job.quantities import format_size
 from distcap.read.arguments import reporting_out_of_memory
 from distcap.read.decoding import Decoded, RowDecoder
-from distcap.read.rows import Encoded, RowReader, unaligned
+from distcap.read.rows import MemberArrays, RowReader, unaligned
 from distcap.read.sampler.order import EpochOrder, Mixing
 from distcap.read.sampler.schedule import Fill, Schedule
-from distcap.read.split import Numbers, StoredSplit
+from distcap.read.split import IntArray, StoredSplit
 from distcap.store.background import in_background
 
 T = TypeVar("T")
@@ -55,9 +55,9 @@ class BatchOptions:
 
 class _FilledBuffer(NamedTuple):
     fill: Fill
-    rows: Numbers
-    encoded: dict[StoredSplit, Encoded]
-    draws: Numbers
+    rows: IntArray
+    encoded: dict[StoredSplit, MemberArrays]
+    draws: IntArray
     """Indices into `rows`, in the order in which they are served."""
 
 
@@ -115,7 +115,7 @@ class BatchSampler:
         group_shards = min(_GROUP_SHARDS, strata // _RUNS_PER_RECEIPT, self._readers[0].indexes_kept)
         return Mixing(run_rows, strata, max(1, group_shards))
 
-    def __iter__(self) -> Generator[tuple[list[Decoded], Numbers], None, None]:
+    def __iter__(self) -> Generator[tuple[list[Decoded], IntArray], None, None]:
         """Each hook's rows, and their numbers."""
         stop = threading.Event()
         drawn = self._draw(_prefetched(self._fill(stop)))
@@ -147,7 +147,9 @@ class BatchSampler:
                     np.random.default_rng([3, fill.start, epoch, options.seed]).shuffle(draws)
                 yield _FilledBuffer(fill, rows, half, draws)
 
-    def _draw(self, fills: Iterator[_FilledBuffer]) -> Iterator[tuple[list[Sequence[NDArray[Any]]], Numbers]]:
+    def _draw(
+        self, fills: Iterator[_FilledBuffer]
+    ) -> Iterator[tuple[list[Sequence[NDArray[Any]]], IntArray]]:
         size = min(self._options.batch_size, self._schedule.rows)
         sources = [
             [(d.hook.split, member.name, BufferPool(size, member.row_bytes)) for member in d.record.layout]

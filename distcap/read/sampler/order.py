@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distcap.read.split import Numbers, part_at, starts_of
+from distcap.read.split import IntArray, part_at, starts_of
 
 
 class Mixing(NamedTuple):
@@ -20,7 +20,7 @@ class Mixing(NamedTuple):
 
 
 class EpochOrder:
-    def __init__(self, shard_starts: Numbers, mixing: Mixing, seed: int, epoch: int) -> None:
+    def __init__(self, shard_starts: IntArray, mixing: Mixing, seed: int, epoch: int) -> None:
         self._shard_starts, self._mixing, self._seed = shard_starts, mixing, (epoch, seed)
         counts = np.diff(shard_starts)
         groups = math.ceil(len(counts) / mixing.group_shards)
@@ -30,7 +30,7 @@ class EpochOrder:
         self._groups = [shards[shards < len(counts)] for shards in table.T]
         self._group_starts = starts_of(counts[shards].sum() for shards in self._groups)
 
-    def rows(self, start: int, stop: int) -> Numbers:
+    def rows(self, start: int, stop: int) -> IntArray:
         """The rows in this range of the order, sorted."""
         parts = []
         while start < stop:
@@ -40,7 +40,7 @@ class EpochOrder:
             start += count
         return np.sort(np.concatenate(parts))
 
-    def _rows_in_group(self, group: int, start: int, stop: int) -> Numbers:
+    def _rows_in_group(self, group: int, start: int, stop: int) -> IntArray:
         shards, run_rows = self._groups[group], self._mixing.run_rows
         starts = starts_of(self._shard_starts[shards + 1] - self._shard_starts[shards])
         total, rng = int(starts[-1]), np.random.default_rng([1, group, *self._seed])
@@ -59,7 +59,7 @@ class EpochOrder:
         return rows
 
 
-def _shuffled(indices: Numbers, runs: int, strata: int, rng: np.random.Generator) -> Numbers:
+def _shuffled(indices: IntArray, runs: int, strata: int, rng: np.random.Generator) -> IntArray:
     """`permutation[indices]`, for sorted indices, of a permutation of `range(runs)` that is never built."""
     strata = min(strata, runs)
     rounds, extra = divmod(runs, strata)
@@ -75,5 +75,5 @@ def _shuffled(indices: Numbers, runs: int, strata: int, rng: np.random.Generator
     lowest = int(round_of[0])
     steps = np.array([r * stride % rounds if r < rounds else r for r in range(lowest, int(round_of[-1]) + 1)])
     within = (steps[round_of - lowest] + shifts[stratum]) % sizes[stratum]
-    chosen: Numbers = (np.cumsum(sizes) - sizes)[stratum] + within
+    chosen: IntArray = (np.cumsum(sizes) - sizes)[stratum] + within
     return chosen

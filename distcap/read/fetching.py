@@ -1,4 +1,4 @@
-"""Copies spans of a shard into memory, in few requests.
+"""Copies byte ranges of a shard into memory, in few requests.
 
 A memory map would save a copy, but a shard that is cut under it kills the process with SIGBUS.
 """
@@ -14,38 +14,38 @@ from distcap.store.receipt import ShardEntry
 
 REQUEST_BYTES = 4_000_000
 
-Span = tuple[int, memoryview]
+ByteTarget = tuple[int, memoryview]
 """An offset in the tar, and the memory that its bytes go to."""
 
 
 @dataclass(slots=True)
-class Request:
+class RangeRequest:
     start: int
     end: int
-    spans: list[Span]
+    targets: list[ByteTarget]
 
     def deliver(self, content: memoryview) -> None:
-        for offset, target in self.spans:
+        for offset, target in self.targets:
             target[:] = content[offset - self.start : offset - self.start + len(target)]
 
 
-def requests_for(spans: Iterable[Span], gap: int) -> Iterator[Request]:
-    """Long spans are cut up, and rising ones at most `gap` bytes apart are fetched together."""
+def requests_for(targets: Iterable[ByteTarget], gap: int) -> Iterator[RangeRequest]:
+    """Long targets are cut up, and sorted ones at most `gap` bytes apart are fetched together."""
     parts = [
         (offset + at, target[at : at + REQUEST_BYTES])
-        for offset, target in spans
+        for offset, target in targets
         for at in range(0, len(target), REQUEST_BYTES)
     ]
     for start, end, covered in coalesce([(at, len(part)) for at, part in parts], gap, REQUEST_BYTES):
-        yield Request(start, end, parts[covered])
+        yield RangeRequest(start, end, parts[covered])
 
 
-def fetch_remote(output: Output, entry: ShardEntry, request: Request) -> None:
+def fetch_remote(output: Output, entry: ShardEntry, request: RangeRequest) -> None:
     request.deliver(memoryview(output.read(entry, request.start, request.end)))
 
 
-def fetch_local(output: Output, entry: ShardEntry, spans: Sequence[Span], gap: int | None) -> None:
-    """With no `gap`, each span goes straight from the kernel to its target."""
+def fetch_local(output: Output, entry: ShardEntry, targets: Sequence[ByteTarget], gap: int | None) -> None:
+    """With no `gap`, the kernel copies straight into each target."""
     folder = output.folder
     assert isinstance(folder, LocalFolder)
 
@@ -63,11 +63,11 @@ def fetch_local(output: Output, entry: ShardEntry, spans: Sequence[Span], gap: i
                 raise output.damaged(entry, f"{state}: it has {size:,} bytes, not {entry.bytes:,}")
             if gap is None:
                 # The loop is as bare as can be, since it holds the GIL between short reads.
-                for offset, target in spans:
+                for offset, target in targets:
                     if os.preadv(descriptor, (target,), offset) < len(target):
                         fill(descriptor, offset, target)
                 return
-            for request in requests_for(spans, gap):
+            for request in requests_for(targets, gap):
                 content = memoryview(bytearray(request.end - request.start))
                 fill(descriptor, request.start, content)
                 request.deliver(content)
