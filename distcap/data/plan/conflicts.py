@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from distcap.data.stream.rows import RowSelection
 from distcap.errors import DistcapError
 from distcap.job.fields import Section
 from distcap.job.schema import Job
@@ -61,5 +62,5 @@ def check_kind(job: Job, kind: Kind, column: str | None) -> None:
     holds = f"column {column!r} holds {kind}, not conversations"
     if "chat" in given_keys(job.tokens):
         raise DistcapError(f"tokens.chat does not apply: {holds}. {advice}")
-    if job.capture.positions == "assistant":
+    if RowSelection(job.capture.positions).needs_turns:
         raise DistcapError(f"capture.positions=assistant is for chats, and {holds}. {advice}")

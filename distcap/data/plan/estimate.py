@@ -1,18 +1,20 @@
-"""Estimates what a whole source yields, by forming sequences from part of a survey's documents."""
+"""Estimates what a whole source yields, by building sequences from some of the documents of its profile."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from distcap.data.plan.source_profile import Probe, Survey
-from distcap.data.stream.documents import Document
-from distcap.data.stream.forming import ArrayFormer, Budget, TokenFormer
-from distcap.data.stream.sequences import LaneState
-from distcap.data.stream.shuffle import FIRST_WINDOW, Entry
+from distcap.data.plan.source_profile import SourceProfile
+from distcap.data.stream.documents import Document, LaneEntry
+from distcap.data.stream.rows import RowSelection
+from distcap.data.stream.sequences import SequenceBuilder
+from distcap.data.stream.state import Budget, LanePosition, RunningCounts
+from distcap.data.stream.tokenising import tokenised
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.job.model_keys import Positions
-from distcap.store.data_plan import TokenPlan, Volume
+from distcap.job.schema import Job
+from distcap.store.data_plan import Kind, TokenPlan, Volume
 from distcap.store.sample import Sample
 
 TOKENISED_BYTES = 600_000
@@ -23,71 +25,51 @@ _LONGEST_TEXT = 64_000
 _BYTES_A_TOKEN = 4
 
 
-@dataclass(frozen=True)
-class Yield:
+class Amounts(NamedTuple):
     docs: float = 0
     sequences: float = 0
     tokens: float = 0
     rows: float = 0
     json_bytes: float = 0
 
-    def times(self, factor: float) -> "Yield":
-        return Yield(*(amount * factor for amount in dataclasses.astuple(self)))
-
-    def volume(self, exact: bool) -> Volume:
-        sequences, tokens, rows, json_bytes = (round(amount) for amount in dataclasses.astuple(self)[1:])
+    def volume(self, exact: bool, fraction: float = 1) -> Volume:
+        _, sequences, tokens, rows, json_bytes = (round(amount * fraction) for amount in self)
         return Volume(sequences=sequences, tokens=tokens, rows=rows, json_bytes=json_bytes, exact=exact)
 
 
-def measure(samples: Iterable[Sample], positions: Positions) -> Yield:
+def measure(samples: Iterable[Sample], positions: Positions) -> Amounts:
+    selection = RowSelection(positions)
     sequences = tokens = rows = json_bytes = 0
     for sample in samples:
-        sequences += 1
-        tokens += sample.length
-        rows += (
-            1 if positions == "mean" else sample.length if sample.positions is None else len(sample.positions)
-        )
+        sequences, tokens, rows = sequences + 1, tokens + sample.length, rows + selection.count(sample)
         json_bytes += len(json.dumps(sample.json, separators=(",", ":")))
-    return Yield(0, sequences, tokens, rows, json_bytes)
+    return Amounts(0, sequences, tokens, rows, json_bytes)
 
 
-def weights(found: Survey, total: int) -> list[float]:
-    """How many times each probe's documents must be taken to stand for the whole source."""
-    represented = sum(probe.piece.size for probe in found.probes) or 1
-    return [
-        total / represented * probe.piece.size / probe.covered if probe.covered else 0
-        for probe in found.probes
-    ]
-
-
-def whole_yield(
-    found: Survey, total: int, former: TokenFormer | ArrayFormer, plan: TokenPlan | None, positions: Positions
-) -> Yield:
-    docs = [doc for probe in found.probes for doc in probe.docs]
-    if not docs:
-        return Yield()
+def estimate_source(
+    job: Job, profile: SourceProfile, kind: Kind, plan: TokenPlan | None, tokenizer: Tokenizer | None
+) -> Amounts:
+    if not profile.docs:
+        return Amounts()
     one_a_document = plan is None or plan.mode == "truncate"
     cap = plan.length * _BYTES_A_TOKEN if plan and one_a_document else math.inf
-    chosen = _representatives(
-        docs, shorten=not (plan and one_a_document and plan.overflow in ("drop", "error"))
-    )
-    state = LaneState()
-    entries = (Entry(FIRST_WINDOW, place, False, doc) for place, doc in enumerate(chosen))
-    part = measure(former.samples(entries, state, Budget()), positions)
+    length_matters = plan is not None and one_a_document and plan.overflow in ("drop", "error")
+    chosen = _representatives(profile.docs, shorten=not length_matters)
+    start, counts = LanePosition(), RunningCounts()
+    entries = (LaneEntry(start.window, number, False, doc) for number, doc in enumerate(chosen))
+    builder = SequenceBuilder(job, Budget(), start, counts)
+    some = measure(builder.samples(tokenised(entries, job, kind, tokenizer), plan), job.capture.positions)
     # Tokens go with bytes far more steadily than with documents, so the larger sample sets the scale.
-    count = size = 0.0
-    for probe, weight in zip(found.probes, weights(found, total), strict=True):
-        count += weight * len(probe.docs)
-        size += weight * sum(min(doc.size, cap) for doc in probe.docs)
-    by_count = count / len(chosen)
+    size = profile.extrapolate(lambda part: sum(min(doc.size, cap) for doc in part.docs))
     by_size = size / max(1, sum(min(doc.size, cap) for doc in chosen))
+    by_count = profile.extrapolate(lambda part: len(part.docs)) / len(chosen)
     by_sequence = by_count if one_a_document else by_size
-    return Yield(
-        docs=state.finished_docs * by_count,
-        sequences=part.sequences * by_sequence,
-        tokens=part.tokens * by_size,
-        rows=part.rows * (by_sequence if positions in ("last", "mean") else by_size),
-        json_bytes=part.json_bytes * by_sequence,
+    return Amounts(
+        docs=counts.finished_docs * by_count,
+        sequences=some.sequences * by_sequence,
+        tokens=some.tokens * by_size,
+        rows=some.rows * (by_sequence if RowSelection(job.capture.positions).is_one_row else by_size),
+        json_bytes=some.json_bytes * by_sequence,
     )
 
 
@@ -106,17 +88,4 @@ def _shortened(doc: Document) -> Document:
     if not isinstance(doc.content, str) or len(doc.content) <= _LONGEST_TEXT:
         return doc
     size = doc.size * _LONGEST_TEXT // len(doc.content)
-    return dataclasses.replace(doc, content=doc.content[:_LONGEST_TEXT], size=size)
-
-
-def may_run_dry(probes: list[Probe], fraction: float, in_docs: bool) -> bool:
-    """Whether some piece yields too little to give its share of a budget for this fraction of the source."""
-    amounts = [
-        (len(probe.docs) if in_docs else sum(doc.size for doc in probe.docs), probe.covered)
-        for probe in probes
-        if probe.covered
-    ]
-    if not amounts or fraction >= 1:
-        return False
-    mean = sum(amount for amount, _ in amounts) / sum(covered for _, covered in amounts)
-    return min(amount / covered for amount, covered in amounts) < fraction * mean
+    return doc._replace(content=doc.content[:_LONGEST_TEXT], size=size)

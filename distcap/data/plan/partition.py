@@ -1,19 +1,20 @@
-"""Decides how many lanes a source has, which pieces each reads, and what part of a budget each gets."""
+"""Decides how many lanes a source has, which pieces each reads, and how much of a budget each gets."""
 
 import heapq
 import itertools
-import math
 from collections.abc import Sequence
 
 from distcap.hashing import permutation, uniform
-from distcap.store.data_plan import Piece
+from distcap.job.data_keys import DataKeys
+from distcap.store.data_plan import Lane, Piece, TokenPlan
+from distcap.store.records import Split
 
 SMALL_SOURCE = 64_000_000
 """A source with fewer stored bytes is one lane, shuffled whole."""
 WINDOW = 16_000_000
 MAX_LANES = 1024
 
-_WHOLE_WINDOW = 512_000_000  # Bounds the memory of a small source that unpacks to a great deal.
+_WHOLE_WINDOW = 512_000_000  # Bounds the memory of a small source that unpacks to a great balanced_lanes.
 _ORDERED_WINDOW = 256_000
 _SMALLEST_PIECE = 4_000_000
 _PIECES_A_LANE = 4
@@ -46,53 +47,66 @@ def lanes_that_even_out(pieces: int) -> int:
     return max(1, pieces // _PIECES_TO_EVEN_OUT)
 
 
-def spread(pieces: Sequence[Piece], seed: int) -> list[Piece]:
+def stratified_order(pieces: Sequence[Piece], seed: int) -> list[Piece]:
     """A random order of which any first part draws on each file in proportion to its pieces."""
     places: list[float] = []
     counts = [len(list(group)) for _, group in itertools.groupby(pieces, lambda piece: piece.file)]
     for file, (count, shift) in enumerate(
         zip(counts, uniform(len(counts), seed, "files").tolist(), strict=True)
     ):
-        turns = permutation(count, seed, "pieces", file) if count > 1 else [0]
-        places += [(turn + shift) / count for turn in turns]
+        order = permutation(count, seed, "pieces", file) if count > 1 else [0]
+        places += [(place + shift) / count for place in order]
     return [piece for _, piece in sorted(zip(places, pieces, strict=True), key=lambda pair: pair[0])]
 
 
-def deal(pieces: Sequence[Piece], lanes: int, seed: int) -> list[list[Piece]]:
+def balanced_lanes(pieces: Sequence[Piece], lanes: int, seed: int) -> list[list[Piece]]:
     """Lanes of about equal bytes: each piece, largest first, goes to the lane that has least."""
-    order = spread(pieces, seed)
+    order = stratified_order(pieces, seed)
     loads = [(0, lane) for lane in range(lanes)]
-    hands: list[list[int]] = [[] for _ in range(lanes)]
+    assigned: list[list[int]] = [[] for _ in range(lanes)]
     for place in sorted(range(len(order)), key=lambda place: -order[place].size):
         load, lane = loads[0]
-        hands[lane].append(place)
+        assigned[lane].append(place)
         heapq.heapreplace(loads, (load + max(1, order[place].size), lane))
-    return [[order[place] for place in sorted(hand)] for hand in hands]
+    return [[order[place] for place in sorted(places)] for places in assigned]
 
 
-def deal_in_order(pieces: Sequence[Piece], lanes: int) -> list[list[Piece]]:
+def consecutive_lanes(pieces: Sequence[Piece], lanes: int) -> list[list[Piece]]:
     """Consecutive runs of about equal bytes, so that the lanes, one after another, are the source."""
     total = sum(piece.size for piece in pieces)
-    hands: list[list[Piece]] = [[]]
+    assigned: list[list[Piece]] = [[]]
     before = 0
     for place, piece in enumerate(pieces):
-        full = (before + piece.size / 2) * lanes > total * len(hands)
-        just_enough_left = len(pieces) - place == lanes - len(hands)
-        if hands[-1] and len(hands) < lanes and (full or just_enough_left):
-            hands.append([])
-        hands[-1].append(piece)
+        full = (before + piece.size / 2) * lanes > total * len(assigned)
+        just_enough_left = len(pieces) - place == lanes - len(assigned)
+        if assigned[-1] and len(assigned) < lanes and (full or just_enough_left):
+            assigned.append([])
+        assigned[-1].append(piece)
         before += piece.size
-    return hands
+    return assigned
 
 
-def apportion(count: int, weights: Sequence[int]) -> list[int]:
-    """Whole shares that add up to the count, each within one of its weight's exact share."""
+def apportion(count: int, weights: Sequence[int], unit: int = 1) -> list[int]:
+    """Multiples of the unit that add up to the count, rounded up. Each is within a unit of its exact part."""
     weights = weights if any(weights) else [1] * len(weights)
-    total = sum(weights)
-    ends = [count * running // total for running in itertools.accumulate(weights)]
+    units, total = -(-count // unit), sum(weights)
+    ends = [units * running // total * unit for running in itertools.accumulate(weights)]
     return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
-def token_budgets(tokens: int, unit: int, weights: Sequence[int]) -> list[int]:
-    """Each lane's tokens, in whole multiples of the unit: a packed sequence's length, or else 1."""
-    return [share * unit for share in apportion(math.ceil(tokens / unit), weights)]
+def token_unit(tokens: TokenPlan | None) -> int:
+    """What a budget of tokens is rounded up to a multiple of."""
+    return tokens.length if tokens and tokens.mode == "pack" else 1
+
+
+def with_budgets(lanes: list[list[Piece]], data: DataKeys, unit: int) -> list[Lane]:
+    sizes = [sum(piece.size for piece in pieces) for pieces in lanes]
+    budgets: dict[Split, list[int]] = {}
+    if data.validation_tokens:
+        budgets["validation"] = apportion(data.validation_tokens, sizes, unit)
+    if train := data.max_tokens or data.max_docs:
+        budgets["train"] = apportion(train, sizes, unit if data.max_tokens else 1)
+    return [
+        Lane(pieces=pieces, budgets={split: amounts[lane] for split, amounts in budgets.items()})
+        for lane, pieces in enumerate(lanes)
+    ]

@@ -6,11 +6,11 @@ from typing import Any
 
 from distcap.data.plan import partition
 from distcap.data.plan.conflicts import given_keys
-from distcap.data.plan.estimate import measure
-from distcap.data.plan.tokens import choose_tokenizer, fitted
+from distcap.data.plan.estimate import Amounts, measure
+from distcap.data.plan.tokens import choose_tokenizer, fit_to_model
 from distcap.data.sources.names import extension
-from distcap.data.stream.lanes import Lanes
-from distcap.data.stream.replay import open_source, sequences_digest
+from distcap.data.stream.replay import Replay, open_source, sequences_digest
+from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.job.fingerprint import stored_settings
@@ -67,11 +67,11 @@ def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
         kind="sequences",
         seven_bit=theirs.data.seven_bit,
         lanes=_lanes(job, manifest, manifest.tokens, theirs.lane_count),
-        tokens=fitted(manifest.tokens, model),
+        tokens=fit_to_model(manifest.tokens, model),
         volumes={},
     )
-    lanes = Lanes(job, plan)
-    volumes = {split: _volume(job, manifest, plan, lanes, split) for split in manifest.totals}
+    replay = Replay(job, plan)
+    volumes = {split: _volume(job, manifest, plan, replay, split) for split in manifest.totals}
     return plan.model_copy(update={"volumes": volumes})
 
 
@@ -95,19 +95,19 @@ def _check_settings(job: Job, manifest: Manifest, tokens: TokenPlan, location: s
 
 
 def _check_positions(job: Job, manifest: Manifest, tokens: TokenPlan, location: str) -> None:
-    positions = job.capture.positions
-    if positions == "assistant" and manifest.positions != "assistant":
+    positions, rows = job.capture.positions, RowSelection(job.capture.positions)
+    if rows.needs_turns and not RowSelection(manifest.positions).needs_turns:
         raise DistcapError(
             f"capture.positions: {location} does not record the assistant's turns. "
             "Make it with capture.positions=assistant too."
         )
-    if positions in ("last", "mean") and tokens.mode != "truncate" and job.tokens.mode is None:
+    if rows.is_one_row and tokens.mode != "truncate" and job.tokens.mode is None:
         raise DistcapError(
             f"capture.positions={positions} is meant for one document a sequence, and {location} was made "
             f"in {tokens.mode} mode. Make it with truncate, or set tokens.mode={tokens.mode} to go on."
         )
     lost_their_end = manifest.truncated and tokens.overflow == "keep_start"
-    if positions == "last" and lost_their_end and job.tokens.overflow == "auto":
+    if rows.needs_last_token and lost_their_end and job.tokens.overflow == "auto":
         raise DistcapError(
             f"capture.positions=last: {manifest.truncated:,} documents of {location} lost their last token. "
             "Make it with another tokens.overflow, or set tokens.overflow=keep_start to go on."
@@ -125,13 +125,13 @@ def _lanes(job: Job, manifest: Manifest, tokens: TokenPlan, count: int) -> list[
     for entry in manifest.shards:
         if entry.split == "train":
             sizes[entry.shard.lane.number] += entry.sequences if in_docs else entry.tokens
-    unit = tokens.length if tokens.mode == "pack" else 1
-    return [Lane(budgets={"train": share}) for share in partition.token_budgets(budget, unit, sizes)]
+    budgets = partition.apportion(budget, sizes, partition.token_unit(tokens))
+    return [Lane(budgets={"train": amount}) for amount in budgets]
 
 
-def _volume(job: Job, manifest: Manifest, plan: DataPlan, lanes: Lanes, split: Split) -> Volume:
+def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split: Split) -> Volume:
     totals = manifest.totals[split]
-    samples = itertools.chain.from_iterable(lanes.open(split, lane) for lane in range(len(plan.lanes)))
+    samples = itertools.chain.from_iterable(replay.read(split, lane, None) for lane in range(len(plan.lanes)))
     part = measure(itertools.islice(samples, _MEASURED_SAMPLES), job.capture.positions)
     if part.sequences < _MEASURED_SAMPLES:
         if split == "train" and not part.sequences:
@@ -142,11 +142,7 @@ def _volume(job: Job, manifest: Manifest, plan: DataPlan, lanes: Lanes, split: S
     budget = sum(lane.budgets.get(split, 0) for lane in plan.lanes)
     fraction = min(1.0, budget / (totals.docs if job.data.max_docs else totals.tokens)) if budget else 1.0
     sequences, tokens = totals.sequences * fraction, totals.tokens * fraction
-    rows = sequences if job.capture.positions in ("last", "mean") else tokens * part.rows / part.tokens
-    return Volume(
-        sequences=round(sequences),
-        tokens=round(tokens),
-        rows=round(rows),
-        json_bytes=round(sequences * part.json_bytes / part.sequences),
-        exact=not budget and job.capture.positions in ("all", "last"),
-    )
+    selection = RowSelection(job.capture.positions)
+    rows = sequences if selection.is_one_row else tokens * part.rows / part.tokens
+    whole = Amounts(0, sequences, tokens, rows, sequences * part.json_bytes / part.sequences)
+    return whole.volume(exact=not budget and selection.follows_from_length)

@@ -6,7 +6,8 @@ from distcap.data.formats.chunks import bytes_to_text
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chats import ChatTemplate
-from distcap.data.stream.tokenizer import Tokenizer, pinned
+from distcap.data.stream.rows import RowSelection
+from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.store.data_plan import Kind, TokenPlan
@@ -21,29 +22,32 @@ def choose_tokenizer(job: Job, model: ModelPlan | None) -> tuple[str, str | None
     has_its_own = model is not None and job.model is not None and job.model.loader is None
     if model is not None and has_its_own and name in (None, model.name):
         return model.name, model.revision
-    return None if name is None else pinned(name, job)
+    return None if name is None else pin_tokenizer(name, job)
 
 
-def plan_tokens(
-    job: Job, model: ModelPlan | None, kind: Kind, tokenizer: Tokenizer, revision: str | None
-) -> TokenPlan:
+def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenizer, TokenPlan]:
+    if (chosen := choose_tokenizer(job, model)) is None:
+        raise DistcapError(
+            "tokens.tokenizer is missing, and model.loader brings none. Name one, or set data.kind=arrays."
+        )
+    name, revision = chosen
+    tokenizer, rows = Tokenizer(name, revision, job), RowSelection(job.capture.positions)
     keys = job.tokens
     length = keys.length or min(_DEFAULT_LENGTH, (model and model.context) or _DEFAULT_LENGTH)
-    one_a_document = kind == "chat" or job.capture.positions in ("last", "mean")
-    mode = keys.mode or ("truncate" if one_a_document else "pack")
+    mode = keys.mode or ("truncate" if kind == "chat" or rows.is_one_row else "pack")
     _refuse_keys_of_other_modes(job, mode)
     if kind == "chat":
         _check_chat(job, tokenizer)
     if kind == "bytes":
         _check_lossless(job, tokenizer)
-    prefix, suffix = _frame(job, kind, mode, tokenizer)
+    prefix, suffix = _prefix_and_suffix(job, kind, mode, tokenizer)
     if length <= len(prefix) + len(suffix):
         raise DistcapError(f"tokens.length: {length} leaves no room beside the special tokens. Raise it.")
     if keys.min_length > length:
         raise DistcapError(
             f"tokens.min_length: {keys.min_length} is above tokens.length ({length}). Lower it."
         )
-    safe: Literal["error", "keep_start"] = "error" if job.capture.positions == "last" else "keep_start"
+    safe: Literal["error", "keep_start"] = "error" if rows.needs_last_token else "keep_start"
     plan = TokenPlan(
         tokenizer=tokenizer.name,
         revision=revision,
@@ -57,10 +61,10 @@ def plan_tokens(
         suffix=suffix,
         separator=_separator(job, kind, tokenizer) if mode == "pack" else None,
     )
-    return fitted(plan, model)
+    return tokenizer, fit_to_model(plan, model)
 
 
-def fitted(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
+def fit_to_model(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
     """The plan with only the ids that the model takes; it is refused if it needs others."""
     if model is None:
         return plan
@@ -97,7 +101,7 @@ def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
             f"the source holds conversations, and {tokenizer.name} has no chat template. Use a chat model or "
             "its tokenizer, or give a template in tokens.chat.kwargs.chat_template."
         )
-    if job.capture.positions == "assistant" and not tokenizer.has_offsets:
+    if RowSelection(job.capture.positions).needs_turns and not tokenizer.has_offsets:
         raise DistcapError(
             f"capture.positions=assistant needs the place of each token in the text, which {tokenizer.name} "
             "does not give. Use a tokenizer that has a tokenizer.json."
@@ -106,7 +110,6 @@ def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
 
 def _check_lossless(job: Job, tokenizer: Tokenizer) -> None:
     keys = job.data.bytes
-    tokenizer.take_text_literally()
     text = bytes_to_text(bytes(range(255, -1, -1)) + b"  ", keys, keys.group or 4)
     if tokenizer.decode(tokenizer.encode([text])[0]) != text:
         raise DistcapError(
@@ -121,7 +124,7 @@ def _bos(tokenizer: Tokenizer, key: str, remedy: str) -> int:
     return tokenizer.bos
 
 
-def _frame(job: Job, kind: Kind, mode: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def _prefix_and_suffix(job: Job, kind: Kind, mode: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The tokens before and after a sequence's own."""
     wanted = job.tokens.bos
     if wanted is False:

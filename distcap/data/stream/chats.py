@@ -1,15 +1,18 @@
 """Puts conversations through the tokenizer's chat template, and finds the assistant's turns in the result."""
 
 import json
+import os
 import re
 from datetime import datetime
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from distcap.data.formats.reader import Malformed
 from distcap.job.data_keys import ChatKeys
 
 Message = dict[str, Any]
-Span = tuple[int, int]
 
 _ROLES = {
     "human": "user",
@@ -74,7 +77,7 @@ def _message(given: Message) -> Message:
     return message
 
 
-def wrapped(turns: list[str], keys: ChatKeys) -> list[Message]:
+def chat_from_turns(turns: list[str], keys: ChatKeys) -> list[Message]:
     """The conversation that plain columns stand for: the user's turn, and perhaps the assistant's."""
     roles = ("user", "assistant")
     return _with_system(
@@ -90,13 +93,12 @@ def _with_system(messages: list[Message], keys: ChatKeys) -> list[Message]:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, keys: ChatKeys) -> None:
-        self._tokenizer = tokenizer
-        self._keys = keys
+        self._tokenizer, self._keys = tokenizer, keys
         self._options = dict(keys.kwargs)
         template = tokenizer.get_chat_template(
             self._options.pop("chat_template", None), self._options.get("tools")
         )
-        self.has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
+        self._has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
         if "strftime_now" in template:
             # The line break that follows a block is trimmed, so one that starts the template survives.
             template = f"{_FIXED_DATE}\n{template}"
@@ -115,28 +117,27 @@ class ChatTemplate:
     def render(self, messages: list[Message]) -> str:
         return str(self._apply(messages, tokenize=False))
 
-    def marked_tokens(self, messages: list[Message]) -> list[int]:
-        """For each token, whether the template's generation marks enclose it."""
-        encoded = self._apply(messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
-        return list(encoded["assistant_masks"])
-
-    def assistant_spans(self, messages: list[Message], text: str) -> list[Span]:
-        """Where the text changes when a turn's words are replaced: a template may trim or rewrite them."""
-        spans = []
+    def assistant_mask(
+        self, messages: list[Message], text: str, offsets: list[tuple[int, int]]
+    ) -> NDArray[np.bool_]:
+        """Which tokens of the rendered text are the assistant's. `offsets` are their characters' bounds."""
+        if self._has_marks:
+            marked = self._apply(messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+            return np.array(marked["assistant_masks"], bool)
+        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+        mask = np.zeros(len(starts), bool)
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not (content := message.get("content")):
                 continue
+            # A template may trim or rewrite a turn's words, so see where the text changes without them.
             stand_in = _PLACEHOLDER if isinstance(content, str) else [{"type": "text", "text": _PLACEHOLDER}]
             other = self.render([*messages[:index], message | {"content": stand_in}, *messages[index + 1 :]])
             before, found, after = other.partition(_PLACEHOLDER)
-            if found:
-                spans.append((_shared(text, before), len(text) - _shared(text[::-1], after[::-1])))
-        return spans
+            start, end = _common_prefix(text, before), len(text) - _common_prefix(text[::-1], after[::-1])
+            if found and start < end:
+                mask |= (ends > start) & (starts < end)
+        return mask
 
 
-def _shared(text: str, start: str) -> int:
-    if text.startswith(start):
-        return len(start)
-    return next(
-        (at for at, pair in enumerate(zip(text, start, strict=False)) if pair[0] != pair[1]), len(text)
-    )
+def _common_prefix(text: str, other: str) -> int:
+    return len(other if text.startswith(other) else os.path.commonprefix([text, other]))  # noqa: RUF071

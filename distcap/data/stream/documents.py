@@ -2,39 +2,71 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.formats.columns import MISSING, as_json, as_text, listed_columns, value_of
 from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions
-from distcap.data.stream.chats import as_messages, wrapped
+from distcap.data.stream.chats import as_messages, chat_from_turns
+from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind
+from distcap.store.data_plan import Kind, TokenPlan
+from distcap.store.sample import DocSpan
 
-Reason = str
+DropReason = str
 """Why a record was dropped, as the manifest counts it."""
+
+RECORD_BYTES = 200
+"""What a record weighs beyond its own bytes, so that a window or a batch of tiny ones is bounded too."""
 
 _IDS = re.compile(r"\[?\s*-?\d{1,18}([\s,]+-?\d{1,18})*+[\s,]*\]?", re.ASCII)
 
 
-@dataclass(slots=True)
-class Document:
+class Document(NamedTuple):
     content: Any
     """Text, a list of messages, token ids or an array."""
     size: int
-    """The bytes of the source that it stands for."""
+    """The bytes that the content stands for."""
     columns: dict[str, Any]
     file: str
     byte: int
     row: int
     line: int
+    assistant: NDArray[np.bool_] | None = None
+    """Which token ids are the assistant's, where the job asks."""
 
     def origin(self) -> str:
         return _origin(self.file, self.byte, self.row, self.line)
+
+    def span(self, offset: int, start: int, end: int) -> DocSpan:
+        """Its tokens from `offset` on lie at `start:end` of a sequence."""
+        return {
+            "file": self.file,
+            "byte": self.byte,
+            "row": self.row,
+            "offset": offset,
+            "start": start,
+            "end": end,
+            "columns": self.columns,
+        }
+
+
+class LaneEntry(NamedTuple):
+    """A document or a dropped record, and its place in the lane."""
+
+    window: WindowStart
+    number: int
+    is_last: bool
+    item: Document | DropReason
+
+    def at(self, offset: int) -> LanePosition:
+        return LanePosition(self.window, self.number, offset)
+
+    def after(self, separator_due: bool = False) -> LanePosition:
+        return LanePosition(self.window, self.number + 1, 0, separator_due, self.is_last)
 
 
 def _origin(file: str, byte: int, row: int, line: int) -> str:
@@ -51,26 +83,26 @@ def read_options(job: Job, column: str | None) -> ReadOptions:
     return ReadOptions(job.data, job.seed, turns or ((column,) if column else ()), from_chat_keys=bool(turns))
 
 
-def bad_row(origin: str, problem: object, job: Job) -> Reason:
+def bad_row(origin: str, problem: object, job: Job) -> DropReason:
     if job.data.on_bad_row == "skip":
         return "malformed"
     raise DistcapError(f"{origin}: {problem}. Mend it, or set data.on_bad_row=skip.")
 
 
-class Sieve:
+class RecordParser:
     """Applies the job's filters to each record, and checks that the rest hold documents of the job's kind."""
 
-    def __init__(self, job: Job, kind: Kind, column: str | None, vocab_size: int) -> None:
+    def __init__(self, job: Job, kind: Kind, column: str | None, tokens: TokenPlan | None) -> None:
         self.options = read_options(job, column)
         self._job = job
-        self._vocab_size = vocab_size
+        self._vocab_size = tokens.vocab_size if tokens else 0
         self._where = [(name, frozenset(values)) for name, values in job.data.where.items()]
         self._keep = job.data.keep
         self._limit = job.data.max_doc_bytes
         contents = {"text": self._text, "chat": self._chat, "ids": self._ids, "bytes": self._chunk}
         self._content: Callable[[Any, Fields, int], tuple[Any, int]] = contents.get(kind, self._array)
 
-    def __call__(self, fields: Fields | str, size: int, reader: PieceReader) -> Document | Reason:
+    def parse(self, fields: Fields | str, size: int, reader: PieceReader) -> Document | DropReason:
         try:
             if isinstance(fields, str):
                 raise Malformed(fields)
@@ -115,7 +147,7 @@ class Sieve:
         if self.options.from_chat_keys:
             cells = [self._value(fields, name) for name in self.options.needed]
             turns = [None if cell is None else self._text(cell, fields, size)[0] for cell in cells]
-            messages = wrapped([turn for turn in turns if turn], chat) if all(turns) else []
+            messages = chat_from_turns([turn for turn in turns if turn], chat) if all(turns) else []
         else:
             messages = as_messages(value, chat)
         return messages or None, sum(len(str(message.get("content", ""))) for message in messages)

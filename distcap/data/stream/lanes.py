@@ -1,16 +1,16 @@
-"""Opens the lanes of a plan as streams of samples."""
+"""Opens the lanes of a plan as streams of samples: read and shuffle, tokenise, build sequences."""
 
 import collections
 import contextlib
 from collections.abc import Generator, Iterator
 
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.stream.documents import Sieve
-from distcap.data.stream.forming import ArrayFormer, Budget, TokenFormer
+from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.replay import Replay
-from distcap.data.stream.samples import counts_at, state_at
-from distcap.data.stream.sequences import LaneState
-from distcap.data.stream.shuffle import Windows
+from distcap.data.stream.sequences import SequenceBuilder
+from distcap.data.stream.shuffle import LaneShuffler
+from distcap.data.stream.state import Budget, LanePosition, RunningCounts
+from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
@@ -41,52 +41,44 @@ class LaneReader(Iterator[Sample]):
 
 class Lanes:
     def __init__(self, job: Job, plan: DataPlan, tokenizer: Tokenizer | None = None) -> None:
-        self._job = job
-        self._plan = plan
-        if plan.kind == "sequences":
-            self._replay = Replay(job, plan)
-            return
-        self._files = SourceFiles(job, plan.source)
-        self._sieve = Sieve(job, plan.kind, plan.column, plan.tokens.vocab_size if plan.tokens else 0)
-        self._former: TokenFormer | ArrayFormer = ArrayFormer()
-        if plan.tokens is not None:
-            self._former = TokenFormer(job, plan.kind, plan.tokens, tokenizer or _pinned(plan.tokens, job))
+        self._job, self._plan = job, plan
+        self._replay = Replay(job, plan) if plan.kind == "sequences" else None
+        if self._replay is None:
+            self._files = SourceFiles(job, plan.source)
+            self._parser = RecordParser(job, plan.kind, plan.column, plan.tokens)
+            self._tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
 
     def open(self, split: Split, lane: int, cursor: Cursor | None = None) -> LaneReader:
         """The samples that follow the one that carried the cursor; with none, the whole split of the lane."""
-        return LaneReader(self._split(split, lane, cursor))
+        return LaneReader((self._replay.read if self._replay else self._read)(split, lane, cursor))
 
-    def _split(self, split: Split, lane: int, cursor: Cursor | None) -> Generator[Sample, None, LaneCounts]:
-        state = state_at(cursor)
-        budgets = self._plan.lanes[lane].budgets
-        in_docs = split == "train" and self._job.data.max_docs is not None
-        limit = budgets.get(split)
-        budget = Budget(docs=limit) if in_docs else Budget(tokens=limit)
-        if self._plan.kind == "sequences":
-            yield from self._replay.samples(split, lane, state, budget)
-        elif split == "train" or limit:
-            if split == "train" and not cursor and (held_out := budgets.get("validation")):
-                state = self._after_validation(lane, held_out)
-            yield from self._samples(lane, state, budget)
-        return counts_at(state, in_docs, self._plan.seven_bit)
+    def _read(self, split: Split, lane: int, cursor: Cursor | None) -> Generator[Sample, None, LaneCounts]:
+        starts_training = split == "train" and not cursor
+        start = self._after_validation(lane) if starts_training else LanePosition.from_cursor(cursor)
+        budget, counts = Budget.of(self._job, self._plan, split, lane), RunningCounts.from_cursor(cursor)
+        builder = SequenceBuilder(self._job, budget, start, counts)
+        if split == "train" or budget.limit:
+            yield from self._samples(lane, builder)
+        return counts.final(budget, builder.position.at_end, self._plan.seven_bit)
 
-    def _after_validation(self, lane: int, tokens: int) -> LaneState:
+    def _after_validation(self, lane: int) -> LanePosition:
         """The rest of a document that validation began is used by neither split."""
-        end = LaneState()
-        collections.deque(self._samples(lane, end, Budget(tokens=tokens)), maxlen=0)
-        return LaneState(end.window, end.place + (end.offset > 0), at_end=end.at_end)
+        budget = Budget.of(self._job, self._plan, "validation", lane)
+        builder = SequenceBuilder(self._job, budget, LanePosition(), RunningCounts())
+        if budget.limit:
+            collections.deque(self._samples(lane, builder), maxlen=0)
+        end = builder.position
+        return LanePosition(end.window, end.entry + (end.offset > 0), at_end=end.at_end)
 
-    def _samples(self, lane: int, state: LaneState, budget: Budget) -> Iterator[Sample]:
-        if state.at_end:
-            return
+    def _samples(self, lane: int, builder: SequenceBuilder) -> Iterator[Sample]:
         job, plan = self._job, self._plan
         key = (job.seed, lane) if job.data.shuffle else None
-        windows = Windows(self._files, plan.lanes[lane].pieces, self._sieve, plan.window, key)
-        with contextlib.closing(windows.entries(state.window, state.place)) as entries:
-            yield from self._former.samples(entries, state, budget)
+        shuffler = LaneShuffler(self._files, plan.lanes[lane].pieces, self._parser, plan.window, key)
+        with contextlib.closing(shuffler.entries(builder.position)) as entries:
+            yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
 
 
-def _pinned(plan: TokenPlan, job: Job) -> Tokenizer:
+def _planned_tokenizer(plan: TokenPlan, job: Job) -> Tokenizer:
     tokenizer = Tokenizer(plan.tokenizer, plan.revision, job)
     if tokenizer.vocabulary != plan.vocabulary:
         raise DistcapError(

@@ -1,123 +1,145 @@
-"""Forms sequences from tokenised documents: by packing, truncating or chunking."""
+"""Builds a lane's samples from its tokenised documents, by packing, chunking or truncating them."""
 
+import gzip
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.stream.documents import Reason
-from distcap.data.stream.shuffle import FIRST_WINDOW, Entry, Window
-from distcap.data.stream.tokenising import Tokenised
+from distcap.data.stream.documents import Document, LaneEntry
+from distcap.data.stream.rows import RowSelection
+from distcap.data.stream.state import Budget, LanePosition, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
+from distcap.job.schema import Job
 from distcap.store.data_plan import TokenPlan
+from distcap.store.sample import DocSpan, Sample, SampleJson, origin_among
 
-Stream = Iterator[tuple[Entry, Tokenised | Reason]]
-
-
-class Span(NamedTuple):
-    source: Tokenised
-    offset: int
-    start: int
-    end: int
+_Documents = Iterator[tuple[LaneEntry, Document]]
+_Sequence = tuple[NDArray[np.int32], list[tuple[Document, DocSpan]]]
+"""Tokens, and the part of each document among them."""
 
 
-class Cut(NamedTuple):
-    tokens: NDArray[np.int32]
-    spans: list[Span]
+class SequenceBuilder:
+    """One pass over one split of a lane. At each sample, `position` is where the later ones follow from."""
 
+    def __init__(self, job: Job, budget: Budget, position: LanePosition, counts: RunningCounts) -> None:
+        self._job, self._budget, self._counts = job, budget, counts
+        self.position = position
 
-@dataclass(slots=True)
-class LaneState:
-    """Where one split of a lane stands after a sequence. Its fields, in order, are the cursor."""
-
-    window: Window = FIRST_WINDOW
-    place: int = 0
-    """The window's first entry that is not used up."""
-    offset: int = 0
-    """That document's first token that is in no sequence yet."""
-    separate: bool = False
-    """A separator is due before that document."""
-    at_end: bool = False
-    ordinal: int = 0
-    tokens: int = 0
-    finished_docs: int = 0
-    """Those that gave a sequence and are used up: what `max_docs` counts."""
-    stored_docs: int = 0
-    last_stored: Any = None
-    """The last document with a token in a stored sequence, so that one that runs on is counted once."""
-    truncated: int = 0
-    source_bytes: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)
-
-    def drop(self, reason: Reason) -> None:
-        self.dropped = self.dropped | {reason: self.dropped.get(reason, 0) + 1}  # Cursors share the old one.
-
-    def enter(self, entry: Entry) -> None:
-        self.window, self.place = entry.window, entry.place
-
-    def leave(self, entry: Entry) -> None:
-        self.window, self.place, self.offset, self.at_end = entry.window, entry.place + 1, 0, entry.is_last
-
-
-def _documents(stream: Stream, state: LaneState, max_docs: int | None) -> Iterator[tuple[Entry, Tokenised]]:
-    while max_docs is None or state.finished_docs < max_docs:
-        entry, item = next(stream, (None, None))
-        if entry is None or item is None:
-            state.at_end = True
+    def samples(self, entries: Iterator[LaneEntry], plan: TokenPlan | None) -> Iterator[Sample]:
+        """Without a plan of tokens, each document is an array, and a sample as it is."""
+        documents = self._documents(entries)
+        if plan is None:
+            yield from self._arrays(documents)
             return
-        if isinstance(item, str):
-            state.drop(item)
-            state.leave(entry)
-        else:
-            state.enter(entry)
-            yield entry, item
+        mode = {"pack": self._pack, "chunk": self._chunk, "truncate": self._truncate}[plan.mode]
+        maker = SampleMaker(self._job, plan, self._counts)
+        for tokens, parts in mode(documents, plan):
+            assistant = np.zeros(len(tokens), bool) if maker.rows.needs_turns else None
+            source_bytes = 0
+            for doc, span in parts:
+                first, stop = span["offset"], span["offset"] + span["end"] - span["start"]
+                # Bytes are apportioned by tokens, so that a document's parts add up to the whole.
+                source_bytes += doc.size * stop // len(doc.content) - doc.size * first // len(doc.content)
+                if assistant is not None and doc.assistant is not None:
+                    assistant[span["start"] : span["end"]] = doc.assistant[first:stop]
+            json: SampleJson = {"docs": [span for _, span in parts]}
+            if sample := maker.sample(tokens, json, assistant, source_bytes, self.position):
+                yield sample
+            if self._budget.is_spent(self._counts):
+                return
+
+    def _documents(self, entries: Iterator[LaneEntry]) -> _Documents:
+        while not self._budget.is_spent(self._counts):
+            entry = next(entries, None)
+            if entry is None:
+                self.position = self.position._replace(at_end=True)
+                return
+            if isinstance(entry.item, str):
+                self._counts.drop(entry.item)
+                self.position = entry.after(self.position.separator_due)
+            else:
+                yield entry, entry.item
+
+    def _arrays(self, documents: _Documents) -> Iterator[Sample]:
+        for entry, doc in documents:
+            self.position = entry.after()
+            length = max(doc.content.shape, default=1)
+            ordinal = self._counts.add_array(length, doc.size)
+            json: SampleJson = {"docs": [doc.span(0, 0, length)]}
+            yield Sample(ordinal, doc.content, json, cursor=self._counts.cursor(self.position))
+
+    def _pack(self, documents: _Documents, plan: TokenPlan) -> Iterator[_Sequence]:
+        length, separator, bos = plan.length, plan.separator, plan.prefix[0] if plan.prefix else None
+        tokens, filled, parts = np.empty(length, np.int32), 0, []
+        for entry, doc in documents:
+            ids = doc.content
+            while True:
+                offset = self.position.offset
+                separate = self.position.separator_due and ids[0] != separator
+                if filled == 0 and bos is not None and (separator if separate else ids[offset]) != bos:
+                    tokens[0], filled = bos, 1
+                if separate:
+                    tokens[filled], filled = separator, filled + 1
+                if count := min(length - filled, len(ids) - offset):
+                    tokens[filled : filled + count] = ids[offset : offset + count]
+                    parts.append((doc, doc.span(offset, filled, filled + count)))
+                    filled += count
+                if is_finished := offset + count == len(ids):
+                    self.position = entry.after(separator is not None and bool(ids[-1] != separator))
+                    self._counts.finish_docs()
+                else:
+                    self.position = entry.at(offset + count)
+                if filled == length:
+                    yield tokens, parts
+                    tokens, filled, parts = np.empty(length, np.int32), 0, []
+                if is_finished:
+                    break
+        if parts:
+            yield tokens[:filled].copy(), parts
+
+    def _chunk(self, documents: _Documents, plan: TokenPlan) -> Iterator[_Sequence]:
+        for entry, doc in documents:
+            offset = self.position.offset
+            while offset < len(doc.content):
+                tokens, span, offset = _with_specials(doc, plan, offset)
+                is_kept = len(tokens) >= self._job.tokens.min_length
+                self.position = entry.at(offset) if offset < len(doc.content) else entry.after()
+                if offset == len(doc.content) and (is_kept or span["offset"] > 0):
+                    self._counts.finish_docs()
+                if is_kept:
+                    yield tokens, [(doc, span)]
+                else:
+                    self._counts.drop("short")
+
+    def _truncate(self, documents: _Documents, plan: TokenPlan) -> Iterator[_Sequence]:
+        for entry, doc in documents:
+            self.position = entry.after()
+            ids = doc.content
+            tokens, span, used = _with_specials(doc, plan, 0)
+            if used == len(ids):
+                if len(tokens) < self._job.tokens.min_length:
+                    self._counts.drop("short")
+                    continue
+            elif plan.overflow == "drop":
+                self._counts.drop("too_long")
+                continue
+            elif plan.overflow == "error":
+                raise DistcapError(
+                    f"{doc.origin()}: its {len(ids):,} tokens do not fit a sequence of {plan.length:,}. "
+                    "Raise tokens.length, or set tokens.overflow to keep_end, keep_start or drop."
+                )
+            elif plan.overflow == "keep_end":
+                suffix = 0 if ids[-len(plan.suffix) :].tolist() == plan.suffix else len(plan.suffix)
+                room = plan.length - len(plan.prefix) - suffix
+                tokens, span, _ = _with_specials(doc, plan, len(ids) - room)
+            self._counts.finish_docs(truncated=used < len(ids))
+            yield tokens, [(doc, span)]
 
 
-def form(
-    stream: Stream, plan: TokenPlan, min_length: int, state: LaneState, max_docs: int | None
-) -> Iterator[Cut]:
-    """At each yield, `state` is the place from which the later sequences follow."""
-    documents = _documents(stream, state, max_docs)
-    if plan.mode == "pack":
-        return _pack(documents, plan, state)
-    return (_chunk if plan.mode == "chunk" else _truncate)(documents, plan, min_length, state)
-
-
-def _pack(documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, state: LaneState) -> Iterator[Cut]:
-    length, separator = plan.length, plan.separator
-    bos = plan.prefix[0] if plan.prefix else None
-    tokens, filled = np.empty(length, np.int32), 0
-    spans: list[Span] = []
-    for entry, doc in documents:
-        ids, is_finished = doc.ids, False
-        while not is_finished:
-            offset = state.offset
-            separate = state.separate and ids[0] != separator
-            if filled == 0 and bos is not None and (separator if separate else ids[offset]) != bos:
-                tokens[0], filled = bos, 1
-            if separate and separator is not None:
-                tokens[filled], filled = separator, filled + 1
-            state.separate = False
-            if count := min(length - filled, len(ids) - offset):
-                tokens[filled : filled + count] = ids[offset : offset + count]
-                spans.append(Span(doc, offset, filled, filled + count))
-                filled, state.offset = filled + count, offset + count
-            if is_finished := state.offset == len(ids):
-                state.separate = separator is not None and bool(ids[-1] != separator)
-                state.finished_docs += 1
-                state.leave(entry)
-            if filled == length:
-                yield Cut(tokens, spans)
-                tokens, filled, spans = np.empty(length, np.int32), 0, []
-    if spans:
-        yield Cut(tokens[:filled].copy(), spans)
-
-
-def _framed(doc: Tokenised, plan: TokenPlan, offset: int) -> Cut:
-    """As much as fits from an offset, between the special tokens that the document does not bring itself."""
-    rest, prefix, suffix = doc.ids[offset:], plan.prefix, plan.suffix
+def _with_specials(doc: Document, plan: TokenPlan, offset: int) -> tuple[NDArray[np.int32], DocSpan, int]:
+    """What fits from an offset, between the special tokens that the document lacks; and the next offset."""
+    rest, prefix, suffix = doc.content[offset:], plan.prefix, plan.suffix
     if prefix and rest[: len(prefix)].tolist() == prefix:
         prefix = []
     if suffix and len(prefix) + len(rest) <= plan.length and rest[-len(suffix) :].tolist() == suffix:
@@ -128,55 +150,44 @@ def _framed(doc: Tokenised, plan: TokenPlan, offset: int) -> Cut:
     tokens[start:end] = body
     if prefix or suffix:
         tokens[:start], tokens[end:] = prefix, suffix
-    return Cut(tokens, [Span(doc, offset, start, end)])
+    return tokens, doc.span(offset, start, end), offset + len(body)
 
 
-def _used(cut: Cut) -> int:
-    span = cut.spans[0]
-    return span.offset + span.end - span.start
+class SampleMaker:
+    """Counts a sequence, whether built here or replayed, and gives it its ordinal, positions and cursor."""
 
+    def __init__(self, job: Job, plan: TokenPlan, counts: RunningCounts) -> None:
+        self.rows = RowSelection(job.capture.positions)
+        self._wants_gzip_ratio, self._counts = job.tokens.gzip_ratio, counts
+        self._is_special = np.zeros(plan.vocab_size, bool)
+        self._is_special[plan.special_ids] = True
 
-def _chunk(
-    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, state: LaneState
-) -> Iterator[Cut]:
-    for entry, doc in documents:
-        is_finished = False
-        while not is_finished:
-            cut = _framed(doc, plan, state.offset)
-            is_kept = len(cut.tokens) >= min_length
-            gave_a_sequence = is_kept or state.offset > 0
-            state.offset = _used(cut)
-            if is_finished := state.offset == len(doc.ids):
-                state.finished_docs += gave_a_sequence
-                state.leave(entry)
-            if is_kept:
-                yield cut
-            else:
-                state.drop("short")
-
-
-def _truncate(
-    documents: Iterator[tuple[Entry, Tokenised]], plan: TokenPlan, min_length: int, state: LaneState
-) -> Iterator[Cut]:
-    for entry, doc in documents:
-        state.leave(entry)
-        cut = _framed(doc, plan, 0)
-        if _used(cut) < len(doc.ids):
-            if plan.overflow == "error":
-                raise DistcapError(
-                    f"{doc.doc.origin()}: its {len(doc.ids):,} tokens do not fit a sequence of "
-                    f"{plan.length:,}. Raise tokens.length, or set tokens.overflow to keep_end, "
-                    "keep_start or drop."
-                )
-            if plan.overflow == "drop":
-                state.drop("too_long")
-                continue
-            state.truncated += 1
-            if plan.overflow == "keep_end":
-                suffix = 0 if doc.ids[-len(plan.suffix) :].tolist() == plan.suffix else len(plan.suffix)
-                cut = _framed(doc, plan, len(doc.ids) - (plan.length - len(plan.prefix) - suffix))
-        elif len(cut.tokens) < min_length:
-            state.drop("short")
-            continue
-        state.finished_docs += 1
-        yield cut
+    def sample(
+        self,
+        tokens: NDArray[np.int32],
+        json: SampleJson,
+        assistant: NDArray[np.bool_] | None,
+        source_bytes: int,
+        after: LanePosition | ReplayPosition,
+        ordinal: int | None = None,
+    ) -> Sample | None:
+        """None for a sequence that has no position to store. It still takes its ordinal and its budget."""
+        ordinal = self._counts.add_sequence(len(tokens), ordinal)
+        try:
+            special = self._is_special.take(tokens)
+        except IndexError:
+            origin = origin_among(json["docs"], ordinal, int(tokens.argmax()))
+            raise DistcapError(
+                f"{origin}: token {tokens.max()} is outside the model's vocabulary "
+                f"(0 to {len(self._is_special) - 1}). Remove it, or use another model."
+            ) from None
+        positions = self.rows.choose(special, assistant)
+        if positions is not None and not len(positions):
+            self._counts.drop("no_positions")
+            return None
+        if self._wants_gzip_ratio:
+            raw = tokens.astype(">i4").tobytes()
+            json["gzip_ratio"] = len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
+        self._counts.add_sample(json["docs"], source_bytes)
+        positions = None if self.rows.is_pooled else positions
+        return Sample(ordinal, tokens, json, special, positions, self._counts.cursor(after))

@@ -24,6 +24,8 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.encode_special_tokens = self.loaded.split_special_tokens
+        if job.data.kind == "bytes":
+            self._take_text_literally()
 
     @property
     def has_offsets(self) -> bool:
@@ -58,7 +60,7 @@ class Tokenizer:
         assert self._backend is not None
         return list(self._backend.encode_batch(texts, add_special_tokens=False))
 
-    def take_text_literally(self) -> None:
+    def _take_text_literally(self) -> None:
         """For bytes spelt as text: put no space before it, and see no special token in it."""
         if self._backend is None:
             self.loaded.split_special_tokens = True
@@ -84,7 +86,7 @@ def _without_leading_space(step: Any) -> Any:
     return {key: off.get(key, _without_leading_space(value)) for key, value in step.items()}
 
 
-def pinned(name: str, job: Job) -> tuple[str, str | None]:
+def pin_tokenizer(name: str, job: Job) -> tuple[str, str | None]:
     """A folder as an absolute path, or a Hub id with its current commit."""
     if os.path.isdir(folder := os.path.expanduser(name)):
         return os.path.abspath(folder), None

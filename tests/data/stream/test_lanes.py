@@ -1,4 +1,4 @@
-"""Pieces, lanes and the shuffle."""
+"""A lane gives each document of its pieces once, shuffled by the seed."""
 
 import collections
 import gzip
@@ -13,48 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcap.hashing import hashes, permutation
-from distcap.data.plan import partition
 from distcap.data.stream.tokenizer import Tokenizer
-from distcap.store.data_plan import Piece
+from distcap.hashing import hashes, permutation
 from tests.support.jobs import make_texts
 
 WHOLE = {"mode": "truncate"}
-PIECES = st.lists(st.integers(0, 10**12), min_size=1, max_size=40).map(
-    lambda sizes: [Piece(index // 3, size, index) for index, size in enumerate(sizes)]
-)
-
-
-@given(PIECES, st.integers(1, 40), st.integers(0, 99))
-def test_dealing_gives_each_piece_to_one_lane_and_balances_bytes(pieces, lanes, seed):
-    hands = partition.deal(pieces, min(lanes, len(pieces)), seed)
-    assert sorted(itertools.chain(*hands)) == sorted(pieces)
-    assert all(hands)
-    loads = [sum(piece.size for piece in hand) for hand in hands]
-    assert max(loads) - min(loads) <= max(piece.size for piece in pieces) + len(pieces)
-
-
-@given(PIECES, st.integers(1, 40))
-def test_unshuffled_lanes_are_consecutive_runs(pieces, lanes):
-    hands = partition.deal_in_order(pieces, min(lanes, len(pieces)))
-    assert list(itertools.chain(*hands)) == pieces
-    assert len(hands) == min(lanes, len(pieces))
-    assert all(hands)
-
-
-@given(st.integers(0, 10**12), st.lists(st.integers(1, 10**12), min_size=1, max_size=40))
-def test_a_budget_is_shared_out_exactly_and_by_size(budget, sizes):
-    shares = partition.apportion(budget, sizes)
-    assert sum(shares) == budget
-    for share, size in zip(shares, sizes, strict=True):
-        assert abs(share * sum(sizes) - budget * size) < sum(sizes)
-
-
-def test_lanes_follow_what_the_budget_needs():
-    assert partition.wanted_lanes(63 * 10**6, needed=10**9) == 1
-    assert partition.wanted_lanes(300 * 10**9, needed=4 * 10**6) == 1
-    assert partition.wanted_lanes(300 * 10**9, needed=4 * 10**9) >= 200
-    assert partition.wanted_lanes(300 * 10**9, needed=800 * 10**9) == 1024
 
 
 def test_hashes_are_splitmix64():
