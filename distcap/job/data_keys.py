@@ -94,7 +94,7 @@ class DataKeys(Section):
     validation_tokens: Count = 0
     """The size of a validation split that shares no document with training."""
     lanes: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
-    """How many independent streams the source is dealt into."""
+    """How many independent streams the source is divided into."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The encoding of text files. Default: detected."""
     delimiter: Annotated[str, AfterValidator(_one_character)] | None = None
