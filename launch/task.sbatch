@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One task of the array: runs its node's ranks, and goes back into the queue if it is warned or preempted.
-# submit.sh starts it as: task.sbatch TASKS RANKS JOB.yaml [KEY.PATH=VALUE ...]
+# submit.sh starts it as: task.sbatch [--first-task=N] TASKS RANKS JOB.yaml [KEY.PATH=VALUE ...]
 #SBATCH --job-name=distcap
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -15,11 +15,14 @@ set -u
 # Ends the round trips of a task whose time limit is too short for it to finish a shard.
 most_restarts=100
 
+# A job of more tasks than MaxArraySize is several arrays, whose ids each start from 0.
+first_task=0
+[[ $1 != --first-task=* ]] || { first_task=${1#*=} && shift; }
 tasks=$1 ranks=$2
 shift 2
-task=$SLURM_ARRAY_TASK_ID restarts=${SLURM_RESTART_COUNT:-0}
+task=$((first_task + SLURM_ARRAY_TASK_ID)) restarts=${SLURM_RESTART_COUNT:-0}
 # Not SLURM_JOB_ID, which for one of the tasks is also the id of the whole array.
-this_job=${SLURM_ARRAY_JOB_ID}_$task
+this_job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 say() { echo "task $task of $tasks: $1"; }
 
 IFS=, read -ra visible <<<"${CUDA_VISIBLE_DEVICES-}"

@@ -3,7 +3,11 @@
 accelerate's own PartialState says "0 of 1" in every CPU rank, and would join a process group.
 """
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
+
+import psutil
 
 from distcap.errors import DistcapError
 
@@ -39,3 +43,21 @@ def launcher_rank(environ: Mapping[str, str]) -> tuple[int, int]:
     if rank >= world_size:
         raise DistcapError(f"{names[0]} is {rank}, but {names[1]} is {world_size}. Ranks count from 0.")
     return rank, world_size
+
+
+def users_omp_threads(environ: Mapping[str, str]) -> int | None:
+    """OMP_NUM_THREADS, unless it is the 1 that accelerate and torchrun set where the user set none."""
+    first = environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # A list is for nested regions.
+    threads = int(first) if first.isdecimal() else 0  # OpenMP itself warns of anything else.
+    if threads != 1 or not _is_under_a_launcher(environ):
+        return threads or None
+    with suppress(psutil.Error):
+        at_launch = psutil.Process(os.getppid()).environ()  # As it was started, without what it set itself.
+        if "OMP_NUM_THREADS" in at_launch and not _is_under_a_launcher(at_launch):
+            return 1
+    return None
+
+
+def _is_under_a_launcher(environ: Mapping[str, str]) -> bool:
+    """accelerate gives a lone process no RANK."""
+    return started_by_launcher(environ) or "ACCELERATE_DYNAMO_MODE" in environ

@@ -24,7 +24,7 @@ class RunKeys(Section):
     batch_tokens: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """Tokens a batch, padding included."""
     threads: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
-    """CPU threads a rank. `auto` shares the cores out among a node's ranks."""
+    """CPU threads a rank. `auto` is your `OMP_NUM_THREADS`, or else an equal part of the node's cores."""
     optimize: bool = True
     """Use the faster kernels. `false` runs the model's own modules."""
     retry_seconds: Annotated[float, Field(ge=0)] = 300

@@ -13,9 +13,9 @@ import torch
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
 from distcap.model.batching import Limits, Size, batches, cpu_batch_tokens, gpu_batch_tokens
-from distcap.model.devices import place, usable_cores
+from distcap.model.devices import place, threads_asked, usable_cores
 from distcap.model.forward import model_failure
-from distcap.model.placement import Seat, beside_the_writer, threads_of
+from distcap.model.placement import LocalRank, beside_the_writer
 from distcap.model.rows.batch import Batch, Captured, Sent, send
 from distcap.model.rows.transfer import CopyStream, Transfer
 from distcap.model.subject import Rows, Subject
@@ -35,12 +35,12 @@ _BATCH_BYTES = 256_000_000
 
 
 class Capturer:
-    def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord], seat: Seat) -> None:
+    def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord], local: LocalRank) -> None:
         self._job, self._hooks = job, hooks
         self._streams: dict[torch.device, CopyStream] = {}
         self._tunings: list[str] = []
-        self._threads = threads_of(seat, usable_cores()) if job.run.threads == "auto" else job.run.threads
-        placement = place(job.run, seat)
+        self._threads = threads_asked(job.run) or usable_cores(local)
+        placement = place(job.run, local)
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self._threads)
@@ -48,7 +48,7 @@ class Capturer:
                 # Or this rank would open a context on GPU 0 as well.
                 undo.enter_context(torch.cuda.device(placement.device))
             self.subject = Subject(job, model, hooks, placement)
-            if job.run.threads == "auto" and job.capture.positions not in ("last", "mean"):
+            if not threads_asked(job.run) and job.capture.positions not in ("last", "mean"):
                 weights = sum(weight.numel() for weight in self.subject.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
                 torch.set_num_threads(self._threads)

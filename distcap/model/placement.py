@@ -12,26 +12,36 @@ _PRODUCTS_A_WRITTEN_BYTE = 50  # A core multiplies by this many weights in the t
 
 
 @dataclass(frozen=True)
-class Seat:
+class LocalRank:
     """A rank's place on its node."""
 
-    local_rank: int = 0
-    local_ranks: int = 1
+    index: int = 0
+    count: int = 1
+    cpus_each: int | None = None
+    """What srun gave each task, like `gpus_each`. A task may see only those, or the whole node's."""
+    gpus_each: int = 0
+
+    def among(self, visible_gpus: int) -> "LocalRank":
+        """Its place among the ranks that see the same GPUs as it does."""
+        return LocalRank() if 0 < visible_gpus <= self.gpus_each else self
 
 
-def gpus_of(seat: Seat, gpus: int) -> range:
+def gpus_of(local: LocalRank, gpus: int) -> range:
     """The GPUs that a rank's device map may use. No other rank of the node has any of them."""
-    if 0 < gpus < seat.local_ranks:
+    local = local.among(gpus)
+    if 0 < gpus < local.count:
         raise DistcapError(
-            f"run.device_map: this node has {gpus} GPUs for {seat.local_ranks} ranks, and each needs its "
-            f"own. Start at most {gpus} ranks a node."
+            f"this node has {gpus} GPUs for {local.count} ranks, and each needs its own",
+            key="run.device_map",
+            remedy=f"Start at most {gpus} ranks a node.",
         )
-    return range(seat.local_rank * gpus // seat.local_ranks, (seat.local_rank + 1) * gpus // seat.local_ranks)
+    return range(local.index * gpus // local.count, (local.index + 1) * gpus // local.count)
 
 
-def threads_of(seat: Seat, cores: int) -> int:
+def cores_of(local: LocalRank, cores: int, affinity: int) -> int:
     """The same for each rank of a node, since the number of threads can change a sum's rounding."""
-    return max(1, cores // seat.local_ranks)
+    own = affinity // local.count if local.cpus_each is None else min(affinity, local.cpus_each)
+    return max(1, min(own, cores // local.count))
 
 
 def beside_the_writer(threads: int, weights: int, row_bytes: int) -> int:
@@ -46,18 +56,18 @@ def own_device(key: str, device: int | str, gpus: range) -> int | str:
     if number in ("cpu", "disk", "mps"):
         return number
     if not number.isdigit():
-        raise DistcapError(f"{key}: {device!r} is not a device. Use a GPU's number, cpu or disk.")
+        raise DistcapError(f"{device!r} is not a device", key=key, remedy="Use a GPU's number, cpu or disk.")
     if int(number) >= len(gpus):
-        raise DistcapError(f"{key}: there is no GPU {number}; this rank has {len(gpus)}, numbered from 0.")
+        raise DistcapError(f"there is no GPU {number}; this rank has {len(gpus)}, numbered from 0.", key=key)
     return gpus[int(number)]
 
 
 def memory_budgets(
-    seat: Seat, gpus: range, free: Mapping[int, int], free_host: int, limits: Mapping[str, int]
+    local: LocalRank, gpus: range, free: Mapping[int, int], free_host: int, limits: Mapping[str, int]
 ) -> dict[int | str, int]:
     """The bytes of weights that each device may take. The job's own limits stand as they are."""
     budgets: dict[int | str, int] = {
         gpu: max(0, free[gpu] - max(_LEAST_BATCH_ROOM, int(free[gpu] * _BATCH_ROOM_SHARE))) for gpu in gpus
     }
-    budgets["cpu"] = int(free_host * _HOST_SHARE) // seat.local_ranks
+    budgets["cpu"] = int(free_host * _HOST_SHARE) // local.count
     return budgets | {own_device("run.max_memory", device, gpus): size for device, size in limits.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distcap.job.schema import Job
 from distcap.model.devices import place
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 from distcap.model.rounding import rounding_allowances
 from distcap.model.subject import Rows, Subject
 from distcap.model.tolerance import excess, row_errors
@@ -26,7 +26,7 @@ class PlainModel:
     def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord]) -> None:
         self._hooks, self._dtype = hooks, model.dtype
         wider = {name: _with_spare_logits(hook) for name, hook in hooks.items()}
-        self._subject = Subject(job, model, wider, place(job.run, Seat()))
+        self._subject = Subject(job, model, wider, place(job.run, LocalRank()))
 
     def mismatch(self, sample: Sample, stored: Mapping[str, NDArray[Any]]) -> str | None:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""

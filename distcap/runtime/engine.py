@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from distcap.job.schema import Job
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 from distcap.runtime.stages import Capture
 from distcap.store.plan import Plan
 from distcap.store.sample import Sample
@@ -32,8 +32,8 @@ def _no_capture(samples: Sequence[Sample]) -> Iterator[_TokensOnly]:
 
 
 class Engine:
-    def __init__(self, job: Job, seat: Seat, note: Callable[[str], None]) -> None:
-        self._job, self._seat, self._note = job, seat, note
+    def __init__(self, job: Job, local: LocalRank, note: Callable[[str], None]) -> None:
+        self._job, self._local, self._note = job, local, note
         self._capturer: Capturer | None = None
 
     def load(self, plan: Plan, at_hand: Sequence[Sample]) -> Capture:
@@ -44,7 +44,7 @@ class Engine:
             from distcap.model.capturer import Capturer
             from distcap.runtime.planning import trial_samples
 
-            self._capturer = Capturer(self._job, plan.model, plan.hooks, self._seat)
+            self._capturer = Capturer(self._job, plan.model, plan.hooks, self._local)
             self._capturer.trial(trial_samples(plan, at_hand))
             self._note(f"{plan.model.name}: {self._capturer.description}")
         return self._capturer.capture

@@ -1,4 +1,4 @@
-"""Who am I: this rank's share of the job, and its seat on its node."""
+"""A rank's share of the job and its place on its node, from the environment."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from distcap.errors import DistcapError
 from distcap.job.launcher import launcher_rank, number_in, started_by_launcher, started_by_srun
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Identity:
     world_size: int = 1
     task: int = 0
     tasks: int = 1
-    seat: Seat = field(default_factory=Seat)
+    local: LocalRank = field(default_factory=LocalRank)
 
     @property
     def share(self) -> int:
@@ -36,7 +36,7 @@ class Identity:
 def identify(environ: Mapping[str, str], task: str | None = None) -> Identity:
     """`task` is the value of `--task`."""
     numbering = _array_task(environ) if task is None else _given_task(task)
-    return Identity(*launcher_rank(environ), *numbering, _seat(environ))
+    return Identity(*launcher_rank(environ), *numbering, _local_rank(environ))
 
 
 def _given_task(text: str) -> tuple[int, int]:
@@ -62,14 +62,19 @@ def _array_task(environ: Mapping[str, str]) -> tuple[int, int]:
     return ids.index(this), count
 
 
-def _seat(environ: Mapping[str, str]) -> Seat:
+def _local_rank(environ: Mapping[str, str]) -> LocalRank:
     if started_by_launcher(environ):
-        return Seat(number_in(environ, "LOCAL_RANK", 0), number_in(environ, "LOCAL_WORLD_SIZE", 1))
-    # With --gpus-per-task, a task sees only its own GPUs, as if it were alone on the node.
-    if not started_by_srun(environ) or environ.get("SLURM_GPUS_PER_TASK"):
-        return Seat()
+        return LocalRank(number_in(environ, "LOCAL_RANK", 0), number_in(environ, "LOCAL_WORLD_SIZE", 1))
+    if not started_by_srun(environ):
+        return LocalRank()
     # Such as "2(x3),1": two tasks on each of three nodes, then one.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     per_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
-    local_rank, node = number_in(environ, "SLURM_LOCALID", 0), number_in(environ, "SLURM_NODEID", 0)
-    return Seat(local_rank, per_node[node] if node < len(per_node) else local_rank + 1)
+    index, node = number_in(environ, "SLURM_LOCALID", 0), number_in(environ, "SLURM_NODEID", 0)
+    count = per_node[node] if node < len(per_node) else index + 1
+    cpus = number_in(environ, "SLURM_CPUS_ON_NODE", 0) // count
+    # Such as "a100:2". sbatch and salloc set it, and srun's own --gpus-per-task does not.
+    asked = sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", environ.get("SLURM_GPUS_PER_TASK", ""))))
+    return LocalRank(
+        index, count, cpus or None, asked or number_in(environ, "SLURM_GPUS_ON_NODE", 0) // count
+    )

@@ -43,7 +43,7 @@ class Rank:
         self.folder = claim.output_folder(job)
         self.progress = Progress()
         self._journal = Journal(identity, arguments, self.progress)
-        self._engine = Engine(job, identity.seat, self._journal.note)
+        self._engine = Engine(job, identity.local, self._journal.note)
 
     def run(self, announce: Callable[[Plan], None] = lambda plan: None) -> Manifest | None:
         """The manifest, if the whole job is complete. `announce` gets the plan before any weights load."""

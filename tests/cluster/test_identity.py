@@ -1,7 +1,7 @@
 import pytest
 
 from distcap.errors import DistcapError
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 from distcap.runtime.identity import identify
 
 BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
@@ -21,26 +21,33 @@ def array(*values):
 
 
 @pytest.mark.parametrize(
-    ("environ", "share", "seat"),
+    ("environ", "share", "local"),
     [
-        pytest.param({}, (0, 1), Seat(0, 1), id="alone"),
-        pytest.param(BATCH_SCRIPT, (0, 1), Seat(0, 1), id="sbatch -n2 without srun"),
-        pytest.param({"RANK": "3"}, (0, 1), Seat(0, 1), id="a stray RANK"),
-        pytest.param(LAUNCHED, (5, 8), Seat(1, 4), id="a launcher"),
-        pytest.param(STEP | {"SLURM_PROCID": "0"} | LAUNCHED, (5, 8), Seat(1, 4), id="a launcher under srun"),
-        pytest.param(STEP, (5, 7), Seat(1, 2), id="srun"),
+        pytest.param({}, (0, 1), LocalRank(0, 1), id="alone"),
+        pytest.param(BATCH_SCRIPT, (0, 1), LocalRank(0, 1), id="sbatch -n2 without srun"),
+        pytest.param({"RANK": "3"}, (0, 1), LocalRank(0, 1), id="a stray RANK"),
+        pytest.param(LAUNCHED, (5, 8), LocalRank(1, 4), id="a launcher"),
+        pytest.param(
+            STEP | {"SLURM_PROCID": "0"} | LAUNCHED, (5, 8), LocalRank(1, 4), id="a launcher under srun"
+        ),
+        pytest.param(STEP, (5, 7), LocalRank(1, 2), id="srun"),
         pytest.param(
             STEP | {"SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"},
             (6, 7),
-            Seat(0, 1),
+            LocalRank(0, 1),
             id="srun's last node",
         ),
-        pytest.param(STEP | {"SLURM_GPUS_PER_TASK": "1"}, (5, 7), Seat(0, 1), id="srun binds the GPUs"),
+        pytest.param(
+            STEP | {"SLURM_GPUS_PER_TASK": "a100:2", "SLURM_CPUS_ON_NODE": "12"},
+            (5, 7),
+            LocalRank(1, 2, cpus_each=6, gpus_each=2),
+            id="srun with GPUs and CPUs for each task",
+        ),
     ],
 )
-def test_the_launcher_or_the_step_says_who_a_rank_is(environ, share, seat):
+def test_the_launcher_or_the_step_says_who_a_rank_is(environ, share, local):
     identity = identify(environ)
-    assert (identity.share, identity.shares, identity.seat) == (*share, seat)
+    assert (identity.share, identity.shares, identity.local) == (*share, local)
 
 
 @pytest.mark.parametrize(

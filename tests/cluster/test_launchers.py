@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.support.commands import launch
 from tests.support.minio import free_port
 
@@ -47,3 +49,20 @@ def test_accelerate_on_two_nodes(cases, on_disk):
 
     with ThreadPoolExecutor(2) as pool:
         assert_two_ranks_wrote(on_disk, case, *pool.map(node, (0, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("users", [None, 1])
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_the_users_omp_num_threads_is_told_from_the_launchers(tmp_path, monkeypatch, launcher, users):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if users:
+        monkeypatch.setenv("OMP_NUM_THREADS", str(users))
+    script = tmp_path / "rank.py"
+    script.write_text(
+        "import os; from distcap.job.launcher import users_omp_threads\n"
+        "print(f'set {os.environ[\"OMP_NUM_THREADS\"]}, by the user {users_omp_threads(os.environ)}')"
+    )
+    two_ranks = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    result = launch(launcher, *(two_ranks if launcher == "torchrun" else ["launch"]), script)
+    assert f"set 1, by the user {users}" in result.stdout, result.stderr

@@ -1,6 +1,7 @@
 """What the launch scripts ask of SLURM and the launchers, which recorders stand in for here."""
 
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -29,7 +30,8 @@ class Programs:
     @property
     def calls(self):
         path = self.folder / "calls"
-        return [line.split("\0") for line in path.read_text().split("\0\n\0")[:-1]] if path.exists() else []
+        calls = [line.split("\0") for line in path.read_text().split("\0\n\0")[:-1]] if path.exists() else []
+        return [call for call in calls if call != ["scontrol", "show", "config"]]
 
     def start(self, *command, **variables):
         environment = {"PATH": f"{self.folder}/bin:{os.environ['PATH']}"} | variables
@@ -95,6 +97,7 @@ def test_the_merge_asks_for_gpus_only_where_it_is_turned_away_without(programs):
         ("job.yaml --tasks", "needs a value"),
         ("--tasks 4 --only= job.yaml", "needs a value"),
         ("--tasks 4 --only 2-4 job.yaml", "no task 4"),
+        ("--tasks 4 --only 3-1 job.yaml", "names no task"),
         ("--tasks 4 --only 1;2 job.yaml", "not a list"),
         ("--tasks 4 --ranks all job.yaml", "not a count"),
         ("--tasks 4 job.yaml --gpus=1", "after --"),
@@ -111,6 +114,57 @@ def test_a_mistake_is_refused_before_anything_is_planned(programs, arguments, me
 def test_a_limit_on_tasks_at_once_is_not_a_task(programs):
     assert programs.submit("--tasks", "4", "--only", "0-3%8", "job.yaml")[0] == 0
     assert "--array=0-3%8" in programs.calls[1]
+
+
+CPUS, MEMORY = "--cpus-per-gpu=4", "--mem-per-gpu=32G"
+
+
+@pytest.mark.parametrize(
+    ("flags", "lines", "variables", "defaults"),
+    [
+        ("-- --gpus-per-node=8", "", {}, [CPUS, MEMORY]),
+        ("-- --gres gpu:a100:2 --mem-bind=local --constraint=x", "", {}, [CPUS, MEMORY]),
+        ("-- -G4 -c 16", "", {}, [MEMORY]),
+        ("-- -G4 --mem 0", "", {}, [CPUS]),
+        ("-- -G4 --exclusive", "", {}, []),
+        ("-- --partition=gpu --gres=tmp:9G", "", {}, []),
+        ("--ranks 8", "", {}, ["--cpus-per-task=8"]),
+        ("", "#SBATCH --gpus=2\n#SBATCH --mem=9G\n##SBATCH -c 2", {}, [CPUS]),
+        ("", "", {"SBATCH_GRES": "gpu:1", "SBATCH_CPUS_PER_GPU": "2"}, [MEMORY]),
+    ],
+)
+def test_a_default_yields_to_every_way_of_asking(programs, flags, lines, variables, defaults):
+    launch = shutil.copytree(ROOT / "launch", programs.folder / "launch")
+    script = launch / "task.sbatch"
+    script.write_text(script.read_text().replace("set -u", f"{lines}\nset -u"))
+    assert programs.run(launch / "submit.sh", "--tasks=2", "job.yaml", *flags.split(), **variables)[0] == 0
+    _, array, merge = programs.calls
+    assert array[3 : array.index("--array=0-1")] == defaults + flags.partition("-- ")[2].split()
+    assert not set(defaults) & set(merge)
+
+
+@pytest.mark.parametrize(
+    "setting", ["MaxArraySize    = 1000", "SchedulerParameters = a,max_array_tasks=1000,b"]
+)
+def test_a_long_array_is_split_and_keeps_its_limit_on_tasks_at_once(programs, setting):
+    programs.set("scontrol", f"echo 'MaxArraySize    = 9000'; echo '{setting}'")
+    programs.set("sbatch", "echo >>jobs; wc -l <jobs")
+    assert programs.submit("--tasks=3500", "--only=7,998-1000,3001-3499%50", "job.yaml")[0] == 0
+    *arrays, merge = ([word for word in call[3:] if word.startswith("--")] for call in programs.calls[1:])
+    assert arrays == [
+        ["--array=7,998-999%50"],
+        ["--array=0%50", "--dependency=afterany:1", "--first-task=1000"],
+        ["--array=1-499%50", "--dependency=afterany:2", "--first-task=3000"],
+    ]
+    assert "--dependency=afterany:1:2:3" in merge
+
+
+def test_tasks_that_a_full_queue_turns_away_are_named(programs):
+    programs.set("scontrol", "echo 'MaxArraySize    = 4'")
+    programs.set("sbatch", "[[ $* != *--first-task* ]] && echo 17")
+    code, said = programs.submit("--tasks=6", "job.yaml")
+    assert code == 1
+    assert "tasks from 4 on were not accepted" in said
 
 
 def test_a_job_that_the_plan_refuses_is_not_submitted(programs):

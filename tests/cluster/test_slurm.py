@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from tests.support.commands import BIN, distcap, skip_unless
 from tests.support.slurm import HOW_TO_GET, can_run_slurm, running_slurm
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 # With three lanes and three tasks, each task has one lane.
@@ -40,8 +43,9 @@ def home(tmp_path):
 class Submission:
     def __init__(self, slurm, home, *command, env=None):
         self._slurm, self._home = slurm, home
-        said = slurm.run(*command, cwd=home, env=env).stdout
-        self.array, self.merge = re.search(r"scancel (\d+) (\d+)", said).groups()
+        said = slurm.run(*command, cwd=home, env=env)
+        *self.arrays, self.merge = re.search(r"scancel ([\d ]+)", said.stdout)[1].split()
+        self.array, self.warnings = self.arrays[0], said.stderr
 
     def log(self, pattern="*"):
         return "".join(path.read_text() for path in sorted(self._home.glob(f"slurm-logs/{pattern}.log")))
@@ -159,3 +163,52 @@ def test_a_preempted_task_with_a_rank_for_each_gpu_comes_back_but_not_once_it_is
     slurm.run("scancel", f"{job.array}_2")
     job.wait_for_merge()
     assert (job.task(2)["JobState"], job.task(2)["Restarts"]) == ("CANCELLED", "1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "granted", "warns"),
+    [
+        ("--gres=gpu:1", "4 32768", False),
+        ("--gpus=1 -c 3 --mem=1G", "3 1024", False),
+        pytest.param("--gpus-per-node=2", "8 500", True, id="the node lacks 64G"),
+    ],
+)
+def test_each_gpu_comes_with_cpus_and_memory(slurm, home, flags, granted, warns):
+    (home / "bin").mkdir()
+    for name in ("distcap", "accelerate"):
+        memory = "$SLURM_MEM_PER_GPU$SLURM_MEM_PER_NODE$SLURM_MEM_PER_CPU"
+        (home / "bin" / name).write_text(f'#!/bin/sh\necho "granted $SLURM_CPUS_ON_NODE {memory}."\n')
+        (home / "bin" / name).chmod(0o755)
+    path = {"PATH": f"{home}/bin:{slurm.environment['PATH']}"}
+    job = Submission(slurm, home, "launch/submit.sh", "--tasks=1", "job.yaml", "--", *flags.split(), env=path)
+    job.wait_for_merge()
+    assert f"granted {granted}." in job.log("*_0")
+    assert ("without the default --mem-per-gpu" in job.warnings) == warns
+
+
+def test_more_tasks_than_an_array_may_have_give_one_process_shards(slurm, home, cases, on_disk):
+    case = cases("tokens")
+    job = Submission(slurm, home, "launch/submit.sh", "--tasks", 4, case.file, f"output={on_disk.url}")
+    assert job.wait_for_merge() == "COMPLETED", job.log()
+    assert len(job.arrays) == 2
+    on_disk.assert_holds(case)
+    assert sorted(json.loads(text)["task"] for text in on_disk.logs(".json")) == [0, 1, 2, 3]
+
+
+# The node's two GPUs are make-believe, so this counts those that CUDA would show.
+WHERE_A_RANK_GOES = """
+import os
+from distcap.model.placement import cores_of, gpus_of
+from distcap.runtime.identity import identify
+
+local, visible = identify(os.environ).local, os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+print([visible[gpu] for gpu in gpus_of(local, len(visible))], cores_of(local, 64, 64))
+"""
+
+
+@pytest.mark.parametrize("binding", ["", "--gpu-bind=none"])
+@pytest.mark.parametrize("allocation", ["", "salloc --ntasks=2 --cpus-per-task=3 --gpus-per-task=1"])
+def test_each_task_of_an_srun_takes_its_own_gpu_and_cpus(slurm, allocation, binding):
+    srun = f"{allocation} srun --ntasks=2 --cpus-per-task=3 --gpus-per-task=1 {binding}".split()
+    said = slurm.run(*srun, sys.executable, "-c", WHERE_A_RANK_GOES).stdout
+    assert sorted(said.splitlines()) == ["['0'] 3", "['1'] 3"]

@@ -8,13 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 from huggingface_hub import errors
-from hypothesis import given
-from hypothesis import strategies as st
 
 from distcap.errors import DistcapError
 from distcap.model.capturer import Capturer
 from distcap.model.devices import Placement
-from distcap.model.placement import Seat, beside_the_writer, gpus_of, memory_budgets, threads_of
+from distcap.model.placement import LocalRank, beside_the_writer
 from distcap.model.planning import pin_model, plan_hooks
 from distcap.model.subject import Subject
 from tests.support.commands import distcap
@@ -31,23 +29,6 @@ from tests.support.models import (
 
 SAMPLES = [token_sample(length, length) for length in (30, 29, 8)]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-
-
-@given(st.integers(1, 16), st.integers(0, 16))
-def test_ranks_get_disjoint_gpus_in_equal_numbers(ranks, spare):
-    sets = [gpus_of(Seat(rank, ranks), ranks + spare) for rank in range(ranks)]
-    assert [gpu for gpus in sets for gpu in gpus] == list(range(ranks + spare))
-    assert max(map(len, sets)) - min(map(len, sets)) <= 1
-
-
-def test_budgets_leave_room_and_count_gpus_within_the_rank():
-    seat, giga = Seat(1, 2), 10**9
-    gpus = gpus_of(seat, 4)
-    budgets = memory_budgets(seat, gpus, dict.fromkeys(gpus, 80 * giga), 100 * giga, {"1": giga})
-    assert budgets == {2: 68 * giga, 3: giga, "cpu": 35 * giga}
-    assert [threads_of(Seat(0, ranks), 8) for ranks in (1, 3, 16)] == [8, 2, 1]
-    with pytest.raises(DistcapError, match="2 GPUs for 3 ranks"):
-        gpus_of(Seat(0, 3), 2)
 
 
 def test_only_a_job_that_writes_much_for_its_model_leaves_the_writer_a_core():
@@ -121,7 +102,7 @@ def test_changed_files_are_refused_and_missing_weights_are_never_random(family, 
     del weights["model.layers.0.mlp.up_proj.weight"]
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     with pytest.raises(DistcapError, match=r"has changed since the job was planned \(model.safetensors\)"):
-        Capturer(job, plan, hooks, Seat())
+        Capturer(job, plan, hooks, LocalRank())
     with pytest.raises(DistcapError, match=r"no weights for model\.layers\.0\.mlp\.up_proj"):
         captured(job, SAMPLES)
 

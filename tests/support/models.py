@@ -10,7 +10,7 @@ import transformers
 
 from distcap.job.schema import parse_job
 from distcap.model.capturer import Capturer
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 from distcap.model.planning import pin_model, plan_hooks
 from distcap.store.hooks import decode
 from distcap.store.sample import Sample
@@ -92,7 +92,7 @@ def started(job, samples):
     """A capturer after its trial, with the hooks' records."""
     plan = pin_model(job)
     hooks = plan_hooks(job, plan, samples[0]).hooks
-    with contextlib.closing(Capturer(job, plan, hooks, Seat())) as capturer:
+    with contextlib.closing(Capturer(job, plan, hooks, LocalRank())) as capturer:
         capturer.trial(samples)
         yield capturer, hooks
 

@@ -71,7 +71,9 @@ def _configuration(folder):
         "ProctrackType": "proctrack/linuxproc",
         "SlurmdParameters": "config_overrides",
         "SelectType": "select/cons_tres",
-        "SelectTypeParameters": "CR_CPU",
+        "SelectTypeParameters": "CR_CPU_Memory",
+        "DefMemPerCPU": 500,
+        "MaxArraySize": 3,
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,sched_min_interval=0",
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "CANCEL",
@@ -79,7 +81,7 @@ def _configuration(folder):
     }
     lines = [
         *(f"{name}={value}" for name, value in settings.items()),
-        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000 Gres=gpu:2",
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=40000 Gres=gpu:2",
         "PartitionName=usual Nodes=ALL Default=YES",
         "PartitionName=urgent Nodes=ALL PriorityTier=2",
     ]

@@ -13,7 +13,7 @@ from torch import nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
-from distcap.model.devices import Placement
+from distcap.model.devices import Placement, warn_of_offload
 from distcap.model.forward import one_line
 from distcap.model.sites.points import is_within_any
 from distcap.model.weights.adapters import add_adapter
@@ -63,6 +63,7 @@ def load_model(
         weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
     if plan.adapter is not None:
         add_adapter(model, plan.adapter, options, list(unneeded), placement.device)
+    warn_of_offload(model, placement)
     return model.eval().requires_grad_(False)
 
 

@@ -13,7 +13,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from distcap.errors import DistcapError, Stopped
 from distcap.job.launcher import launcher_rank, started_by_launcher
 from distcap.job.schema import Job
-from distcap.model.placement import Seat
+from distcap.model.placement import LocalRank
 from distcap.runtime.signals import StopSignal
 from distcap.store.folders.base import Folder
 from distcap.store.folders.local import LocalFolder
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _DATA_PARALLEL = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
-def check_launch(job: Job, folder: Folder, seat: Seat, environ: Mapping[str, str]) -> None:
+def check_launch(job: Job, folder: Folder, local: LocalRank, environ: Mapping[str, str]) -> None:
     """Refuse what accelerate would pass over in silence, or NCCL would end with a traceback."""
     assert job.adapt is not None
     if launcher_rank(environ)[1] > 1 and not started_by_launcher(environ):
@@ -34,9 +34,9 @@ def check_launch(job: Job, folder: Folder, seat: Seat, environ: Mapping[str, str
     if launcher_rank(environ)[1] > 1 and job.run.device not in ("auto", "cpu", "cuda"):
         raise DistcapError(f"run.device={job.run.device} would put every rank on one device. Use auto.")
     gpus = torch.cuda.device_count() if job.run.device in ("auto", "cuda") else 0
-    if 0 < gpus < seat.local_ranks:
+    if 0 < gpus < local.count:
         raise DistcapError(
-            f"this node has {gpus} GPUs for {seat.local_ranks} ranks, and in adapt each needs its own. "
+            f"this node has {gpus} GPUs for {local.count} ranks, and in adapt each needs its own. "
             f"Start at most {gpus} ranks a node."
         )
     if "tensorboard" in job.adapt.trackers and not isinstance(folder, LocalFolder):

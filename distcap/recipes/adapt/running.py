@@ -33,12 +33,12 @@ def run_adapt(
 
         output.folder.require_writable()
         proposed = plan or _make_plan(job)
-        sweep = Sweep(job, proposed, output, identity.seat)
+        sweep = Sweep(job, proposed, output, identity.local)
         # Only now, so that a corrected job can run in the same folder.
         plan = plan or output.claim(proposed)
         if plan != proposed:
             del sweep
-            sweep = Sweep(job, plan, output, identity.seat)
+            sweep = Sweep(job, plan, output, identity.local)
         sweep.train(pending, stop, announce)
     elif plan is not None and identity.rank == 0:
         output.save_results(plan)  # A kill may have come between an adapter's last file and this one.

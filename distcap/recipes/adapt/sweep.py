@@ -10,8 +10,8 @@ import torch
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
 from distcap.model.capturer import is_out_of_memory
-from distcap.model.devices import place, usable_cores
-from distcap.model.placement import Seat, threads_of
+from distcap.model.devices import place, threads_asked, usable_cores
+from distcap.model.placement import LocalRank
 from distcap.model.sae.splice import Splice
 from distcap.model.weights.blueprint import draw_blueprint
 from distcap.model.weights.loading import load_model
@@ -30,17 +30,17 @@ _log = logging.getLogger(__name__)
 class Sweep:
     """Making one checks all that can be checked, and writes nothing."""
 
-    def __init__(self, job: Job, plan: AdaptPlan, output: AdaptOutput, seat: Seat) -> None:
+    def __init__(self, job: Job, plan: AdaptPlan, output: AdaptOutput, local: LocalRank) -> None:
         assert job.adapt is not None
         self._job, self._keys, self._plan, self._output = job, job.adapt, plan, output
-        check_launch(job, output.folder, seat, os.environ)
-        placement, blueprint = place(job.run, seat), draw_blueprint(job, plan.model)
+        check_launch(job, output.folder, local, os.environ)
+        placement, blueprint = place(job.run, local), draw_blueprint(job, plan.model)
         if blueprint.structure is None or blueprint.structure.head is None:
             raise DistcapError(
                 f"model.name: adapt needs a causal language model, and {blueprint.name} is none."
             )
         self._device, self._head = placement.device, blueprint.structure.head
-        self._threads = threads_of(seat, usable_cores()) if job.run.threads == "auto" else job.run.threads
+        self._threads = threads_asked(job.run) or usable_cores(local)
         self._targets = choose_targets(job.adapt, blueprint)
         self._batches = TrainingBatches(job, plan.data)
         self._batches.require_sequences("validation")
