@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import capture, reading, scale
+from benchmarks import capture, reading, s3, scale
 from benchmarks.gpu import gpu
 
 ON_A_CPU = {
@@ -18,6 +18,7 @@ ON_A_CPU = {
     "last-token": capture.last_token,
     "write-disk": capture.write_disk,
     "write-s3": capture.write_s3,
+    "s3-connections": s3.connections,
     "tokenise": capture.tokenise,
     "two-ranks": capture.two_ranks,
     "reading": lambda folder: reading.main(),

@@ -16,9 +16,6 @@ from distcap.store.plan import Plan
 from distcap.store.shard_writer import Members, ShardWriter
 from distcap.store.statistics import Statistics, combined
 
-# A commit mostly waits for fsync or for the last parts of an upload, so the next shard starts beside it.
-_COMMITS_AT_ONCE = 3
-
 Spawn = Callable[[Callable[[], None]], Future[None]]
 
 
@@ -79,7 +76,7 @@ class Writing:
                 self._progress.bytes += shard.writer.bytes - size
                 self._progress.padding += batch.padding
                 if shard.whole:
-                    if len(commits) == _COMMITS_AT_ONCE:
+                    if len(commits) == self._folder.commits_at_once:
                         commits.popleft().result()
                     commits.append(self._spawn(partial(self._commit, shard)))
                     shard = None

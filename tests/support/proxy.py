@@ -22,6 +22,8 @@ class Proxy(ThreadingHTTPServer):
 
     an HTTP status; "stall" (no reply for `stall_seconds`); "cut" (half of the reply's body);
     or "lost" (the server acts, but its reply never arrives).
+
+    Set `upload_rate` to hold each connection's requests to that many bytes a second.
     """
 
     daemon_threads = True
@@ -34,6 +36,7 @@ class Proxy(ThreadingHTTPServer):
         self.fault = lambda method, path: None
         self.stall_seconds = 2.0
         self.retry_after = 1
+        self.upload_rate = None
         self.exchanges = []
 
     def handle_error(self, request, client_address):
@@ -45,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.read_body(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path)
         status, headers, reply = fault, [("Content-Length", "0")], b""
         if fault == 429:
@@ -63,6 +66,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(reply[: len(reply) // 2] if fault == "cut" else reply)
+
+    def read_body(self, size):
+        began, body = time.monotonic(), self.rfile.read(size)
+        if self.server.upload_rate:
+            time.sleep(max(0, began + size / self.server.upload_rate - time.monotonic()))
+        return body
 
     def ask_upstream(self, body):
         with contextlib.closing(http.client.HTTPConnection(self.server.upstream, timeout=60)) as upstream:

@@ -57,6 +57,8 @@ class Folder(ABC):
     """Whether exactly one of two racing publishers is sure to win."""
     requests_at_once = 16
     """How many small reads are worth having under way together."""
+    commits_at_once = 3
+    """How many shards may wait for an fsync or the end of an upload while the next is written."""
 
     def __init__(self, url: str, retry_seconds: float) -> None:
         self.name = redacted(url).rstrip("/") or "/"

@@ -6,6 +6,7 @@ sends one part at a time, and creates a mistyped bucket.
 
 import contextlib
 import math
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,31 +14,45 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import FailureError
-from distcap.store.background import in_background
 from distcap.store.folders.base import PROBE, Buffer, Entry, Staged
 from distcap.store.folders.remote import RemoteFolder
+from distcap.store.folders.s3_connections import ConnectionPool
 from distcap.store.retry import s3_code
 
-_PART_BYTES = 16 * 2**20
+_PART_BYTES = 8 * 2**20
 _MAX_PARTS = 9_000  # S3 allows 10,000, and a shard's size is known only roughly when it begins.
-_PARTS_IN_FLIGHT = 6
+_SMALL_BYTES = 2**20  # A receipt should not queue behind the parts of later shards.
 _ABORT_SECONDS = 2
 # The client's read timeout starts once a body is sent, which is never if the server has stopped reading.
-_REQUEST_SECONDS = 600
+# This leaves time for a part on every connection over a link of 0.3 MB/s.
+_REQUEST_SECONDS = 900
 
 
 class S3Folder(RemoteFolder):
     exclusive = True
+    commits_at_once = 16  # A small shard fills only a connection or two.
+
+    def __init__(self, url: str, options: Mapping[str, Any], retry_seconds: float) -> None:
+        super().__init__(url, options, retry_seconds)
+        self._pools: dict[int, ConnectionPool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_pools": {}}
+
+    @property
+    def connections(self) -> ConnectionPool:
+        if os.getpid() not in self._pools:
+            self._pools.setdefault(os.getpid(), ConnectionPool(self._url, self._options, self.fs))
+        return self._pools[os.getpid()]
 
     def address(self, path: str) -> dict[str, str]:
         bucket, _, key = self.full(path).partition("/")
         return {"Bucket": bucket, "Key": key}
 
-    def call(self, verb: str, path: str, method: str, **arguments: Any) -> Any:
-        arguments |= self.address(path)
-        return self.request(
-            verb, path, lambda: self.fs.call_s3(method, timeout=_REQUEST_SECONDS, **arguments)
-        )
+    def call(self, verb: str, path: str, method: str, fs: Any = None, **arguments: Any) -> Any:
+        arguments |= self.address(path) | {"timeout": _REQUEST_SECONDS}
+        fs = fs or self.connections.any_client()
+        return self.request(verb, path, partial(fs.call_s3, method, **arguments))
 
     def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
         try:
@@ -82,7 +97,7 @@ class S3Folder(RemoteFolder):
         return True
 
     def stage(self, path: str, expected_bytes: int) -> Staged:
-        return _Upload(self, path, max(_PART_BYTES, math.ceil(expected_bytes / _MAX_PARTS)))
+        return _Upload(self, path, expected_bytes)
 
     def require_writable(self) -> None:
         self.abort_upload(PROBE, self.begin_upload(PROBE))
@@ -125,9 +140,10 @@ class S3Folder(RemoteFolder):
 class _Upload(Staged):
     """A multipart upload of equal parts, as R2 demands. A file of one part waits in memory instead."""
 
-    def __init__(self, folder: S3Folder, path: str, part_bytes: int) -> None:
-        self._folder, self._path, self._part_bytes = folder, path, part_bytes
-        self._part = bytearray()
+    def __init__(self, folder: S3Folder, path: str, expected_bytes: int) -> None:
+        self._folder, self._path, self._expected_bytes = folder, path, expected_bytes
+        self._part_bytes = max(_PART_BYTES, math.ceil(expected_bytes / _MAX_PARTS))
+        self._begin_part(1)
         self._upload_id: str | None = None
         self._in_flight: deque[Future[str]] = deque()
         self._etags: list[str] = []
@@ -136,11 +152,24 @@ class _Upload(Staged):
     def write(self, buffers: Sequence[Buffer]) -> None:
         for buffer in buffers:
             rest = memoryview(buffer)
-            while len(rest) > (room := self._part_bytes - len(self._part)):
-                self._part += rest[:room]
+            while len(rest) > (room := self._part_bytes - self._filled):
+                self._append(rest[:room])
                 rest = rest[room:]
                 self._send_part()
-            self._part += rest
+                self._begin_part(self._number + 1)
+            self._append(rest)
+
+    def _begin_part(self, number: int) -> None:
+        will_fill = number * self._part_bytes <= self._expected_bytes
+        self._part = self._folder.connections.buffer(self._part_bytes) if will_fill else bytearray()
+        self._number, self._filled = number, 0
+
+    def _append(self, content: memoryview) -> None:
+        start, self._filled = self._filled, self._filled + len(content)
+        if start == len(self._part):
+            self._part += content
+        else:
+            memoryview(self._part)[start : self._filled] = content
 
     def _require_live(self) -> None:
         if self._discarded:
@@ -150,33 +179,44 @@ class _Upload(Staged):
         self._require_live()
         if self._upload_id is None:
             self._upload_id = self._folder.begin_upload(self._path)
-        if len(self._in_flight) == _PARTS_IN_FLIGHT:
+        while self._in_flight and self._in_flight[0].done():  # Raises a failed part's error early.
             self._etags.append(self._in_flight.popleft().result())
-        body, self._part = self._part, bytearray()
-        number = len(self._etags) + len(self._in_flight) + 1
-        self._in_flight.append(in_background(lambda: self._upload_part(number, body)))
+        upload = partial(self._upload_part, self._number, self._part)
+        self._in_flight.append(self._folder.connections.submit(upload))
 
-    def _upload_part(self, number: int, body: bytearray) -> str:
+    def _upload_part(self, number: int, body: bytearray, fs: Any) -> str:
+        self._require_live()
         part = {"UploadId": self._upload_id, "PartNumber": number, "Body": body}
         try:
-            return str(self._folder.call("writing", self._path, "upload_part", **part)["ETag"])
+            reply = self._folder.call("writing", self._path, "upload_part", fs, **part)
         except FileNotFoundError as error:
             # The job's merge has cleared the upload under a rank that came too late; publish will say so.
             if self._discarded or self._folder.exists(self._path):
                 return "cleared"
             raise self._folder.cleared(self._path) from error
+        if len(body) == self._part_bytes:
+            self._folder.connections.recycle(body)
+        return str(reply["ETag"])
 
     def sync(self) -> None:
+        if self._filled < len(self._part):
+            self._part = self._part[: self._filled]
         if self._upload_id is not None:
             self._send_part()
         while self._in_flight:
             self._etags.append(self._in_flight.popleft().result())
 
+    def _put(self, fs: Any = None) -> None:
+        self._require_live()
+        self._folder.call("publishing", self._path, "put_object", fs, Body=self._part, IfNoneMatch="*")
+
     def publish(self) -> bool:
         self._require_live()
         try:
-            if self._upload_id is None:
-                self._folder.call("publishing", self._path, "put_object", Body=self._part, IfNoneMatch="*")
+            if self._upload_id is None and len(self._part) < _SMALL_BYTES:
+                self._put()
+            elif self._upload_id is None:
+                self._folder.connections.submit(self._put).result()
             else:
                 parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(self._etags, start=1)]
                 whole = {"UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
