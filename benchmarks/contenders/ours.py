@@ -6,9 +6,10 @@ import sys
 import uuid
 from pathlib import Path
 
+from distcap.format.output.rank_record import read_rank_records
+from distcap.storage.opening import open_folder
+
 from distcap.job.overrides import overridden
-from distcap.store.folder import open_folder
-from distcap.store.rank_record import read_rank_records
 
 
 def _timed(output, per_token):

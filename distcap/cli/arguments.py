@@ -69,8 +69,8 @@ def local_path(to: str) -> Path:
 
 
 def split_from(arguments: Sequence[str], name: str) -> "StoredSplit":
+    from distcap.format.output.reader import Output
     from distcap.read.split import StoredSplit
-    from distcap.store.output import Output
 
     output, options, _ = target_from(arguments)
     split = StoredSplit(Output.open(output, options), name)

@@ -61,9 +61,9 @@ def generate(
 
 def _only_show_stats(settings: dict[str, Any]) -> bool:
     """Scripts pass --show_stats with little else to look at an output that is there."""
-    from distcap.store.folder import open_folder
-    from distcap.store.names import MANIFEST_PATH
-    from distcap.store.output import Output
+    from distcap.format.names import MANIFEST_PATH
+    from distcap.format.output.reader import Output
+    from distcap.storage.opening import open_folder
 
     output = settings.get("output")
     if not isinstance(output, str):

@@ -19,7 +19,7 @@ def import_(
     """Turn HDF5 activation files into an output, with statistics."""
     require_extra("hdf5", "distcap import")
     from distcap.convert.importing import import_files
-    from distcap.store.folder import open_folder
+    from distcap.storage.opening import open_folder
 
     folder = open_folder(to)
     with meter("importing") as progress:

@@ -8,10 +8,10 @@ from distcap.errors import FailureError
 def merge(arguments: OutputOrJob) -> None:
     """Write the manifest, or say what is missing. Needs no model."""
     from distcap.cli.outcome import say_complete
+    from distcap.format.output import merge as merging
+    from distcap.format.plan.job_plan import read_plan
     from distcap.runtime.status import job_status
-    from distcap.store import merge as merging
-    from distcap.store.folder import open_folder
-    from distcap.store.plan import read_plan
+    from distcap.storage.opening import open_folder
 
     output, options, _ = target_from(arguments)
     folder = open_folder(output, options)

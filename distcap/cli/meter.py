@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from distcap.store.progress import OnProgress
+from distcap.format.output.reader import OnProgress
 
 
 @contextlib.contextmanager

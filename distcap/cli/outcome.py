@@ -4,11 +4,11 @@ import json
 import shlex
 
 from distcap.cli.printing import say
+from distcap.format.output.manifest import Manifest
+from distcap.format.plan.job_plan import Plan
 from distcap.job.quantities import counted, format_duration, format_size
 from distcap.runtime.identity import Identity
 from distcap.runtime.progress import Progress
-from distcap.store.manifest import Manifest
-from distcap.store.plan import Plan
 
 
 def say_estimate(plan: Plan) -> None:

@@ -11,7 +11,7 @@ from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 
 if TYPE_CHECKING:
-    from distcap.store.plan import Plan
+    from distcap.format.plan.job_plan import Plan
 
 
 def plan(

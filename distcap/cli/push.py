@@ -16,7 +16,7 @@ def push(
 ) -> None:
     """Upload an output to the Hub as a private dataset. A rerun sends what is missing."""
     from distcap.convert.push import push_output
-    from distcap.store.output import Output
+    from distcap.format.output.reader import Output
 
     output, options, _ = target_from(arguments)
     opened = Output.open(output, options)

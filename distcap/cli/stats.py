@@ -8,7 +8,7 @@ from distcap.cli.printing import say, say_json, say_table
 from distcap.job.quantities import first_few, format_size
 
 if TYPE_CHECKING:
-    from distcap.store.manifest import Manifest
+    from distcap.format.output.manifest import Manifest
 
 _MEASURES = {
     "mean_loss": "mean loss (nats)",
@@ -24,7 +24,7 @@ _MEASURES = {
 
 def stats(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     """Print what a complete output holds."""
-    from distcap.store.output import Output
+    from distcap.format.output.reader import Output
 
     output, options, _ = target_from(arguments)
     manifest = Output.open(output, options).manifest

@@ -15,9 +15,9 @@ _NAMED = 5
 
 def status(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     """Show a job's progress, what is missing, and the command that finishes it."""
+    from distcap.format.plan.job_plan import read_plan
     from distcap.runtime.status import job_status
-    from distcap.store.folder import open_folder
-    from distcap.store.plan import read_plan
+    from distcap.storage.opening import open_folder
 
     output, options, _ = target_from(arguments)
     folder = open_folder(output, options)

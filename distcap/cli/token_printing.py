@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.text import Text
 
 from distcap.cli.printing import printable, say
+from distcap.format.output.reader import StoredSample
+from distcap.format.shard.sample import origin_among
 from distcap.inspection.token_texts import token_decoder
 from distcap.inspection.values import Hit, TokenMetric, shades
 from distcap.job.quantities import counted
 from distcap.read.origins import doc_at
 from distcap.read.split import StoredSplit
-from distcap.store.output import StoredSample
-from distcap.store.sample import origin_among
 
 _BEFORE, _AFTER = 16, 6
 _SHOWN_DOCUMENTS = 5

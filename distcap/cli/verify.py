@@ -29,10 +29,9 @@ def verify(
 
     Name the job, not its output, to recompute with its run section, or if it names code to load.
     """
-    from distcap.store.folder import open_folder
-    from distcap.store.plan import read_plan
-    from distcap.store.repair import repair_output
-    from distcap.store.verify import verify_output
+    from distcap.format.output.verify import repair_output, verify_output
+    from distcap.format.plan.job_plan import read_plan
+    from distcap.storage.opening import open_folder
 
     output, options, job = target_from(arguments)
     folder = open_folder(output, options)

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, SHARDS, TOKENS_MEMBER
+from distcap.format.output.manifest import Manifest
+from distcap.format.plan.job_plan import Plan
 from distcap.job.quantities import format_size
 from distcap.read.split import stores_positions
-from distcap.store.manifest import Manifest
-from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, SHARDS, TOKENS_MEMBER
-from distcap.store.plan import Plan
 
 _USE = """\
 ## Reading it

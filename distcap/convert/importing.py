@@ -15,23 +15,23 @@ from distcap.convert import hdf5_files
 from distcap.convert.batching import in_batches
 from distcap.convert.hdf5_files import ActivationFile, find_files
 from distcap.errors import DistcapError, FailureError
+from distcap.format.names import JSON_MEMBER, LaneId, ShardId
+from distcap.format.output.inventory import LaneEnd, take_inventory
+from distcap.format.output.manifest import Manifest
+from distcap.format.output.merge import merge
+from distcap.format.output.reader import OnProgress
+from distcap.format.plan.data_plan import LaneCounts
+from distcap.format.plan.hooks import HOOK_NAME_RULE, HookRecord, is_hook_name
+from distcap.format.plan.job_plan import Estimate, Plan, ShardLimits, find_plan
+from distcap.format.shard import tar
+from distcap.format.shard.receipt import input_digest
+from distcap.format.shard.sample import DocSpan, Sample
+from distcap.format.shard.statistics import Moments, combined
+from distcap.format.shard.writer import ShardWriter
 from distcap.job.quantities import format_size
 from distcap.runtime.claim import claim
 from distcap.runtime.cuts import cut_shards
-from distcap.store import tar
-from distcap.store.data_plan import LaneCounts
-from distcap.store.folders.base import Folder
-from distcap.store.hooks import HOOK_NAME_RULE, HookRecord, is_hook_name
-from distcap.store.inventory import LaneEnd, take_inventory
-from distcap.store.manifest import Manifest
-from distcap.store.merge import merge
-from distcap.store.names import JSON_MEMBER, LaneId, ShardId
-from distcap.store.plan import Estimate, Plan, ShardLimits, find_plan
-from distcap.store.progress import OnProgress
-from distcap.store.receipt import input_digest
-from distcap.store.sample import DocSpan, Sample
-from distcap.store.shard_writer import ShardWriter
-from distcap.store.statistics import Moments, combined
+from distcap.storage.folder import Folder
 
 SHARD_BYTES = 256_000_000
 """A shard's samples stay in memory until it is committed."""

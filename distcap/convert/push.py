@@ -16,14 +16,13 @@ from huggingface_hub.hf_api import RepoFile
 from distcap.convert.batching import in_batches
 from distcap.convert.card import dataset_card
 from distcap.errors import DistcapError, FailureError
-from distcap.store.folders.local import LocalFolder
-from distcap.store.inventory import list_lane_records, read_in_chunks, tar_checksum
-from distcap.store.names import MANIFEST_PATH, PLAN_PATH
-from distcap.store.output import Output
-from distcap.store.plan import read_plan
-from distcap.store.progress import OnProgress
-from distcap.store.receipt import ShardEntry, read_required
-from distcap.store.statistics import STATISTICS_PATH
+from distcap.format.names import MANIFEST_PATH, PLAN_PATH
+from distcap.format.output.inventory import list_lane_records, read_in_chunks, tar_checksum
+from distcap.format.output.reader import OnProgress, Output
+from distcap.format.plan.job_plan import read_plan
+from distcap.format.shard.receipt import ShardEntry, read_required
+from distcap.format.shard.statistics import STATISTICS_PATH
+from distcap.storage.local import LocalFolder
 
 COMMIT_FILES = 90
 """The Hub advises fewer than 100, and limits the commits an hour."""

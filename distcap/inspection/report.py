@@ -12,14 +12,14 @@ import jinja2
 import yaml
 
 from distcap.errors import DistcapError
+from distcap.format.output.rank_record import RankRecord, read_rank_records
+from distcap.format.output.reader import Output
 from distcap.inspection.plots import draw_plots
 from distcap.inspection.summary import OutputSummary, summarise
 from distcap.inspection.token_texts import token_decoder
 from distcap.inspection.values import TokenMetric, shades
 from distcap.job.quantities import counted, format_duration, format_size
 from distcap.read.split import StoredSplit
-from distcap.store.output import Output
-from distcap.store.rank_record import RankRecord, read_rank_records
 
 SHOWN_RANKS = 24
 SHOWN_TOKENS = 256

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.format.names import TOKENS_MEMBER
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.shard.receipt import Receipt
 from distcap.inspection.values import TokenMetric
 from distcap.read.split import StoredSplit, row_counts
-from distcap.store.background import map_ahead
-from distcap.store.hooks import HookRecord
-from distcap.store.names import TOKENS_MEMBER
-from distcap.store.receipt import Receipt
+from distcap.storage.background import map_ahead
 
 T = TypeVar("T")
 

@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distcap.store.data_plan import TokenPlan
-from distcap.store.vocabulary import vocabulary_digest
+from distcap.format.plan.data_plan import TokenPlan, vocabulary_digest
 
 TokenDecoder = Callable[[Sequence[int]], list[str]]
 

@@ -10,12 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.format.output.reader import OnProgress, StoredSample
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.shard.receipt import ShardEntry, read_statistics
 from distcap.read.split import StoredSplit, dense_rows, is_pair
-from distcap.store.background import map_ahead
-from distcap.store.hooks import HookRecord
-from distcap.store.output import StoredSample
-from distcap.store.progress import OnProgress
-from distcap.store.receipt import ShardEntry, read_statistics
+from distcap.storage.background import map_ahead
 
 
 class Hit(NamedTuple):

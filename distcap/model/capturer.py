@@ -11,6 +11,9 @@ from functools import cached_property
 import torch
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.batching import Limits, Size, batches, cpu_batch_tokens, gpu_batch_tokens
 from distcap.model.devices import place, threads_asked, usable_cores
@@ -23,9 +26,6 @@ from distcap.model.trial import Trial
 from distcap.model.tuning.catalogue import TUNINGS
 from distcap.model.tuning.heap import keep_large_blocks
 from distcap.model.weights.skeleton import DTYPES, text_config
-from distcap.store.hooks import HookRecord
-from distcap.store.model_plan import ModelPlan
-from distcap.store.sample import Sample
 
 __all__ = ["Batch", "Captured", "Capturer"]
 

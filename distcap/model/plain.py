@@ -7,15 +7,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.devices import place
 from distcap.model.placement import LocalRank
 from distcap.model.rounding import rounding_allowances
 from distcap.model.subject import Rows, Subject
 from distcap.model.tolerance import excess, row_errors
-from distcap.store.hooks import HookRecord, decode
-from distcap.store.model_plan import ModelPlan
-from distcap.store.sample import Sample
 
 _STORE_ROUNDING = {"float16": 1e-3, "bfloat16": 4e-3, "int8": 3e-2}
 _SPARE_LOGITS = 16

@@ -7,6 +7,9 @@ import torch
 
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.model_plan import ModelPlan, Pinned
+from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.forward import call_model, model_failure
@@ -30,9 +33,6 @@ from distcap.model.weights.skeleton import (
     dtype_name,
     vocab_size_of,
 )
-from distcap.store.hooks import HookRecord
-from distcap.store.model_plan import ModelPlan, Pinned
-from distcap.store.sample import Sample
 
 
 class HookPlan(NamedTuple):

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
+from distcap.format.shard.sample import Sample
 from distcap.model.sites.points import Point, attach
 from distcap.model.subject import Subject
 from distcap.model.tolerance import row_errors
 from distcap.model.tuning.patching import loaded_blocks
-from distcap.store.sample import Sample
 
 _MARGIN = 1.5
 

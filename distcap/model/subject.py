@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.devices import Placement
 from distcap.model.forward import run_to_hooks, takes_mask
@@ -21,9 +24,6 @@ from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
 from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
 from distcap.model.weights.loading import input_device, load_model
 from distcap.model.weights.skeleton import DTYPES
-from distcap.store.hooks import HookRecord
-from distcap.store.model_plan import ModelPlan
-from distcap.store.sample import Sample
 
 
 class Rows(NamedTuple):

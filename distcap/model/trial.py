@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
 from distcap.model.forward import one_line, run_to_hooks
 from distcap.model.rounding import rounding_allowances
 from distcap.model.sites.points import Point
@@ -18,7 +19,6 @@ from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
 from distcap.model.subject import Subject
 from distcap.model.tolerance import excess, row_errors
 from distcap.model.tuning.catalogue import Tuning
-from distcap.store.sample import Sample
 
 _log = logging.getLogger(__name__)
 

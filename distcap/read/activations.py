@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from distcap.errors import DistcapError
+from distcap.format.output.reader import Output
 from distcap.job.fingerprint import differences
 from distcap.job.quantities import counted
 from distcap.read.arguments import (
@@ -26,7 +27,6 @@ from distcap.read.rows import RowReader
 from distcap.read.sampler.batches import BatchOptions, BatchSampler
 from distcap.read.split import StoredSplit, describe_hooks, unknown_hook
 from distcap.read.windows import WindowDataset
-from distcap.store.output import Output
 
 Location = str | os.PathLike[str]
 

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.records import DamageError
+from distcap.format.shard.receipt import REPAIR
+from distcap.format.shard.statistics import STATISTICS_PATH
 from distcap.read.split import StoredSplit, is_pair
-from distcap.store.hooks import HookRecord, decode
-from distcap.store.receipt import REPAIR
-from distcap.store.records import DamageError
-from distcap.store.statistics import STATISTICS_PATH
 
 Normalize = Literal["max", "standard", "norm", "sample"]
 

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from distcap.store.byte_ranges import coalesce
-from distcap.store.folders.local import LocalFolder
-from distcap.store.output import Output
-from distcap.store.receipt import ShardEntry
+from distcap.format.output.reader import Output
+from distcap.format.shard.receipt import ShardEntry
+from distcap.storage.byte_ranges import coalesce
+from distcap.storage.local import LocalFolder
 
 REQUEST_BYTES = 4_000_000
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
+from distcap.format.output.reader import StoredSample
+from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.sample import DocSpan
 from distcap.read.rows import index_of
 from distcap.read.split import IntArray, StoredSplit
-from distcap.store.background import map_ahead
-from distcap.store.output import StoredSample
-from distcap.store.receipt import ShardEntry
-from distcap.store.sample import DocSpan
+from distcap.storage.background import map_ahead
 
 # A leading zero marks a code, such as 007, and not a number.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,17})(\.[0-9]*)?|(\.[0-9]+))([eE][+-]?[0-9]{1,3})?")

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.format.output.reader import GAP_BYTES, Output
+from distcap.format.plan.hooks import Member
+from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.read.fetching import ByteTarget, fetch_local, fetch_remote, requests_for
 from distcap.read.split import IntArray, StoredSplit, by_part, part_at, row_counts, starts_of
-from distcap.store.background import in_background, map_ahead
-from distcap.store.hooks import Member
-from distcap.store.output import GAP_BYTES, Output
-from distcap.store.receipt import Receipt, ShardEntry
+from distcap.storage.background import in_background, map_ahead
 
 MemberArrays = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
+from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
+from distcap.format.output.manifest import Manifest
+from distcap.format.output.reader import Output, StoredSample
+from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.records import DamageError, Split
+from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.job.quantities import first_few
 from distcap.job.saelens_names import our_spelling
-from distcap.store.background import map_ahead
-from distcap.store.folders.local import LocalFolder
-from distcap.store.hooks import HookRecord, decode
-from distcap.store.manifest import Manifest
-from distcap.store.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
-from distcap.store.output import Output, StoredSample
-from distcap.store.receipt import Receipt, ShardEntry
-from distcap.store.records import DamageError, Split
+from distcap.storage.background import map_ahead
+from distcap.storage.local import LocalFolder
 
 IntArray = NDArray[np.int64]
 

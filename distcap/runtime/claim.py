@@ -3,15 +3,15 @@
 from typing import Any
 
 from distcap.errors import DistcapError
+from distcap.format.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
+from distcap.format.output.inventory import list_tars
+from distcap.format.output.rank_record import read_rank_records
+from distcap.format.plan.job_plan import Plan, read_plan
 from distcap.job.fingerprint import differences, is_job_of, stored_settings
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job, parse_job
-from distcap.store.folder import open_folder
-from distcap.store.folders.base import Folder
-from distcap.store.inventory import list_tars
-from distcap.store.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
-from distcap.store.plan import Plan, read_plan
-from distcap.store.rank_record import read_rank_records
+from distcap.storage.folder import Folder
+from distcap.storage.opening import open_folder
 
 _ESTIMATE_MARGIN = 0.95
 

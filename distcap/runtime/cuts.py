@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from distcap.store import tar
-from distcap.store.hooks import HookRecord
-from distcap.store.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
-from distcap.store.plan import ShardLimits
-from distcap.store.sample import Sample
-from distcap.store.shard_writer import sample_json
+from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.job_plan import ShardLimits
+from distcap.format.shard import tar
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.writer import sample_json
 
 # About a minute of a mid-sized model on a GPU, which is what a kill can cost where rows are few.
 _MOST_TOKENS = 2**21

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from distcap.format.plan.job_plan import Plan
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Statistics
 from distcap.job.schema import Job
 from distcap.model.placement import LocalRank
 from distcap.runtime.stages import Capture
-from distcap.store.plan import Plan
-from distcap.store.sample import Sample
-from distcap.store.statistics import Statistics
 
 if TYPE_CHECKING:
     from distcap.model.capturer import Capturer

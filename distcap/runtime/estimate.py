@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from distcap.format.plan.data_plan import DataPlan, Volume
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.job_plan import Estimate, ShardLimits
+from distcap.format.shard import tar
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.writer import sample_json
 from distcap.runtime.cuts import SampleSizes
-from distcap.store import tar
-from distcap.store.data_plan import DataPlan, Volume
-from distcap.store.hooks import HookRecord
-from distcap.store.plan import Estimate, ShardLimits
-from distcap.store.sample import Sample
-from distcap.store.shard_writer import sample_json
 
 _STATISTICS_BYTES_A_CHANNEL = 2 * (3 * 8 + 2 * 4)
 _RECEIPT_BYTES = 1000

@@ -7,17 +7,23 @@ from contextlib import closing
 from typing import NamedTuple
 
 from distcap.errors import DistcapError
+from distcap.format.names import LaneId, ShardId
+from distcap.format.output.inventory import (
+    LaneEnd,
+    LaneInventory,
+    list_lane_records,
+    list_tars,
+    take_inventory,
+)
+from distcap.format.plan.job_plan import Plan
+from distcap.format.records import DamageError
+from distcap.format.shard.receipt import REPAIR, Receipt, input_digest
+from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
 from distcap.runtime.cuts import SampleSizes, cut_shards
 from distcap.runtime.identity import Identity
 from distcap.runtime.slices import lanes_of, share_of
-from distcap.store.folders.base import Folder
-from distcap.store.inventory import LaneEnd, LaneInventory, list_lane_records, list_tars, take_inventory
-from distcap.store.names import LaneId, ShardId
-from distcap.store.plan import Plan
-from distcap.store.receipt import REPAIR, Receipt, input_digest
-from distcap.store.records import DamageError
-from distcap.store.sample import Cursor, Sample
+from distcap.storage.folder import Folder
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
 _WORTH_SKIPPING = 16

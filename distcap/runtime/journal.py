@@ -12,13 +12,13 @@ from concurrent.futures import wait
 from contextlib import contextmanager
 
 from distcap.errors import DistcapError, Stopped
+from distcap.format.names import LOGS
+from distcap.format.output.rank_record import Outcome, RankRecord
 from distcap.job.secrets import redacted
 from distcap.runtime.identity import Identity
 from distcap.runtime.progress import Progress
-from distcap.store.background import in_background
-from distcap.store.folders.base import Folder
-from distcap.store.names import LOGS
-from distcap.store.rank_record import Outcome, RankRecord
+from distcap.storage.background import in_background
+from distcap.storage.folder import Folder
 
 _SAVE_EVERY_SECONDS = 60
 _SECONDS_TO_SAVE = {"stopped": 0.7, "failed": 5.0, "done": 30.0}

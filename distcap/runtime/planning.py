@@ -11,15 +11,15 @@ import numpy as np
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import DataPlan
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.job_plan import Plan, TrialSequence
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.shard.sample import DocSpan, Sample
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
 from distcap.runtime.cuts import shard_limits
 from distcap.runtime.estimate import estimate_job
-from distcap.store.data_plan import DataPlan
-from distcap.store.hooks import HookRecord
-from distcap.store.model_plan import ModelPlan
-from distcap.store.plan import Plan, TrialSequence
-from distcap.store.sample import DocSpan, Sample
 
 _ESTIMATE_SAMPLES = 64
 _TRIAL_SAMPLES = 4

@@ -3,11 +3,11 @@
 import logging
 
 from distcap.errors import DistcapError
+from distcap.format.output.rank_record import SILENCE_SECONDS
+from distcap.format.plan.job_plan import Plan, find_plan
 from distcap.job.fingerprint import is_job_of
 from distcap.job.schema import Job
 from distcap.runtime import claim
-from distcap.store.plan import Plan, find_plan
-from distcap.store.rank_record import SILENCE_SECONDS
 
 _log = logging.getLogger(__name__)
 

@@ -8,6 +8,9 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.output.manifest import Manifest
+from distcap.format.output.merge import manifest_of, merge
+from distcap.format.plan.job_plan import Plan, find_plan
 from distcap.job.schema import Job, parse_job
 from distcap.runtime import claim
 from distcap.runtime.engine import Engine
@@ -17,9 +20,6 @@ from distcap.runtime.journal import Journal
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.stages import Stages
-from distcap.store.manifest import Manifest
-from distcap.store.merge import manifest_of, merge
-from distcap.store.plan import Plan, find_plan
 
 _log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ import numpy as np
 
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
+from distcap.format.output.merge import assemble
+from distcap.format.output.reader import Output, StoredSample
+from distcap.format.output.verify import Problem
+from distcap.format.plan.job_plan import Plan
+from distcap.format.shard.receipt import Receipt, ShardEntry
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
 from distcap.model.plain import PlainModel
 from distcap.runtime.claim import require_job
-from distcap.store.folders.base import Folder
-from distcap.store.merge import assemble
-from distcap.store.output import Output, StoredSample
-from distcap.store.plan import Plan
-from distcap.store.receipt import Receipt, ShardEntry
-from distcap.store.sample import Sample
-from distcap.store.verify import Problem
+from distcap.storage.folder import Folder
 
 
 def job_to_recompute(folder: Folder, plan: Plan, job: Job | None) -> Job:

@@ -1,6 +1,6 @@
 """Which share writes which shard. It needs no count of shards, so no rank waits to be told."""
 
-from distcap.store.names import ShardId
+from distcap.format.names import ShardId
 
 _BITS = 48
 

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 
+from distcap.format.plan.job_plan import Plan
+from distcap.format.shard.sample import Sample
 from distcap.runtime.channel import POLL_SECONDS, Channel
 from distcap.runtime.feed import Feed, ShardWork
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
 from distcap.runtime.writing import Batch, Writing
-from distcap.store.background import in_background
-from distcap.store.folders.base import Folder
-from distcap.store.plan import Plan
-from distcap.store.sample import Sample
+from distcap.storage.background import in_background
+from distcap.storage.folder import Folder
 
 Capture = Callable[[Sequence[Sample]], Iterator[Batch]]
 

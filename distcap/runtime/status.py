@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from distcap.format.names import ShardId
+from distcap.format.output.inventory import LaneInventory, list_lane_records, list_tars, take_inventory
+from distcap.format.output.merge import manifest_of
+from distcap.format.output.rank_record import RankRecord, read_rank_records
+from distcap.format.plan.job_plan import Plan
 from distcap.runtime.slices import lanes_of, share_of
-from distcap.store.background import map_ahead
-from distcap.store.folders.base import Entry, Folder
-from distcap.store.inventory import LaneInventory, list_lane_records, list_tars, take_inventory
-from distcap.store.merge import manifest_of
-from distcap.store.names import ShardId
-from distcap.store.plan import Plan
-from distcap.store.rank_record import RankRecord, read_rank_records
+from distcap.storage.background import map_ahead
+from distcap.storage.folder import FileInfo, Folder
 
 _RECENT_SHARDS = 2000
 _MOST_TASKS = 10**6
@@ -83,7 +83,7 @@ def job_status(folder: Folder, plan: Plan) -> Status:
     return status
 
 
-def _bytes_per_second(entries: Sequence[Entry], launches: Sequence[RankRecord]) -> float | None:
+def _bytes_per_second(entries: Sequence[FileInfo], launches: Sequence[RankRecord]) -> float | None:
     """Over the latest shards since these launches began, so that the time in a queue does not count."""
     if not launches:
         return None

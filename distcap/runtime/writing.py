@@ -9,12 +9,12 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from distcap.format.plan.job_plan import Plan
+from distcap.format.shard.statistics import Statistics, combined
+from distcap.format.shard.writer import Members, ShardWriter
 from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
-from distcap.store.folders.base import Folder
-from distcap.store.plan import Plan
-from distcap.store.shard_writer import Members, ShardWriter
-from distcap.store.statistics import Statistics, combined
+from distcap.storage.folder import Folder
 
 Spawn = Callable[[Callable[[], None]], Future[None]]
 

@@ -6,12 +6,12 @@ import time
 import weakref
 
 import pytest
+from distcap.format.shard.writer import ShardWriter
 
 import distcap
 from distcap.job.overrides import overridden
 from distcap.runtime import feed, stages
 from distcap.runtime.channel import Channel
-from distcap.store.shard_writer import ShardWriter
 
 QUEUE_BYTES, SHARD_BYTES = 200_000, 100_000
 

@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 
 import pytest
+from distcap.format.plan.data_plan import DataPlan
 
 from distcap.data.stream.lanes import Lanes
 from distcap.job.schema import parse_job
-from distcap.store.data_plan import DataPlan
 
 PROJECT = Path(__file__).with_name("format-1")
 LINES = Path(__file__).with_name("cursors.jsonl").read_text().replace("/PROJECT", str(PROJECT)).splitlines()

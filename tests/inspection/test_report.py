@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from distcap.format.output.reader import Output
 from numpy.testing import assert_allclose
 
 import distcap as package
 from distcap.inspection import report, summary
 from distcap.read.split import StoredSplit
-from distcap.store.output import Output
 from tests.support.commands import distcap
 from tests.support.jobs import read_samples
 from tests.support.outputs import noise, write_output

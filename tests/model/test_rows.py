@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from distcap.format.plan.hooks import decode
+from distcap.format.shard.statistics import combined
 
 from distcap.errors import DistcapError
 from distcap.model.plain import PlainModel
 from distcap.model.planning import pin_model, plan_hooks
-from distcap.store.hooks import decode
-from distcap.store.statistics import combined
 from tests.model import networks
 from tests.support.models import captured, job_for, members_from, started, token_sample, worst_error
 

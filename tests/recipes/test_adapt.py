@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from distcap.storage.opening import open_folder
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -18,7 +19,6 @@ import distcap
 from distcap.model import predictions
 from distcap.recipes.adapt.sweep import Sweep
 from distcap.recipes.adapt.training import Training
-from distcap.store.folder import open_folder
 from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples
 

@@ -5,14 +5,14 @@ import shutil
 from collections import Counter
 
 import pytest
+from distcap.format.plan.job_plan import read_plan
+from distcap.storage.local import LocalFolder
+from distcap.storage.opening import open_folder
 
 import distcap
 from distcap.job.schema import parse_job
 from distcap.runtime.feed import Feed
 from distcap.runtime.identity import Identity
-from distcap.store.folder import open_folder
-from distcap.store.folders.local import LocalFolder
-from distcap.store.plan import read_plan
 from tests.support import commands
 from tests.support.huge_job import lay_out_huge_job
 from tests.support.jobs import read_manifest

@@ -4,15 +4,15 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+from distcap.format.names import LaneId, ShardId
+from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.job_plan import ShardLimits
+from distcap.format.shard.sample import Sample
 from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.runtime.cuts import SampleSizes, cut_shards, shard_limits
 from distcap.runtime.slices import lanes_of, share_of
-from distcap.store.hooks import HookRecord
-from distcap.store.names import LaneId, ShardId
-from distcap.store.plan import ShardLimits
-from distcap.store.sample import Sample
 
 counts = st.integers(1, 1100)
 

@@ -4,10 +4,10 @@ import tarfile
 from dataclasses import replace
 
 import pytest
+from distcap.storage.local import LocalFolder
 
 from distcap import DistcapError
 from distcap.model.capturer import Capturer
-from distcap.store.folders.local import LocalFolder
 from tests.support.commands import distcap
 from tests.support.jobs import read_manifest, shard_bytes
 
@@ -191,7 +191,9 @@ def test_recompute_runs_no_code_that_only_the_output_names(job_file, tmp_path, m
     overrides = ["model.trust_remote_code=true", "data.max_docs=2"]
     distcap("generate", job_file, *overrides)
     with monkeypatch.context() as patch:
-        patch.setattr("distcap.store.verify.verify_output", lambda *_: pytest.fail("refused too late"))
+        patch.setattr(
+            "distcap.format.output.verify.verify_output", lambda *_: pytest.fail("refused too late")
+        )
         refused = distcap("verify", tmp_path / "out", "--recompute", 1)
     assert (refused.returncode, "Give its job file" in refused.stderr) == (2, True)
     assert problems(job_file, *overrides, "--recompute", 1) == {}

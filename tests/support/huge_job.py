@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 
-from distcap.store.plan import Plan
+from distcap.format.plan.job_plan import Plan
 
 
 def lay_out_huge_job(finished, output, lanes, shards_a_lane):

@@ -7,13 +7,13 @@ import functools
 import numpy as np
 import torch
 import transformers
+from distcap.format.plan.hooks import decode
+from distcap.format.shard.sample import Sample
 
 from distcap.job.schema import parse_job
 from distcap.model.capturer import Capturer
 from distcap.model.placement import LocalRank
 from distcap.model.planning import pin_model, plan_hooks
-from distcap.store.hooks import decode
-from distcap.store.sample import Sample
 
 VOCABULARY = 97
 _IDS = {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2}

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-
-from distcap.store.data_plan import DataPlan, Lane, LaneCounts, TokenPlan, Volume
-from distcap.store.folder import open_folder
-from distcap.store.hooks import INT8_GROUP, HookRecord, decode
-from distcap.store.inventory import LaneEnd
-from distcap.store.merge import merge
-from distcap.store.names import PLAN_PATH, LaneId, ShardId
-from distcap.store.plan import Estimate, Plan, ShardLimits
-from distcap.store.sample import Sample
-from distcap.store.shard_writer import ShardWriter
-from distcap.store.statistics import Moments
+from distcap.format.names import PLAN_PATH, LaneId, ShardId
+from distcap.format.output.inventory import LaneEnd
+from distcap.format.output.merge import merge
+from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, TokenPlan, Volume
+from distcap.format.plan.hooks import INT8_GROUP, HookRecord, decode
+from distcap.format.plan.job_plan import Estimate, Plan, ShardLimits
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Moments
+from distcap.format.shard.writer import ShardWriter
+from distcap.storage.opening import open_folder
 
 BOS, VOCABULARY = 0, 1000
 

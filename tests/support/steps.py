@@ -7,10 +7,11 @@ import signal
 import threading
 from functools import partial
 
+from distcap.storage import s3
+from distcap.storage.local import LocalFolder
+
 from distcap.runtime import journal, stages
 from distcap.runtime.engine import Engine
-from distcap.store.folders import s3
-from distcap.store.folders.local import LocalFolder
 from tests.support.waiting import wait_until
 
 LEAST_PART_BYTES = 5 * 2**20

@@ -10,8 +10,8 @@ from distcap.convert.export.arrow_folder import write_arrow_folder
 from distcap.convert.export.destination import staged_folder
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
+from distcap.format.output.reader import StoredSample
 from distcap.read.split import is_pair, stores_positions
-from distcap.store.output import StoredSample
 
 
 def export(source: ExportSource, target: Path) -> Exported:

@@ -7,9 +7,9 @@ from pathlib import Path
 from distcap.convert.export import npz
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
+from distcap.format.output.reader import OnProgress
 from distcap.job.quantities import counted
 from distcap.read.split import StoredSplit
-from distcap.store.progress import OnProgress
 
 
 def export_split(

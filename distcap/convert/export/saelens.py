@@ -8,9 +8,9 @@ from distcap.convert.export.arrow_folder import write_arrow_folder
 from distcap.convert.export.destination import staged_folder
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
+from distcap.format.plan.hooks import HookRecord
 from distcap.job.quantities import counted
 from distcap.job.saelens_names import saelens_name
-from distcap.store.hooks import HookRecord
 
 
 def column_name(name: str, hook: HookRecord) -> str:

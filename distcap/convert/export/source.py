@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.format.output.reader import OnProgress, StoredSample
 from distcap.read.split import StoredSplit, dense_rows, is_pair, row_counts
-from distcap.store.output import StoredSample
-from distcap.store.progress import OnProgress
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 

@@ -8,7 +8,7 @@ import numpy as np
 from distcap.convert.export.destination import staged_file
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
-from distcap.store.tar import npy_header
+from distcap.format.shard.tar import npy_header
 
 _DTYPES: dict[str, np.dtype[Any]] = {".npy": np.dtype("<i4"), ".bin": np.dtype("<u2")}
 

@@ -14,7 +14,7 @@ from distcap.data.formats.reader import PieceReader, RawRecord
 from distcap.data.sources.files import RangeFile, Seekable
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
-from distcap.store.data_plan import Piece
+from distcap.format.plan.data_plan import Piece
 
 _BATCH_BYTES = 1_000_000
 _BATCH_ROWS = 1024

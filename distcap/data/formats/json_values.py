@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from distcap.data.formats.lines import LineReader
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
 from distcap.data.sources.names import extension
-from distcap.store.data_plan import Piece
+from distcap.format.plan.data_plan import Piece
 
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.S)
 _NESTED_SIGN = re.compile(rb'["\[\]{}]')

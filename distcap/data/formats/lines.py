@@ -7,7 +7,7 @@ from distcap.data.formats.blocks import FIRST_READ, Unpacker, gathered, is_packe
 from distcap.data.formats.encodings import Decoder, as_utf8, wide_encoding
 from distcap.data.formats.reader import PieceReader
 from distcap.errors import DistcapError
-from distcap.store.data_plan import Piece
+from distcap.format.plan.data_plan import Piece
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",

@@ -11,9 +11,9 @@ from typing import Any
 
 from distcap.data.sources.files import RangeFile
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Piece
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import format_size
-from distcap.store.data_plan import Piece
 
 PLAIN_COLUMN = "text"
 """The column of a format that has none."""

@@ -8,8 +8,8 @@ from distcap.data.formats.blocks import first_bytes
 from distcap.data.formats.reader import START, PieceReader, ReadOptions, ReadPosition
 from distcap.data.sources.names import format_of
 from distcap.data.sources.opening import SourceFiles
+from distcap.format.plan.data_plan import Format, Piece, Source
 from distcap.job.schema import Job
-from distcap.store.data_plan import Format, Piece, Source
 
 # By name, so that a job imports only the libraries of its own formats.
 _READERS = {

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from distcap.data.formats.columns import wanted_columns
 from distcap.data.formats.reader import PieceReader, RawRecord
 from distcap.data.sources.files import Seekable
-from distcap.store.data_plan import Piece
+from distcap.format.plan.data_plan import Piece
 
 _BATCH_BYTES = 256_000
 _BATCH_ROWS = 1024

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from distcap.data.formats.blocks import gathered
 from distcap.data.formats.lines import LineReader, NotTextError
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
-from distcap.store.data_plan import Piece
+from distcap.format.plan.data_plan import Piece
 
 
 class TextReader(LineReader):

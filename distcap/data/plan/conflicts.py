@@ -5,9 +5,9 @@ from typing import Any
 
 from distcap.data.stream.rows import RowSelection
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Kind, Source
 from distcap.job.fields import Section
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind, Source
 
 _TEXT_FORMATS = {"json", "csv", "tsv", "text"}
 

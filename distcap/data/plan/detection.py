@@ -26,8 +26,8 @@ from distcap.data.stream.chats import is_chat
 from distcap.data.stream.documents import bad_row, origin_of, read_options
 from distcap.data.stream.rows import RowSelection
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Kind, Piece
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind, Piece
 
 _FIRST_RECORDS = 200
 _FIRST_BYTES = 32_000

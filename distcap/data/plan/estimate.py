@@ -12,10 +12,10 @@ from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
+from distcap.format.plan.data_plan import Kind, TokenPlan, Volume
+from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import Positions
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind, TokenPlan, Volume
-from distcap.store.sample import Sample
 
 TOKENISED_BYTES = 600_000
 """About how much text planning tokenises."""

@@ -4,10 +4,10 @@ import heapq
 import itertools
 from collections.abc import Sequence
 
+from distcap.format.plan.data_plan import Lane, Piece, TokenPlan
+from distcap.format.records import Split
 from distcap.hashing import permutation, uniform
 from distcap.job.data_keys import DataKeys
-from distcap.store.data_plan import Lane, Piece, TokenPlan
-from distcap.store.records import Split
 
 SMALL_SOURCE = 64_000_000
 """A source with fewer stored bytes is one lane, shuffled whole."""

@@ -19,11 +19,11 @@ from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import DataPlan, Piece, Volume
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.records import Split
 from distcap.job.quantities import counted
 from distcap.job.schema import Job
-from distcap.store.data_plan import DataPlan, Piece, Volume
-from distcap.store.model_plan import ModelPlan
-from distcap.store.records import Split
 
 _log = logging.getLogger(__name__)
 

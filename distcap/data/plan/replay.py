@@ -13,16 +13,16 @@ from distcap.data.stream.replay import Replay, open_source, sequences_digest
 from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
+from distcap.format.names import PLAN_PATH
+from distcap.format.output.manifest import Manifest
+from distcap.format.plan.data_plan import DataPlan, Lane, Source, TokenPlan, Volume
+from distcap.format.plan.job_plan import read_plan
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.records import Split
 from distcap.job.fingerprint import stored_settings
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import DataPlan, Lane, Source, TokenPlan, Volume
-from distcap.store.folder import open_folder
-from distcap.store.manifest import Manifest
-from distcap.store.model_plan import ModelPlan
-from distcap.store.names import PLAN_PATH
-from distcap.store.plan import read_plan
-from distcap.store.records import Split
+from distcap.storage.opening import open_folder
 
 _MEASURED_SAMPLES = 256
 _OWN_KEYS = {"source", "max_tokens", "max_docs", "shuffle", "tokenizer", "gzip_ratio"}

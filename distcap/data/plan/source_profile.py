@@ -11,8 +11,8 @@ from distcap.data.plan.partition import stratified_order
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, RecordParser
+from distcap.format.plan.data_plan import Piece
 from distcap.job.schema import Job
-from distcap.store.data_plan import Piece
 
 _PIECES = 16
 _SMALLEST_SAMPLE = 1_000_000

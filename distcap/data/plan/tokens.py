@@ -9,9 +9,9 @@ from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Kind, TokenPlan
+from distcap.format.plan.model_plan import ModelPlan
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind, TokenPlan
-from distcap.store.model_plan import ModelPlan
 
 _DEFAULT_LENGTH = 1024
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from distcap.data.sources.files import MemoryFile, RangeFile
-from distcap.store.data_plan import Source, SourceFile
+from distcap.format.plan.data_plan import Source, SourceFile
 
 DEMO = "demo"
 

@@ -8,8 +8,8 @@ from typing import Any
 import xxhash
 
 from distcap.errors import DistcapError
-from distcap.store.data_plan import SourceFile
-from distcap.store.retry import describe, retrying
+from distcap.format.plan.data_plan import SourceFile
+from distcap.storage.retry import describe, retrying
 
 
 class RangeFile(ABC):

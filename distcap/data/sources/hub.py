@@ -13,10 +13,10 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from distcap.data.sources.names import format_of
 from distcap.data.sources.web import WebFile
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.job.run_keys import RunKeys
 from distcap.job.schema import Job
-from distcap.store.data_plan import Source, SourceFile
-from distcap.store.retry import describe, retrying
+from distcap.storage.retry import describe, retrying
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from distcap.data.sources.files import content_digest, unreadable
 from distcap.data.sources.names import data_files, extension, format_of
 from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
+from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.hashing import permutation
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import Source, SourceFile
 
 _DIGESTED_BYTES = 256_000_000
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from distcap.errors import DistcapError
+from distcap.format.names import PLAN_PATH
+from distcap.format.plan.data_plan import Format
 from distcap.job.data_keys import DataKeys
-from distcap.store.data_plan import Format
-from distcap.store.names import PLAN_PATH
 
 _log = logging.getLogger(__name__)
 

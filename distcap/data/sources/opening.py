@@ -6,9 +6,9 @@ from typing import Any
 
 from distcap.data.sources.demo import DEMO, open_demo
 from distcap.data.sources.files import LocalFile, RangeFile
+from distcap.format.plan.data_plan import Source
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import Source
 
 _SITE = re.compile(r"[^/]*://[^/]*")
 _FILES_WITH_NOTES = 32

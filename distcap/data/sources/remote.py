@@ -5,11 +5,11 @@ from typing import Any
 
 from distcap.data.sources.files import RangeFile, unreadable
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import SourceFile
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import SourceFile
-from distcap.store.filesystems import S3_SCHEMES, filesystem
-from distcap.store.retry import retrying
+from distcap.storage.filesystems import S3_SCHEMES, filesystem
+from distcap.storage.retry import retrying
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 

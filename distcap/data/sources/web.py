@@ -14,10 +14,10 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from distcap.data.sources.files import RangeFile, unreadable
 from distcap.data.sources.remote import stall_seconds
+from distcap.format.plan.data_plan import SourceFile
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
-from distcap.store.data_plan import SourceFile
-from distcap.store.retry import is_passing, retrying
+from distcap.storage.retry import is_transient, retrying
 
 _SKIP_BYTES = 1 << 20
 
@@ -112,7 +112,7 @@ class WebFile(RangeFile):
             return self._range(start, end)
         except BaseException as error:
             self.close()
-            if isinstance(error, aiohttp.ClientError) and not is_passing(error):
+            if isinstance(error, aiohttp.ClientError) and not is_transient(error):
                 raise self._refusal(error) from None
             raise
 

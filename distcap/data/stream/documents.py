@@ -12,9 +12,9 @@ from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOpti
 from distcap.data.stream.chats import as_messages, chat_from_turns
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Kind, TokenPlan
+from distcap.format.shard.sample import DocSpan
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind, TokenPlan
-from distcap.store.sample import DocSpan
 
 DropReason = str
 """Why a record was dropped, as the manifest counts it."""

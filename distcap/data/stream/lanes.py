@@ -13,10 +13,10 @@ from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import DataPlan, LaneCounts, TokenPlan
+from distcap.format.records import Split
+from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
-from distcap.store.data_plan import DataPlan, LaneCounts, TokenPlan
-from distcap.store.records import Split
-from distcap.store.sample import Cursor, Sample
 
 
 class LaneReader(Iterator[Sample]):

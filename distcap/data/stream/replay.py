@@ -9,13 +9,13 @@ import xxhash
 from distcap.data.stream.sequences import SampleMaker
 from distcap.data.stream.state import Budget, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
+from distcap.format.output.manifest import Manifest
+from distcap.format.output.reader import Output, StoredSample
+from distcap.format.plan.data_plan import DataPlan, LaneCounts
+from distcap.format.records import Split
+from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
-from distcap.store.data_plan import DataPlan, LaneCounts
-from distcap.store.manifest import Manifest
-from distcap.store.output import Output, StoredSample
-from distcap.store.receipt import ShardEntry
-from distcap.store.records import Split
-from distcap.store.sample import Cursor, Sample
 
 
 def open_source(job: Job, location: str) -> Output:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import Positions
-from distcap.store.sample import Sample
 
 
 class RowSelection:

@@ -10,9 +10,9 @@ from distcap.data.stream.documents import Document, LaneEntry
 from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.state import Budget, LanePosition, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import TokenPlan
+from distcap.format.shard.sample import DocSpan, Sample, SampleJson, origin_among
 from distcap.job.schema import Job
-from distcap.store.data_plan import TokenPlan
-from distcap.store.sample import DocSpan, Sample, SampleJson, origin_among
 
 _Documents = Iterator[tuple[LaneEntry, Document]]
 _Sequence = tuple[NDArray[np.int32], list[tuple[Document, DocSpan]]]

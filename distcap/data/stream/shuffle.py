@@ -10,8 +10,8 @@ from distcap.data.formats.registry import open_piece
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, RecordParser
 from distcap.data.stream.state import LanePosition
+from distcap.format.plan.data_plan import Piece
 from distcap.hashing import hashes
-from distcap.store.data_plan import Piece
 
 INTERLEAVE = 16
 

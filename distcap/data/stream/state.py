@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from distcap.format.plan.data_plan import DataPlan, LaneCounts
+from distcap.format.records import Split
+from distcap.format.shard.sample import Cursor, DocSpan
 from distcap.job.schema import Job
-from distcap.store.data_plan import DataPlan, LaneCounts
-from distcap.store.records import Split
-from distcap.store.sample import Cursor, DocSpan
 
 WindowStart = Sequence[Any]
 """`[number, next piece, [[piece, *read position], ...]]`: what is needed to read a shuffle window again."""

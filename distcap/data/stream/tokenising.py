@@ -11,8 +11,8 @@ from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, bad_row
 from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer
+from distcap.format.plan.data_plan import Kind
 from distcap.job.schema import Job
-from distcap.store.data_plan import Kind
 
 _FIRST_BATCH = 8_000
 _LARGEST_BATCH = 1_000_000

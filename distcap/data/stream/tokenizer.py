@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import vocabulary_digest
 from distcap.job.schema import Job
-from distcap.store.hub_cache import commit_of
-from distcap.store.retry import describe, retrying
-from distcap.store.vocabulary import vocabulary_digest
+from distcap.storage.hub_cache import commit_of
+from distcap.storage.retry import describe, retrying
 
 
 class Tokenizer:

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
+from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Group, Statistics, combined
 from distcap.model.rows.encoding import encode
 from distcap.model.rows.moments import finished, partial_sums
 from distcap.model.rows.selection import Selection
 from distcap.model.rows.transfer import Transfer
 from distcap.model.subject import Rows
-from distcap.store.hooks import HookRecord, decode
-from distcap.store.sample import Sample
-from distcap.store.statistics import Group, Statistics, combined
 
 
 class Captured(NamedTuple):

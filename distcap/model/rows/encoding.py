@@ -1,4 +1,4 @@
-"""Encodes rows into a store's members, on the rows' own device. store/hooks.py decodes them."""
+"""Encodes rows into a store's members, on the rows' own device. format/plan/hooks.py decodes them."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distcap.format.plan.hooks import INT8_GROUP
 from distcap.model.weights.skeleton import DTYPES
-from distcap.store.hooks import INT8_GROUP
 
 
 class Encoded(NamedTuple):

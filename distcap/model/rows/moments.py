@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from distcap.format.shard.statistics import Moments
 from distcap.model.rows.selection import OnDevices
-from distcap.store.statistics import Moments
 
 # A CPU makes its passes over a piece that stays in the cache; a GPU wants few, large kernels.
 _PIECE_ELEMENTS = {"cpu": 2**18}

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distcap.errors import DistcapError
-from distcap.store.sample import Sample
-from distcap.store.statistics import Group
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Group
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

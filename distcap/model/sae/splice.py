@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distcap.errors import DistcapError, reported_under
+from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.schema import Job
 from distcap.job.splice_keys import SpliceKeys
@@ -24,7 +25,6 @@ from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
 from distcap.model.weights.blueprint import Blueprint, model_keys
 from distcap.model.weights.loader import call_loader, weights_digest
-from distcap.store.model_plan import Pinned
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distcap.errors import DistcapError
-from distcap.store.tensor_headers import read_npy_header
+from distcap.format.tensor_headers import read_npy_header
 
 
 class Weights:

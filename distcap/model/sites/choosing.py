@@ -8,12 +8,12 @@ from typing import NamedTuple, NoReturn
 from torch import nn
 
 from distcap.errors import DistcapError, suggestion
+from distcap.format.plan.hooks import HOOK_NAME_RULE, is_hook_name
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.quantities import first_few
 from distcap.job.saelens_names import our_spelling
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, SPLICE_SITES, Structure
-from distcap.store.hooks import HOOK_NAME_RULE, is_hook_name
 
 _LAYERS = re.compile(r"(?P<all>\*)|(?P<one>-?\d{1,9})|(?P<first>\d{1,9})-(?P<last>\d{1,9})")
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
+from distcap.format.plan.model_plan import Pinned
 from distcap.model.forward import one_line
 from distcap.model.sites.points import is_within_any
-from distcap.store.model_plan import Pinned
 
 _SAVED_PREFIX = "base_model.model."
 

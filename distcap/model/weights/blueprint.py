@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from torch import nn
 
 from distcap.errors import DistcapError
+from distcap.format.plan.model_plan import ModelPlan
 from distcap.job.model_keys import ModelKeys
 from distcap.job.schema import Job
 from distcap.model.sites.structure import Structure, find_structure
 from distcap.model.weights.loader import call_loader, weights_digest
 from distcap.model.weights.pinning import hub_options, refuse_changes
 from distcap.model.weights.skeleton import DTYPES, build_skeleton, quiet_transformers
-from distcap.store.model_plan import ModelPlan
 
 
 def model_keys(job: Job) -> ModelKeys:

@@ -21,7 +21,7 @@ from distcap.model.weights.blueprint import Blueprint, model_keys
 from distcap.model.weights.checkpoint import refuse_misfit, skipping_files
 from distcap.model.weights.pinning import hub_options, refuse_changes
 from distcap.model.weights.skeleton import DTYPES, quiet_transformers
-from distcap.store.retry import retrying
+from distcap.storage.retry import retrying
 
 _READ_THEIR_PARTS = ["MultiheadAttention", "TransformerEncoderLayer"]
 """These use their children's weights without calling them, so they are placed and fetched whole."""

@@ -9,9 +9,9 @@ import xxhash
 from huggingface_hub import errors, hf_hub_download
 
 from distcap.errors import DistcapError
-from distcap.store.hub_cache import commit_of
-from distcap.store.model_plan import Pinned
-from distcap.store.retry import causes, describe, is_passing, retrying
+from distcap.format.plan.model_plan import Pinned
+from distcap.storage.hub_cache import commit_of
+from distcap.storage.retry import causes, describe, is_transient, retrying
 
 _DECISIVE = ("config.json", "adapter_config.json", "*.index.json", "*.safetensors", "*_model*.bin", "*.py")
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
@@ -72,7 +72,7 @@ def fetch(
             f"{name} has no branch, tag or commit {revision!r}.",
         )
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError) as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         answered = isinstance(error, errors.RemoteEntryNotFoundError)
         raise AbsentFileError(f"{key}: {_absence(name, file, error)}", answered=answered) from None

@@ -19,10 +19,10 @@ from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
 from distcap.errors import DistcapError
+from distcap.format.plan.model_plan import ComputeDtype, Pinned
 from distcap.job.model_keys import ModelKeys
 from distcap.model.forward import one_line
 from distcap.model.weights.pinning import hub_options
-from distcap.store.model_plan import ComputeDtype, Pinned
 
 DTYPES: dict[ComputeDtype, torch.dtype] = {
     "float32": torch.float32,

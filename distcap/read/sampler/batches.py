@@ -20,7 +20,7 @@ from distcap.read.rows import MemberArrays, RowReader, unaligned
 from distcap.read.sampler.order import EpochOrder, Mixing
 from distcap.read.sampler.schedule import Fill, Schedule
 from distcap.read.split import IntArray, StoredSplit
-from distcap.store.background import in_background
+from distcap.storage.background import in_background
 
 T = TypeVar("T")
 

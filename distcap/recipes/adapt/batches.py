@@ -10,11 +10,11 @@ from itertools import islice
 
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import DataPlan
+from distcap.format.records import Split
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.recipes.adapt.records import DataPosition
-from distcap.store.data_plan import DataPlan
-from distcap.store.records import Split
-from distcap.store.sample import Sample
 
 _PASS_TOKENS = 2048
 

@@ -9,14 +9,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.names import ADAPT_PLAN_PATH
+from distcap.format.plan.job_plan import find_plan
+from distcap.format.records import DamageError, R, parse_record
+from distcap.format.tensor_headers import read_safetensors_header
 from distcap.job.fingerprint import differences
 from distcap.job.schema import Job
 from distcap.recipes.adapt.records import AdapterResult, AdaptPlan, AdaptResults, TrainingState
-from distcap.store.folder import open_folder
-from distcap.store.names import ADAPT_PLAN_PATH
-from distcap.store.plan import find_plan
-from distcap.store.records import DamageError, R, parse_record
-from distcap.store.tensor_headers import read_safetensors_header
+from distcap.storage.opening import open_folder
 
 _RESULTS = "results.json"
 

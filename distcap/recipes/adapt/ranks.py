@@ -15,8 +15,8 @@ from distcap.job.launcher import launcher_rank, started_by_launcher
 from distcap.job.schema import Job
 from distcap.model.placement import LocalRank
 from distcap.runtime.signals import StopSignal
-from distcap.store.folders.base import Folder
-from distcap.store.folders.local import LocalFolder
+from distcap.storage.folder import Folder
+from distcap.storage.local import LocalFolder
 
 T = TypeVar("T")
 

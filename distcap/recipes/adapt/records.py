@@ -4,12 +4,12 @@ from typing import Any
 
 from pydantic import Field
 
-from distcap.store.data_plan import DataPlan
-from distcap.store.model_plan import ModelPlan
-from distcap.store.records import Natural, Record, Versioned
+from distcap.format.plan.data_plan import DataPlan
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.records import Natural, OutputRecord, VersionedRecord
 
 
-class AdaptPlan(Versioned):
+class AdaptPlan(VersionedRecord):
     """adapt.json: what all adapters of one output have in common."""
 
     distcap: str
@@ -19,7 +19,7 @@ class AdaptPlan(Versioned):
     data: DataPlan
 
 
-class Evaluation(Record):
+class Evaluation(OutputRecord):
     """Means in nats over the validation split's tokens, each sequence's first aside."""
 
     step: Natural
@@ -31,14 +31,14 @@ class Evaluation(Record):
     kl: float
 
 
-class DataPosition(Record):
+class DataPosition(OutputRecord):
     """Where the next training batch starts."""
 
     lane: Natural = 0
     cursor: dict[str, Any] | None = None
 
 
-class TrainingState(Versioned):
+class TrainingState(VersionedRecord):
     """All of a checkpoint that is not a tensor."""
 
     step: Natural = 0
@@ -53,7 +53,7 @@ class TrainingState(Versioned):
         return bool(self.curve) and self.curve[-1].step == self.step
 
 
-class AdapterResult(Versioned):
+class AdapterResult(VersionedRecord):
     """One finished adapter. The losses are those of the curve's last point."""
 
     adapter: str
@@ -75,7 +75,7 @@ class AdapterResult(Versioned):
         )
 
 
-class AdaptResults(Versioned):
+class AdaptResults(VersionedRecord):
     """results.json."""
 
     job: dict[str, Any]

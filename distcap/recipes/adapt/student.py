@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from distcap.format.shard.sample import Sample
 from distcap.model.forward import run_to_hooks
 from distcap.model.rows.selection import TokenSelection, upload
 from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
@@ -12,7 +13,6 @@ from distcap.model.sae.splice import Splice
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Head
 from distcap.recipes.adapt.lora import Lora
-from distcap.store.sample import Sample
 
 
 class Student(nn.Module):

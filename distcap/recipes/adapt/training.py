@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError, Stopped
+from distcap.format.shard.sample import Sample
 from distcap.job.adapt_keys import AdaptKeys
 from distcap.recipes.adapt.batches import TrainingBatches
 from distcap.recipes.adapt.output import AdaptOutput
 from distcap.recipes.adapt.ranks import RankGroup
 from distcap.recipes.adapt.records import DataPosition, Evaluation, TrainingState
 from distcap.recipes.adapt.student import Student
-from distcap.store.sample import Sample
 
 Announce = Callable[[int, Evaluation], None]
 """Gets the LoRA rank and each of its evaluations, on the first rank only."""

@@ -9,6 +9,7 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from distcap.format.plan.model_plan import ModelPlan
 
 from distcap.data.plan import estimate, planner, source_profile
 from distcap.data.plan.estimate import measure
@@ -16,7 +17,6 @@ from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.schema import parse_job
-from distcap.store.model_plan import ModelPlan
 from tests.data.conftest import save_byte_tokenizer
 from tests.support.jobs import WORDS, make_texts
 

@@ -1,0 +1,1 @@
+"""What an output holds, on any storage. Needs no torch."""

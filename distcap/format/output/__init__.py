@@ -1,0 +1,1 @@
+"""A whole output: which shards are finished, merging, verifying and reading them."""

@@ -1,0 +1,121 @@
+"""Finds out which shards are finished, from listings alone wherever that settles it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import xxhash
+
+from distcap.format.names import LANE_RECORDS, SHARDS, LaneId, ShardId, parse_receipt_name, parse_shard_name
+from distcap.format.plan.data_plan import LaneCounts
+from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
+from distcap.format.shard.receipt import REPAIR, Receipt, read_receipt
+from distcap.storage.folder import FileInfo, Folder
+
+_CHUNK_BYTES = 32 * 2**20
+_MOST_MISSING = 100_000  # A damaged record or a stray name can put a lane's end anywhere.
+
+
+class LaneEnd(VersionedRecord):
+    """Written by any rank that reads a lane to its end."""
+
+    fingerprint: str
+    shards: Natural
+    counts: LaneCounts
+
+
+@dataclass(frozen=True)
+class LaneInventory:
+    folder: Folder
+    lane: LaneId
+    tars: Mapping[int, FileInfo]
+    checksums: Mapping[int, list[str]]
+    """Of each shard's receipts. A rank that died or lost a race leaves one with no tar behind it."""
+    end: LaneEnd | None
+
+    @property
+    def finished(self) -> list[int]:
+        return sorted(number for number in self.tars if number in self.checksums)
+
+    @property
+    def without_receipt(self) -> list[int]:
+        return sorted(number for number in self.tars if number not in self.checksums)
+
+    @property
+    def missing(self) -> list[int]:
+        """Until the lane's end is recorded, only the gaps are known. Of very many, the first."""
+        count = self.end.shards if self.end else max(self.tars, default=0)
+        return list(islice((number for number in range(count) if number not in self.tars), _MOST_MISSING))
+
+    @property
+    def complete(self) -> bool:
+        return self.end is not None and not self.missing and not self.without_receipt
+
+    def receipt(self, number: int) -> Receipt:
+        shard = ShardId(self.lane, number)
+        candidates = self.checksums.get(number, [])
+        if len(candidates) > 1:
+            actual = tar_checksum(self.folder, shard.path)
+            candidates = [checksum for checksum in candidates if checksum == actual]
+        if not candidates:
+            raise DamageError(
+                "has no receipt that matches it", key=self.folder.where(shard.path), remedy=REPAIR
+            )
+        receipt = read_receipt(self.folder, shard, candidates[0])
+        if (size := self.tars[number].size) != receipt.shard.bytes:
+            where = self.folder.where(shard.path)
+            raise DamageError(
+                f"has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}", key=where, remedy=REPAIR
+            )
+        return receipt
+
+
+def list_tars(folder: Folder, lane: LaneId | None = None) -> dict[LaneId, dict[int, FileInfo]]:
+    tars: dict[LaneId, dict[int, FileInfo]] = defaultdict(dict)
+    for name, entry in folder.entries(SHARDS, f"{lane}-" if lane else "").items():
+        if shard := parse_shard_name(name):
+            tars[shard.lane][shard.number] = entry
+    return tars
+
+
+def list_lane_records(folder: Folder) -> set[str]:
+    return {f"{LANE_RECORDS}/{name}" for name in folder.names(LANE_RECORDS)}
+
+
+def list_checksums(folder: Folder, lane: LaneId) -> dict[int, list[str]]:
+    checksums = defaultdict(list)
+    for name in folder.names(lane.receipts):
+        if parsed := parse_receipt_name(name):
+            checksums[parsed[0]].append(parsed[1])
+    return dict(checksums)
+
+
+def read_lane_end(folder: Folder, lane: LaneId) -> LaneEnd | None:
+    raw = folder.read_if_present(lane.end_path)
+    return None if raw is None else parse_record(LaneEnd, raw, folder.where(lane.end_path))
+
+
+def take_inventory(folder: Folder, lane: LaneId, tars: Mapping[int, FileInfo] | None = None) -> LaneInventory:
+    """Pass `tars` from one listing of all shards when looking at many lanes."""
+    # Tars first: each was published after its receipt, so the later listing is sure to hold that.
+    if tars is None:
+        tars = list_tars(folder, lane)[lane]
+    checksums = list_checksums(folder, lane) if tars else {}
+    return LaneInventory(folder, lane, tars, checksums, read_lane_end(folder, lane))
+
+
+def read_in_chunks(folder: Folder, path: str) -> Iterator[bytes]:
+    start = 0
+    while chunk := folder.read(path, start, start + _CHUNK_BYTES):
+        yield chunk
+        if len(chunk) < _CHUNK_BYTES:
+            return
+        start += len(chunk)
+
+
+def tar_checksum(folder: Folder, path: str) -> str:
+    checksum = xxhash.xxh3_128()
+    for chunk in read_in_chunks(folder, path):
+        checksum.update(chunk)
+    return checksum.hexdigest()

@@ -1,0 +1,69 @@
+"""manifest.json: the whole of a complete output, in one record."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from distcap.format.names import MANIFEST_PATH
+from distcap.format.plan.data_plan import TokenPlan
+from distcap.format.plan.hooks import Hooks
+from distcap.format.plan.job_plan import StoredJob
+from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, parse_record
+from distcap.format.shard.receipt import ShardEntry
+from distcap.job.model_keys import Positions
+from distcap.storage.folder import Folder
+
+
+class Totals(OutputRecord):
+    docs: Natural
+    sequences: Natural
+    tokens: Natural
+    rows: dict[str, Natural]
+    bytes: Natural
+    source_bytes: Natural
+
+
+class Shortfall(OutputRecord):
+    unit: Literal["tokens", "docs"]
+    asked: Natural
+    got: Natural
+    source_exhausted: bool
+    """False if other lanes had data left."""
+
+
+class Manifest(VersionedRecord):
+    fingerprint: str
+    job: StoredJob
+    model: ModelPlan | None
+    tokens: TokenPlan | None
+    positions: Positions
+    hooks: Hooks
+    totals: dict[Split, Totals]
+    dropped: dict[str, Natural]
+    truncated: Natural
+    shortfall: dict[Split, Shortfall]
+    """Only the splits that fell short of their budget."""
+    measures: dict[Split, dict[str, float]]
+    shards: list[ShardEntry]
+
+    @model_validator(mode="after")
+    def _shards_are_plausible(self) -> Self:
+        # Readers size their buffers by these counts, so none may claim more than its bytes can hold.
+        row_bytes = {name: hook.row_bytes for name, hook in self.hooks.items()}
+        all_hooks = sum(row_bytes.values())
+        for entry in self.shards:
+            if isinstance(entry.rows, int):
+                least = entry.rows * all_hooks
+            else:
+                least = sum(entry.rows_of(name) * size for name, size in row_bytes.items())
+            if max(least, 512 * entry.sequences, 4 * entry.tokens, entry.special_rows) > entry.bytes:
+                raise ValueError(f"{entry.path} is too small for its counts")
+        if len({entry.path for entry in self.shards}) < len(self.shards):
+            raise ValueError("a shard is listed twice")
+        return self
+
+
+def find_manifest(folder: Folder) -> Manifest | None:
+    raw = folder.read_if_present(MANIFEST_PATH)
+    return None if raw is None else parse_record(Manifest, raw, folder.where(MANIFEST_PATH))

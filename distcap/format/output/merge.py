@@ -1,0 +1,148 @@
+"""Merges the lanes into the manifest. Any process may do it, at any time, and all get the same result."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from distcap.errors import DistcapError
+from distcap.format.names import MANIFEST_PATH, SHARDS, LaneId
+from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
+from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
+from distcap.format.output.measures import measure
+from distcap.format.output.summary import (
+    FoldedLane,
+    LaneSummary,
+    fold_lane,
+    read_summary,
+    require_same_job,
+    write_summary,
+)
+from distcap.format.plan.job_plan import Plan
+from distcap.format.records import DamageError, Split
+from distcap.format.shard.receipt import REPAIR
+from distcap.format.shard.statistics import STATISTICS_PATH, Statistics, combined, statistics_archive
+from distcap.storage.background import map_ahead
+from distcap.storage.folder import Folder
+
+_log = logging.getLogger(__name__)
+
+
+def manifest_of(folder: Folder, plan: Plan) -> Manifest | None:
+    """One that was copied in from another output does not make this job complete."""
+    manifest = find_manifest(folder)
+    if manifest is not None:
+        require_same_job(folder, plan, MANIFEST_PATH, manifest.fingerprint)
+    return manifest
+
+
+def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
+    """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are."""
+    if manifest := manifest_of(folder, plan):
+        return manifest
+    records = list_lane_records(folder)
+    ended = [lane for lane in (plan.lanes if lanes is None else lanes) if lane.end_path in records]
+    ready = [lane for lane in ended if lane.summary_path not in records]
+    tars = list_tars(folder) if len(ready) > 4 else None
+    for lane in ready:
+        inventory = take_inventory(folder, lane, None if tars is None else tars[lane])
+        if inventory.complete:
+            write_summary(plan, inventory)
+    # Listed again after our own writes: of two ranks that finish together, the later one sees both.
+    records = list_lane_records(folder)
+    if any(lane.summary_path not in records for lane in plan.lanes):
+        return None
+    folded = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
+    manifest, statistics = assemble(plan, folded)
+    if not manifest.shards:
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
+        raise DistcapError(
+            f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
+        )
+    _require_shards(folder, manifest)
+    clear_leftovers(folder, ".tar")  # Before the manifest, since a rerun stops at that.
+    folder.create(STATISTICS_PATH, statistics_archive(statistics))
+    folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
+    return manifest
+
+
+def _require_shards(folder: Folder, manifest: Manifest) -> None:
+    """A lane may have been summarised days ago, and scratch disks are purged."""
+    listed = {f"{SHARDS}/{name}" for name in folder.names(SHARDS)}
+    for entry in manifest.shards:
+        if entry.path not in listed and not folder.exists(entry.path):
+            raise DamageError("was written, but is gone", key=folder.where(entry.path), remedy=REPAIR)
+
+
+def clear_leftovers(folder: Folder, suffix: str = "") -> int:
+    """Many bucket policies do not allow listing uploads, and the output is sound without it."""
+    try:
+        return folder.clear_staging(suffix)
+    except DistcapError as error:
+        _log.warning("could not look for uploads that killed ranks left behind: %s", error)
+        return 0
+
+
+def assemble_so_far(folder: Folder, plan: Plan) -> tuple[Manifest, dict[Split, Statistics]]:
+    """What the manifest would be if the job ended with the shards that are finished now. Writes nothing."""
+    records, tars = list_lane_records(folder), list_tars(folder)
+
+    def fold(lane: LaneId) -> FoldedLane:
+        if lane.summary_path in records:
+            return read_summary(folder, plan, lane)
+        return fold_lane(plan, take_inventory(folder, lane, tars[lane]))
+
+    manifest, statistics = assemble(plan, map(fold, plan.lanes))
+    # Budgets and source bytes are accounted for only at a lane's end.
+    return manifest.model_copy(update={"shortfall": {}, "measures": {}}), statistics
+
+
+def assemble(plan: Plan, folded: Iterable[FoldedLane]) -> tuple[Manifest, dict[Split, Statistics]]:
+    summaries: dict[Split, list[LaneSummary]] = {split: [] for split in plan.splits}
+    statistics: dict[Split, Statistics] = {split: {} for split in plan.splits}
+    dropped: Counter[str] = Counter(empty=0)
+    for lane, summary, part in folded:
+        summaries[lane.split].append(summary)
+        statistics[lane.split] = combined([statistics[lane.split], part])
+        dropped.update(summary.counts.dropped)
+    everything = [summary for lanes in summaries.values() for summary in lanes]
+    shortfalls = {split: _shortfall(plan, split, lanes) for split, lanes in summaries.items()}
+    manifest = Manifest(
+        fingerprint=plan.fingerprint,
+        job=plan.job,
+        model=plan.model,
+        tokens=plan.data.tokens if plan.data else None,
+        positions=plan.positions,
+        hooks=plan.hooks,
+        totals={split: _totals(plan, lanes) for split, lanes in summaries.items()},
+        dropped=dict(sorted(dropped.items())),
+        truncated=sum(summary.counts.truncated for summary in everything),
+        shortfall={split: shortfall for split, shortfall in shortfalls.items() if shortfall},
+        measures={split: measure(plan, lanes, statistics[split]) for split, lanes in summaries.items()},
+        shards=[entry for summary in everything for entry in summary.shards],
+    )
+    return manifest, statistics
+
+
+def _totals(plan: Plan, lanes: Sequence[LaneSummary]) -> Totals:
+    shards = [entry for lane in lanes for entry in lane.shards]
+    return Totals(
+        docs=sum(lane.counts.docs for lane in lanes),
+        sequences=sum(entry.sequences for entry in shards),
+        tokens=sum(entry.tokens for entry in shards),
+        rows={hook: sum(entry.rows_of(hook) for entry in shards) for hook in plan.hooks},
+        bytes=sum(entry.bytes for entry in shards),
+        source_bytes=sum(lane.counts.source_bytes for lane in lanes),
+    )
+
+
+def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortfall | None:
+    data = plan.job.get("data", {})
+    in_docs = split == "train" and bool(data.get("max_docs"))
+    asked = data.get(
+        "validation_tokens" if split == "validation" else "max_docs" if in_docs else "max_tokens"
+    )
+    got = sum(lane.counts.budget_used for lane in lanes)
+    if not asked or got >= asked:
+        return None
+    exhausted = all(lane.counts.exhausted for lane in lanes)
+    return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)

@@ -1,0 +1,59 @@
+"""What each launch of a rank leaves in logs/: how it was started, and where its time went."""
+
+import logging
+import time
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from distcap.format.names import LOGS
+from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
+from distcap.storage.background import map_ahead
+from distcap.storage.folder import Folder
+
+SILENCE_SECONDS = 180  # Three missed saves of a rank's record.
+_RECENT_LAUNCHES = 4096
+
+_log = logging.getLogger(__name__)
+
+Outcome = Literal["running", "done", "stopped", "failed"]
+
+
+class RankRecord(VersionedRecord):
+    share: Natural
+    shares: Natural
+    task: Natural
+    tasks: Annotated[Natural, Field(ge=1)]
+    arguments: list[str]
+    """The job file and overrides that it was given. Empty when it was started from Python."""
+    started: float
+    """Seconds since 1970, like `updated`."""
+    updated: float
+    outcome: Outcome
+    shards: Natural
+    tokens: Natural
+    """Of the shards that it published, like `bytes`."""
+    bytes: Natural
+    padding: Natural
+    seconds: dict[str, float]
+    """`start_up`, `waiting_for_data`, `forward` and `waiting_for_writer`: together, its whole time."""
+
+    @property
+    def running(self) -> bool:
+        """As far as can be told: a rank that was killed seems to run until its silence is long enough."""
+        return self.outcome == "running" and time.time() - self.updated < SILENCE_SECONDS
+
+
+def read_rank_records(folder: Folder, latest: int = _RECENT_LAUNCHES) -> list[RankRecord]:
+    """The latest ones, oldest first. Their names begin with their starting times."""
+    names = sorted(name for name in folder.names(LOGS) if name.endswith(".json"))
+
+    def read(name: str) -> RankRecord | None:
+        path = f"{LOGS}/{name}"
+        try:
+            return parse_record(RankRecord, folder.read(path), folder.where(path))
+        except (DamageError, FileNotFoundError):
+            _log.warning("%s is no rank's record, and is left out", folder.where(path))
+            return None
+
+    return list(filter(None, map_ahead(read, names[-latest:], folder.requests_at_once)))

@@ -1,0 +1,154 @@
+"""An output opened for reading: its manifest, statistics, and the members of its shards."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.errors import DistcapError
+from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.output.manifest import Manifest, find_manifest
+from distcap.format.output.merge import assemble_so_far
+from distcap.format.plan.job_plan import read_plan
+from distcap.format.records import DamageError
+from distcap.format.shard.receipt import REPAIR, Receipt, ShardEntry, read_receipt, read_required
+from distcap.format.shard.sample import DocSpan, SampleJson
+from distcap.format.shard.statistics import STATISTICS_PATH, statistics_archive
+from distcap.storage.byte_ranges import coalesce
+from distcap.storage.folder import Folder
+from distcap.storage.opening import open_folder
+from distcap.storage.retry import DEFAULT_RETRY_SECONDS
+
+GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
+_REQUEST_BYTES = 16_000_000
+_SPAN_FIELDS = DocSpan.__required_keys__
+
+
+OnProgress = Callable[[int, int], None]
+"""Told how much is done, and of how much."""
+
+
+class StoredSample(NamedTuple):
+    ordinal: int
+    json: SampleJson
+    tokens: NDArray[np.int32] | None
+    positions: NDArray[np.int32] | None
+    members: dict[str, NDArray[Any]]
+    """Of the hooks that were asked for, still encoded, and read-only."""
+
+
+class Output:
+    def __init__(self, folder: Folder, manifest: Manifest, archive: bytes | None = None) -> None:
+        self.folder, self.manifest, self._archive = folder, manifest, archive
+
+    @classmethod
+    def open(
+        cls,
+        url: str,
+        options: Mapping[str, Any] | None = None,
+        *,
+        partial: bool = False,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> Self:
+        folder = open_folder(url, options, retry_seconds)
+        if manifest := find_manifest(folder):
+            return cls(folder, manifest)
+        plan = read_plan(folder)
+        if not partial:
+            raise DistcapError(
+                f"{folder.name} has no manifest yet. `distcap merge {folder.name}` writes it or says what is "
+                "missing; in Python, load(..., partial=True) reads the shards that are finished."
+            )
+        manifest, statistics = assemble_so_far(folder, plan)
+        return cls(folder, manifest, statistics_archive(statistics))
+
+    def shards(self, split: str) -> list[ShardEntry]:
+        if split not in self.manifest.totals:
+            splits = " and ".join(self.manifest.totals)
+            raise DistcapError(f"{self.folder.name} has no split {split!r}, only {splits}.")
+        return [entry for entry in self.manifest.shards if entry.split == split]
+
+    def statistics(self, split: str, hook: str, rows: str = "all") -> dict[str, NDArray[Any]]:
+        """The fields of `statistics.summarised`, over `all` or `content` rows. Empty if there are none."""
+        if self._archive is None:
+            self._archive = read_required(self.folder, STATISTICS_PATH)
+        prefix = f"{split}/{hook}/{rows}/"
+        try:
+            with np.load(io.BytesIO(self._archive)) as archive:
+                return {key.removeprefix(prefix): archive[key] for key in archive if key.startswith(prefix)}
+        except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
+            raise DamageError(
+                f"is damaged ({error})", key=self.folder.where(STATISTICS_PATH), remedy=REPAIR
+            ) from None
+
+    def receipt(self, entry: ShardEntry) -> Receipt:
+        """Read anew on each call, and checked against the manifest."""
+        receipt = read_receipt(self.folder, entry.shard, entry.xxh3_128)
+        if receipt.shard != entry or not self._indexes_every_row(receipt):
+            raise DamageError(
+                f"the receipt of {self.folder.where(entry.path)} contradicts the manifest", remedy=REPAIR
+            )
+        return receipt
+
+    def _indexes_every_row(self, receipt: Receipt) -> bool:
+        return all(
+            member.name in receipt.members
+            and sum(receipt.members[member.name].sizes) == receipt.shard.rows_of(name) * member.row_bytes
+            for name, hook in self.manifest.hooks.items()
+            for member in hook.layout
+        )
+
+    def damaged(self, entry: ShardEntry, state: str) -> DamageError:
+        return DamageError(state, key=self.folder.where(entry.path), remedy=REPAIR)
+
+    def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
+        """Exactly these bytes of a shard."""
+        try:
+            content = self.folder.read(entry.path, start, end)
+        except FileNotFoundError:
+            raise self.damaged(entry, "is missing") from None
+        if len(content) != end - start:
+            raise self.damaged(entry, "is cut short")
+        return content
+
+    def samples(
+        self,
+        entry: ShardEntry,
+        hooks: Sequence[str] = (),
+        which: Sequence[int] | None = None,
+        receipt: Receipt | None = None,
+    ) -> Iterator[StoredSample]:
+        """A shard's samples, or those at the rising places `which`. Other hooks' bytes are not fetched."""
+        receipt = receipt or self.receipt(entry)
+        which = range(entry.sequences) if which is None else which
+        layout = {member.name: member for hook in hooks for member in self.manifest.hooks[hook].layout}
+        wanted = {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER, *layout}
+        indexes = {name: index for name, index in receipt.members.items() if name in wanted}
+        spans = [(index.offsets[i], index.sizes[i]) for i in which for index in indexes.values()]
+        contents = self._read_spans(entry, spans)
+        for i in which:
+            raw = {name: next(contents) for name in indexes}
+            try:
+                ids = {n: np.frombuffer(raw[n], "<i4") for n in (TOKENS_MEMBER, POSITIONS_MEMBER) if n in raw}
+                members = {
+                    n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
+                }
+                notes = json.loads(bytes(raw[JSON_MEMBER]))
+                if not all(doc.keys() >= _SPAN_FIELDS for doc in notes["docs"]):
+                    raise ValueError("a document's span lacks a field")
+            except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+                raise self.damaged(entry, "is damaged") from None
+            yield StoredSample(
+                receipt.ordinals[i], notes, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
+            )
+
+    def _read_spans(self, entry: ShardEntry, spans: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
+        """Each (offset, size), with near neighbours fetched in one request."""
+        for start, end, covered in coalesce(spans, GAP_BYTES, _REQUEST_BYTES):
+            content = memoryview(self.read(entry, start, end))
+            for offset, size in spans[covered]:
+                yield content[offset - start : offset - start + size]

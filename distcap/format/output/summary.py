@@ -1,0 +1,88 @@
+"""Folds a lane's receipts into its summary, so that the final merge reads one record for each lane."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distcap.format.names import LaneId, ShardId
+from distcap.format.output.inventory import LaneInventory
+from distcap.format.plan.data_plan import LaneCounts
+from distcap.format.plan.job_plan import Plan
+from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
+from distcap.format.shard.receipt import REPAIR, Receipt, ShardEntry, read_required, read_statistics
+from distcap.format.shard.statistics import Statistics, combined, pack_statistics
+from distcap.storage.background import map_ahead
+from distcap.storage.folder import Folder
+
+
+class LaneSummary(VersionedRecord):
+    fingerprint: str
+    counts: LaneCounts
+    shards: list[ShardEntry]
+    first_rows: Natural
+    gzip_ratios: list[float]
+
+
+class FoldedLane(NamedTuple):
+    lane: LaneId
+    summary: LaneSummary
+    statistics: Statistics
+
+
+def fold_lane(plan: Plan, inventory: LaneInventory) -> FoldedLane:
+    """Of the shards that are finished so far."""
+    folder, lane = inventory.folder, inventory.lane
+    shards: list[ShardEntry] = []
+    gzip_ratios: list[float] = []
+    first_rows = 0
+
+    def read(number: int) -> tuple[Receipt, Statistics]:
+        receipt, shard = inventory.receipt(number), ShardId(lane, number)
+        require_same_job(folder, plan, shard.path, receipt.fingerprint)
+        path = shard.statistics_path(receipt.shard.xxh3_128)
+        return receipt, read_statistics(folder, path) if plan.hooks else {}
+
+    def parts() -> Iterator[Statistics]:
+        nonlocal first_rows
+        for receipt, statistics in map_ahead(read, inventory.finished, folder.requests_at_once):
+            shards.append(receipt.shard)
+            gzip_ratios.extend(receipt.gzip_ratios)
+            first_rows += receipt.first_rows
+            yield statistics
+
+    statistics = combined(parts())
+    summary = LaneSummary(
+        fingerprint=plan.fingerprint,
+        counts=inventory.end.counts if inventory.end else LaneCounts(),
+        shards=shards,
+        first_rows=first_rows,
+        gzip_ratios=gzip_ratios,
+    )
+    return FoldedLane(lane, summary, statistics)
+
+
+def write_summary(plan: Plan, inventory: LaneInventory) -> None:
+    folder, lane, end = inventory.folder, inventory.lane, inventory.end
+    assert end is not None and inventory.complete
+    require_same_job(folder, plan, lane.end_path, end.fingerprint)
+    if len(inventory.tars) > end.shards:
+        stray = folder.where(ShardId(lane, max(inventory.tars)).path)
+        raise DamageError("lies past the end of its lane", key=stray, remedy=REPAIR)
+    folded = fold_lane(plan, inventory)
+    if plan.hooks:
+        folder.create(lane.statistics_path, pack_statistics(folded.statistics))
+    folder.create(lane.summary_path, folded.summary.to_bytes())
+
+
+def read_summary(folder: Folder, plan: Plan, lane: LaneId) -> FoldedLane:
+    summary = parse_record(
+        LaneSummary, read_required(folder, lane.summary_path), folder.where(lane.summary_path)
+    )
+    require_same_job(folder, plan, lane.summary_path, summary.fingerprint)
+    return FoldedLane(lane, summary, read_statistics(folder, lane.statistics_path) if plan.hooks else {})
+
+
+def require_same_job(folder: Folder, plan: Plan, path: str, fingerprint: str) -> None:
+    if fingerprint != plan.fingerprint:
+        raise DamageError(
+            "was written by another job than the folder's plan", key=folder.where(path), remedy=REPAIR
+        )

@@ -1,0 +1,189 @@
+"""Checks every shard and record of an output, and lists all that is wrong with it."""
+
+import io
+import time
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from distcap.format.names import DAMAGED, MANIFEST_PATH, SHARDS, LaneId, ShardId, parse_shard_name
+from distcap.format.output.inventory import (
+    LaneInventory,
+    list_checksums,
+    list_lane_records,
+    list_tars,
+    read_lane_end,
+)
+from distcap.format.output.manifest import find_manifest
+from distcap.format.output.merge import assemble, clear_leftovers
+from distcap.format.output.reader import OnProgress
+from distcap.format.output.summary import FoldedLane, read_summary, require_same_job
+from distcap.format.plan.job_plan import Plan
+from distcap.format.records import DamageError
+from distcap.format.shard.check import tar_fault
+from distcap.format.shard.receipt import ShardEntry, read_required, read_statistics
+from distcap.format.shard.statistics import STATISTICS_PATH
+from distcap.storage.background import map_ahead
+from distcap.storage.folder import FileInfo, Folder
+
+_SHARDS_AT_ONCE = 4
+
+
+class Problem(NamedTuple):
+    path: str
+    problem: str
+
+
+@dataclass
+class Verdict:
+    complete: bool = False
+    sound: list[ShardEntry] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verdict:
+    """A shard that is not there is damage only if a summary or the manifest says that it was.
+
+    `progress` is told how many shards are sound so far, and of how many.
+    """
+    verdict = Verdict()
+    # Records before shards: beside live ranks, whatever they promise is then sure to be listed.
+    promised = _verify_records(folder, plan, verdict)
+    tars = list_tars(folder)
+    count = sum(map(len, tars.values()))
+    for lane in plan.lanes:
+        for entry in _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict):
+            verdict.sound.append(entry)
+            progress(len(verdict.sound), count)
+    verdict.problems += [Problem(path, "is missing") for path in promised]
+    strays = [ShardId(lane, number).path for lane, numbers in tars.items() for number in numbers]
+    strays += [f"{SHARDS}/{name}" for name in folder.names(SHARDS) if not parse_shard_name(name)]
+    verdict.problems += [Problem(path, "is not one of this job's shards") for path in strays]
+    verdict.problems.sort()
+    return verdict
+
+
+def _verify_records(folder: Folder, plan: Plan, verdict: Verdict) -> dict[str, ShardEntry]:
+    """The shards that the summaries and the manifest promise, by path."""
+    manifest = None
+    with _noting(verdict, folder, MANIFEST_PATH):
+        manifest = find_manifest(folder)
+    records, lost = list_lane_records(folder), []
+
+    def summaries() -> Iterator[FoldedLane]:
+        for lane in plan.lanes:
+            if manifest or lane.summary_path in records:
+                lost.append(lane)
+                with _noting(verdict, folder, lane.summary_path):
+                    yield read_summary(folder, plan, lane)
+                    lost.pop()
+
+    expected, _ = assemble(plan, summaries())
+    if manifest is not None:
+        verdict.complete = True
+        with _noting(verdict, folder, STATISTICS_PATH):
+            _check_archive(folder)
+        # Without the figures that another version may round differently.
+        if not lost and manifest.model_copy(update={"measures": expected.measures}) != expected:
+            verdict.problems.append(Problem(MANIFEST_PATH, "is not what the plan and the receipts add up to"))
+    return {entry.path: entry for entry in (manifest.shards if manifest else []) + expected.shards}
+
+
+def _verify_lane(
+    folder: Folder,
+    plan: Plan,
+    lane: LaneId,
+    tars: Mapping[int, FileInfo],
+    promised: dict[str, ShardEntry],
+    verdict: Verdict,
+) -> Iterator[ShardEntry]:
+    """Yields the sound shards, and notes the others in the verdict."""
+    end = None
+    with _noting(verdict, folder, lane.end_path):
+        if found := read_lane_end(folder, lane):
+            require_same_job(folder, plan, lane.end_path, found.fingerprint)
+            if max(tars, default=-1) >= found.shards:
+                # Which of the two is wrong is not known. Repair withdraws both, and the rerun settles it.
+                verdict.problems.append(Problem(lane.end_path, "ends the lane before its last shard"))
+            end = found
+    inventory = LaneInventory(folder, lane, tars, list_checksums(folder, lane), end)
+    numbers = sorted(tars)
+    for number, result in zip(
+        numbers, map_ahead(partial(_verify_shard, plan, inventory), numbers, _SHARDS_AT_ONCE), strict=True
+    ):
+        path = ShardId(lane, number).path
+        listed = promised.pop(path, None)
+        if isinstance(result, str):
+            verdict.problems.append(Problem(path, result))
+        elif listed and listed != result:
+            verdict.problems.append(Problem(lane.summary_path, f"is wrong about {path}"))
+        else:
+            yield result
+
+
+def _verify_shard(plan: Plan, inventory: LaneInventory, number: int) -> ShardEntry | str:
+    """The shard's entry, or what is wrong with it."""
+    folder, shard = inventory.folder, ShardId(inventory.lane, number)
+    if inventory.end and number >= inventory.end.shards:
+        return "lies past the end of its lane"
+    try:
+        receipt = inventory.receipt(number)
+        require_same_job(folder, plan, shard.path, receipt.fingerprint)
+        if plan.hooks:
+            read_statistics(folder, shard.statistics_path(receipt.shard.xxh3_128))
+    except DamageError as error:
+        return _briefly(error, folder, shard.path)
+    return tar_fault(folder, plan, receipt) or receipt.shard
+
+
+def _check_archive(folder: Folder) -> None:
+    try:
+        bad = zipfile.ZipFile(io.BytesIO(read_required(folder, STATISTICS_PATH))).testzip()
+    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+        raise DamageError(f"is damaged ({error})") from None
+    if bad:
+        raise DamageError(f"is damaged ({bad})")
+
+
+@contextmanager
+def _noting(verdict: Verdict, folder: Folder, path: str) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        verdict.problems.append(Problem(path, _briefly(error, folder, path)))
+
+
+def _briefly(error: DamageError, folder: Folder, path: str) -> str:
+    """Without the path and the advice, which the list gives once."""
+    if error.key in ("", folder.where(path)):
+        return error.problem
+    return f"{error.key.removeprefix(f'{folder.name}/')} {error.problem}"
+
+
+def repair_output(folder: Folder, plan: Plan, problems: Sequence[Problem]) -> int:
+    """Returns how many stale temporary files and uploads were cleared.
+
+    Promises are withdrawn before what they promise, so that a repair which is cut off can be repeated.
+    """
+    paths = sorted({problem.path for problem in problems})
+    shards = [shard for path in paths if (shard := parse_shard_name(path.removeprefix(f"{SHARDS}/")))]
+    if paths:
+        folder.remove(MANIFEST_PATH)
+        folder.remove(STATISTICS_PATH)
+    touched = {shard.lane for shard in shards}
+    for lane in plan.lanes:
+        if lane in touched or {MANIFEST_PATH, lane.summary_path, lane.end_path}.intersection(paths):
+            folder.remove(lane.summary_path)
+            folder.remove(lane.statistics_path)
+    aside = f"{DAMAGED}/{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}"
+    for path in paths:
+        if folder.exists(path):
+            folder.move(path, f"{aside}/{path}")
+    for shard in shards:
+        # A damaged receipt would otherwise keep its name, and block the one that the rerun writes.
+        for name in folder.entries(shard.lane.receipts, f"{shard.number:06d}."):
+            folder.move(f"{shard.lane.receipts}/{name}", f"{aside}/{shard.lane.receipts}/{name}")
+    return clear_leftovers(folder)

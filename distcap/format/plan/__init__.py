@@ -1,0 +1,1 @@
+"""The records of job.json: what is decided once for a job."""

@@ -1,0 +1,128 @@
+"""The part of a plan that says which sequences a job reads, and what a lane reports at its end."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import xxhash
+from pydantic import Field
+
+from distcap.format.records import Natural, OutputRecord, Split
+
+Kind = Literal["text", "chat", "ids", "bytes", "arrays", "sequences"]
+"""What a document is. `sequences` are those of another job's output."""
+
+Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes"]
+
+
+class TokenPlan(OutputRecord):
+    """The `tokens` section with every `auto` settled."""
+
+    tokenizer: str
+    """A Hub id, or an absolute path."""
+    revision: str | None
+    vocabulary: str
+    """A digest of the tokenizer's vocabulary."""
+    vocab_size: Natural
+    special_ids: list[Natural]
+    length: Natural
+    mode: Literal["pack", "truncate", "chunk"]
+    overflow: Literal["keep_start", "keep_end", "drop", "error"] = "keep_start"
+    prefix: list[Natural] = Field(default_factory=list)
+    """The tokens that every sequence starts with."""
+    suffix: list[Natural] = Field(default_factory=list)
+    """The tokens that every sequence ends with."""
+    separator: Natural | None = None
+    """The token between packed documents."""
+
+
+def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
+    entries = sorted((index, token) for token, index in vocabulary.items())
+    return xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())
+
+
+class Volume(OutputRecord):
+    """How much one split is expected to hold, over all lanes."""
+
+    sequences: Natural
+    tokens: Natural
+    """The sum of the samples' lengths."""
+    rows: Natural
+    """Rows a hook, given `capture.positions`."""
+    json_bytes: Natural
+    exact: bool
+    """False where the figures are extrapolated from a sample of the source."""
+
+
+class SourceFile(OutputRecord):
+    name: str
+    """Relative to its folder, so the same wherever the job runs."""
+    folder: Natural = 0
+    """An index into `Source.folders`."""
+    format: Format
+    size: Natural
+    version: str | None = None
+    """An ETag or a modification time."""
+    digest: str | None = None
+    """Of a small local file's content, by which a copy with another modification time is recognised."""
+
+
+class Source(OutputRecord):
+    """The files that `data.source` named when the job was planned."""
+
+    folders: list[str] = Field(default_factory=list)
+    """Absolute paths or URLs, without credentials. A file's location is its folder followed by its name."""
+    files: list[SourceFile] = Field(default_factory=list)
+    repository: str | None = None
+    """The Hub dataset that holds the files."""
+    revision: str | None = None
+    """Its commit, or a digest of the sequences of the output that is the source."""
+
+
+class Piece(NamedTuple):
+    file: Natural
+    """An index into `Source.files`."""
+    size: Natural
+    """In stored bytes."""
+    start: Natural = 0
+    """In bytes of a text file, row groups of a Parquet file, or rows of an array."""
+    end: Natural | None = None
+    """None is the end of the file."""
+
+
+class Lane(OutputRecord):
+    pieces: list[Piece] = Field(default_factory=list)
+    budgets: dict[Split, Natural] = Field(default_factory=dict)
+    """In the unit of `LaneCounts.budget_used`. A split without one takes the rest of the lane."""
+
+
+class DataPlan(OutputRecord):
+    source: Source = Field(default_factory=Source)
+    kind: Kind = "text"
+    column: str | None = None
+    seven_bit: bool = False
+    """The tokens carry only 7 bits of each source byte."""
+    window: Natural = 0
+    """The bytes of documents that are shuffled together."""
+    lanes: list[Lane] = Field(min_length=1)
+    tokens: TokenPlan | None
+    """None where the input is not tokens."""
+    volumes: dict[Split, Volume]
+    """One entry for each split that the job writes."""
+
+
+class LaneCounts(OutputRecord):
+    """What reading one split of one lane, from its start to its end, came to."""
+
+    docs: Natural = 0
+    """Documents with a token in a stored sequence."""
+    dropped: dict[str, Natural] = Field(default_factory=dict)
+    truncated: Natural = 0
+    source_bytes: Natural = 0
+    """The bytes of the source that the stored sequences stand for."""
+    lost_bits: Natural = 0
+    """Bits of those bytes that the tokens do not carry."""
+    budget_used: Natural = 0
+    """In the budget's unit: documents under `max_docs` for the training split, else tokens."""
+    exhausted: bool = False
+    """The lane has no data left."""

@@ -1,0 +1,30 @@
+"""The part of a plan that pins the model."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from distcap.format.records import Natural, OutputRecord
+
+ComputeDtype = Literal["float32", "float16", "bfloat16"]
+
+
+class Pinned(OutputRecord):
+    """A Hub repository at one commit, or a folder with the files that it held."""
+
+    name: str
+    """A Hub id, an absolute path, or the loader."""
+    revision: str | None
+    files: dict[str, str] = Field(default_factory=dict)
+    """A digest of each local file that decides the weights; for a loader, one of the weights themselves."""
+
+
+class ModelPlan(Pinned):
+    dtype: ComputeDtype
+    """The compute dtype."""
+    context: Natural | None
+    """The most tokens that the model takes."""
+    vocab_size: Natural | None
+    adapter: Pinned | None = None
+    splice: Pinned | None = None
+    """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""

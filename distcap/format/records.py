@@ -1,0 +1,62 @@
+"""What every JSON record of an output has in common: a format number, bounds, and a clear refusal."""
+
+import json
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from distcap.errors import DistcapError, FailureError
+
+FORMAT = 1
+ALGORITHM = 1
+
+Split = Literal["train", "validation"]
+Natural = Annotated[int, Field(ge=0, lt=2**62)]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class OutputRecord(BaseModel):
+    """Stored for good: a field added later needs a default, and none may change its meaning."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    def to_bytes(self, indent: int | None = None) -> bytes:
+        return self.model_dump_json(indent=indent).encode() + b"\n"
+
+
+class VersionedRecord(OutputRecord):
+    format: Literal[1] = 1
+
+
+class DamageError(FailureError):
+    """A stored file is not what its records say. The key is the file, and the subject of the problem."""
+
+    after_key = " "
+
+
+R = TypeVar("R", bound=OutputRecord)
+
+
+def parse_record(kind: type[R], raw: bytes, where: str) -> R:
+    try:
+        return kind.model_validate_json(raw)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        _refuse_newer(raw, where)
+        field = ".".join(map(str, problem["loc"]))[:80]
+        detail = f"{field}: {problem['msg']}" if field else problem["msg"]
+        raise DamageError(
+            f"is damaged ({detail})", key=where, remedy="Run `distcap verify` on the output."
+        ) from None
+
+
+def _refuse_newer(raw: bytes, where: str) -> None:
+    try:
+        fields = dict(json.loads(raw))
+    except (ValueError, TypeError, RecursionError):
+        return
+    for name, known in (("format", FORMAT), ("algorithm", ALGORITHM)):
+        if isinstance(found := fields.get(name), int) and found > known:
+            raise DistcapError(
+                f"{where} has {name} {found}, and this distcap reads up to {known}. Upgrade distcap."
+            )

@@ -1,0 +1,1 @@
+"""One shard: its samples, tar, receipt and statistics."""

@@ -1,0 +1,128 @@
+"""The receipt of a shard: what is in it, where, and how its lane got there."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+import xxhash
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from distcap.format.names import JSON_MEMBER, SHARD_NAME_PATTERN, SHARDS, LaneId, ShardId, parse_shard_name
+from distcap.format.records import (
+    Checksum,
+    DamageError,
+    Natural,
+    OutputRecord,
+    Split,
+    VersionedRecord,
+    parse_record,
+)
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Statistics, unpack_statistics
+from distcap.storage.folder import Folder
+
+REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
+
+ShardPath = Annotated[str, Field(pattern=f"^{SHARDS}/{SHARD_NAME_PATTERN}$")]
+
+
+class ShardEntry(OutputRecord):
+    """A shard's line in the manifest."""
+
+    path: ShardPath
+    split: Split
+    sequences: Natural
+    tokens: Natural
+    bytes: Natural
+    xxh3_128: Checksum
+    rows: Natural | dict[str, Natural]
+    """One number where all hooks have equally many."""
+    special_rows: Natural
+    sample_sum: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    """A sum of hashes of its samples' keys, inputs and positions. Its total does not depend on the cuts."""
+
+    @property
+    def shard(self) -> ShardId:
+        shard = parse_shard_name(self.path.removeprefix(f"{SHARDS}/"))
+        assert shard is not None
+        return shard
+
+    def rows_of(self, hook: str) -> int:
+        return self.rows if isinstance(self.rows, int) else self.rows.get(hook, 0)
+
+
+class MemberIndex(OutputRecord):
+    """Where one member's data lies in the tar, sample by sample. An array's .npy header is left out."""
+
+    offsets: list[Natural]
+    sizes: list[Natural]
+
+
+class Receipt(VersionedRecord):
+    fingerprint: str
+    shard: ShardEntry
+    cursor: dict[str, Any] | None
+    """Where the lane stood before the shard's first sequence. None at the lane's start."""
+    input_digest: Checksum
+    ordinals: list[Natural]
+    members: dict[str, MemberIndex]
+    special_rows: list[Natural]
+    """The rows of special tokens, counted through the shard."""
+    first_rows: Natural
+    """How many rows are of position 0, which no loss scores."""
+    gzip_ratios: list[float]
+
+    @model_validator(mode="after")
+    def _index_fits_the_shard(self) -> Self:
+        count = self.shard.sequences
+        if len(self.ordinals) != count or len(self.special_rows) != self.shard.special_rows:
+            raise ValueError("its lists do not match its counts")
+        if JSON_MEMBER not in self.members:
+            raise ValueError("it lists no json member")
+        for name, index in self.members.items():
+            if not len(index.offsets) == len(index.sizes) == count:
+                raise ValueError(f"{name} does not have one entry for each sequence")
+            if any(
+                offset + size > self.shard.bytes
+                for offset, size in zip(index.offsets, index.sizes, strict=True)
+            ):
+                raise ValueError(f"{name} lies outside the shard")
+        return self
+
+
+def input_digest(inputs: Iterable[NDArray[Any]]) -> str:
+    """Of a shard's tokens or input arrays, so that a lane which now reads differently is noticed."""
+    digest = xxhash.xxh3_128()
+    for array in inputs:
+        digest.update(array.size.to_bytes(8, "little"))
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
+    total = 0
+    for sample in samples:
+        positions = b"" if sample.positions is None else sample.positions.tobytes()
+        total += xxhash.xxh3_64_intdigest(
+            b"/".join((lane.key(sample.ordinal).encode(), sample.input.tobytes(), positions))
+        )
+    return f"{total % 2**64:016x}"
+
+
+def read_required(folder: Folder, path: str) -> bytes:
+    content = folder.read_if_present(path)
+    if content is None:
+        raise DamageError("is missing", key=folder.where(path), remedy=REPAIR)
+    return content
+
+
+def read_receipt(folder: Folder, shard: ShardId, checksum: str) -> Receipt:
+    path = shard.receipt_path(checksum)
+    receipt = parse_record(Receipt, read_required(folder, path), folder.where(path))
+    if (receipt.shard.path, receipt.shard.xxh3_128) != (shard.path, checksum):
+        raise DamageError("describes another shard", key=folder.where(path), remedy=REPAIR)
+    return receipt
+
+
+def read_statistics(folder: Folder, path: str) -> Statistics:
+    return unpack_statistics(read_required(folder, path), folder.where(path))

@@ -1,0 +1,1 @@
+"""Folders on disk, S3 and other filesystems, and retries. Knows no format."""

@@ -1,0 +1,178 @@
+"""What an output needs from its storage."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from distcap.errors import DistcapError, FailureError
+from distcap.format.names import SHARDS
+from distcap.job.secrets import redacted
+from distcap.storage.retry import describe, retrying, s3_code
+
+T = TypeVar("T")
+
+Buffer = bytes | bytearray | memoryview
+
+STAGING = ".staging"
+PROBE = f"{SHARDS}/probe.tar"  # Named like a shard, so that the merge clears it if a rank dies holding it.
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_S3_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float
+
+
+class StagedFile(ABC):
+    """A file that is being written out of sight."""
+
+    @abstractmethod
+    def write(self, buffers: Sequence[Buffer]) -> None:
+        """Append flat byte buffers. The caller may reuse them afterwards."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Finish writing, and wait until every byte is safely stored."""
+
+    @abstractmethod
+    def publish(self) -> bool:
+        """Make the file visible, whole, unless one is there. False if so. A file is never overwritten."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Free what is left of the staging. Safe at any time and from any thread, and never raises.
+
+        Whatever another thread goes on to do with this file, no part of it is published.
+        """
+
+
+class Folder(ABC):
+    """An output's folder. Paths are relative to it. Safe to use from threads, and to pickle or fork."""
+
+    exclusive = True
+    """Whether exactly one of two racing publishers is sure to win."""
+    requests_at_once = 16
+    """How many small reads are worth having under way together."""
+    commits_at_once = 3
+    """How many shards may wait for an fsync or the end of an upload while the next is written."""
+
+    def __init__(self, url: str, retry_seconds: float) -> None:
+        self.name = redacted(url).rstrip("/") or "/"
+        self.retry_seconds = retry_seconds
+
+    def where(self, path: str) -> str:
+        """For messages."""
+        return f"{self.name}/{path}" if path else self.name
+
+    def cleared(self, path: str) -> FailureError:
+        """For a staged file that vanished before it was published."""
+        return FailureError(
+            f"{self.where(path)} was removed while it was being written, perhaps by `distcap verify "
+            "--repair`. Run the same command again."
+        )
+
+    @abstractmethod
+    def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        """Fewer bytes than asked for if the file ends early; FileNotFoundError if it is not there."""
+
+    @abstractmethod
+    def entries(self, path: str, prefix: str = "") -> dict[str, FileInfo]:
+        """A folder's files and subfolders by name, never from a cache. Empty if there is no such folder."""
+
+    @abstractmethod
+    def exists(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def stage(self, path: str, expected_bytes: int) -> StagedFile: ...
+
+    @abstractmethod
+    def replace(self, path: str, content: bytes) -> None:
+        """Write a small file, whole, over whatever is there."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def move(self, path: str, target: str) -> None: ...
+
+    def clear_staging(self, suffix: str = "") -> int:
+        """Free what killed ranks left staged for paths that end in `suffix`, and count it."""
+        stale = [name for name in self.names(STAGING) if name.endswith(f"{suffix}.part")]
+        for name in stale:
+            self.remove(f"{STAGING}/{name}")
+        return len(stale)
+
+    def names(self, path: str) -> list[str]:
+        """Like `entries`, for when sizes and times are not needed."""
+        return list(self.entries(path))
+
+    @abstractmethod
+    def remove_tree(self, path: str) -> None:
+        """Remove a folder and all that is in it, if it is there."""
+
+    def require_writable(self) -> None:
+        """Raise what the first write would, and leave nothing that could stand in another job's way."""
+        self.stage(PROBE, 0).discard()
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def read_if_present(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except FileNotFoundError:
+            return None
+
+    def create(self, path: str, content: bytes) -> bool:
+        """Write a small file, whole, unless one is there. False if so."""
+        staged = self.stage(path, len(content))
+        try:
+            staged.write([content])
+            staged.sync()
+            return staged.publish()
+        finally:
+            staged.discard()
+
+    def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
+        """Do something that is safe to repeat. Passing faults are retried; lasting ones name their cause."""
+        with self.explaining(verb, path):
+            return retrying(f"{verb} {self.where(path)}", action, self.retry_seconds)
+
+    @contextmanager
+    def explaining(self, verb: str, path: str) -> Iterator[None]:
+        """Like `request`, for what must not be repeated."""
+        try:
+            yield
+        except DistcapError:
+            raise
+        except Exception as error:
+            if isinstance(error, FileNotFoundError | FileExistsError) and s3_code(error) != "NoSuchBucket":
+                raise
+            raise _explained(f"{verb} {self.where(path)}", error) from error
+
+
+def _explained(what: str, error: Exception) -> DistcapError:
+    number, code, cause = getattr(error, "errno", None), s3_code(error), describe(error)
+    if code == "NoSuchBucket":
+        return DistcapError(f"{what}: the bucket does not exist. Check its name, or create it first.")
+    if number in _FULL or code in _S3_FULL:
+        return FailureError(
+            f"{what}: the storage is full ({cause}). Free some space and run the command again."
+        )
+    if "Credentials" in type(error).__name__ or (code and isinstance(error, PermissionError)):
+        return DistcapError(
+            f"{what}: access is denied ({cause}). Check the credentials in AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY or run.output_options, and the bucket's policy."
+        )
+    if isinstance(error, PermissionError) or number == errno.EROFS:
+        return DistcapError(
+            f"{what}: not permitted ({cause}). Check the folder's permissions, or choose another."
+        )
+    if isinstance(error, NotADirectoryError):
+        return DistcapError(f"{what}: a file stands where a folder should be. Check the path.")
+    return FailureError(f"{what}: {cause}. Check the storage and its options, and run the command again.")
