@@ -2,19 +2,24 @@
 
 import json
 import shutil
+import types
 
 import peft
+import psutil
 import pytest
 import safetensors.torch
 import torch
 from huggingface_hub import errors
+from transformers import modeling_utils
 
 from distcap.errors import DistcapError
+from distcap.model import cpu
 from distcap.model.capturer import Capturer
 from distcap.model.devices import Placement
 from distcap.model.placement import LocalRank, beside_the_writer
 from distcap.model.planning import pin_model, plan_hooks
 from distcap.model.subject import Subject
+from distcap.model.weights import checkpoint
 from tests.support.commands import distcap
 from tests.support.models import (
     captured,
@@ -139,6 +144,32 @@ def test_files_of_later_blocks_are_never_fetched(family, name, run, tmp_path):
     assert worst_error(rows["resid_post.1"], plain_sites(model, SAMPLES[0].input, 1)["resid_post.1"]) < 1e-4
     with pytest.raises(DistcapError, match="cannot load someone/model"):
         captured(job_for(keys, ["resid_post.2"], run=run), SAMPLES[:1])
+
+
+@pytest.mark.parametrize("change", ["gone", "called otherwise"])
+def test_a_transformers_that_fetches_files_in_another_way_still_loads(family, tmp_path, monkeypatch, change):
+    model, fetch = family("Llama")[1], modeling_utils.get_checkpoint_shard_files
+    model.save_pretrained(tmp_path, max_shard_size=8_000)
+    if change == "gone":
+        monkeypatch.setattr(checkpoint, "modeling_utils", types.SimpleNamespace())
+    else:
+        later = types.SimpleNamespace(
+            get_checkpoint_shard_files=lambda *, paths, **rest: fetch(*paths, **rest)
+        )
+        monkeypatch.setattr(checkpoint, "modeling_utils", later)
+        caller = lambda *paths, **rest: later.get_checkpoint_shard_files(paths=paths, **rest)  # noqa: E731
+        monkeypatch.setattr(modeling_utils, "get_checkpoint_shard_files", caller)
+    [rows] = captured(job_for(tmp_path, ["resid_post.1"]), SAMPLES[:1])
+    assert worst_error(rows["resid_post.1"], plain_sites(model, SAMPLES[0].input, 1)["resid_post.1"]) < 1e-4
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_checkpoint_stays_mapped_only_if_its_weights_are_used_as_they_are(tmp_path, monkeypatch, packs):
+    monkeypatch.setattr(cpu, "is_onednn_faster", lambda *_: packs)
+    save_family("Llama", tmp_path)
+    with started(job_for(tmp_path, ["resid_post.1"]), SAMPLES):
+        mapped = {region.path for region in psutil.Process().memory_maps()}
+    assert (str(tmp_path / "model.safetensors") in mapped) != packs
 
 
 def test_batches_go_where_a_map_has_put_the_whole_model(family):

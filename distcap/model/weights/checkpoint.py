@@ -1,9 +1,11 @@
 """Which of a checkpoint's files are fetched, and whether its weights were those that the model needs."""
 
 import json
+import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,40 @@ from distcap.job.quantities import first_few
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import is_within_any
 
+_log = logging.getLogger(__name__)
+
 
 @contextmanager
-def skipping_files(unneeded: Sequence[str]) -> Iterator[None]:
+def _wrapping(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, calls of a function in transformers' loader go to `wrapper`, which gets it first.
+
+    These are no public interface. A version that lacks one loads the checkpoint in its own, costlier way.
+    """
+    plain = getattr(modeling_utils, name, None)
+    if plain is None:
+        yield
+        return
+    setattr(modeling_utils, name, partial(wrapper, plain))
+    try:
+        yield
+    finally:
+        setattr(modeling_utils, name, plain)
+
+
+def skipping_files(unneeded: Sequence[str]) -> AbstractContextManager[None]:
     """Meanwhile, transformers neither downloads nor opens a file that holds only these modules' weights.
 
     It has no setting for that, so it is handed an index without those files.
     """
-    module: Any = modeling_utils
-    fetch_all = module.get_checkpoint_shard_files
 
-    def fetch_needed(name: str, index_file: str, **options: Any) -> Any:
-        index = json.loads(Path(index_file).read_bytes())
-        files = index["weight_map"]
+    def fetch_needed(fetch_all: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        try:
+            name, index_file = args
+            index = json.loads(Path(index_file).read_bytes())
+            files = index["weight_map"]
+        except (ValueError, TypeError, KeyError, OSError):  # It is called in a way that we do not know.
+            _log.warning("This version of transformers fetches all of a checkpoint's files, needed or not.")
+            return fetch_all(*args, **options)
         needed = {file for key, file in files.items() if not is_within_any(key, unneeded)}
         index["weight_map"] = {key: file for key, file in files.items() if file in needed}
         with tempfile.TemporaryDirectory() as folder:
@@ -35,11 +58,19 @@ def skipping_files(unneeded: Sequence[str]) -> Iterator[None]:
             shorter.write_text(json.dumps(index))
             return fetch_all(name, str(shorter), **options)
 
-    module.get_checkpoint_shard_files = fetch_needed
-    try:
-        yield
-    finally:
-        module.get_checkpoint_shard_files = fetch_all
+    return _wrapping("get_checkpoint_shard_files", fetch_needed)
+
+
+def reading_unmapped() -> AbstractContextManager[None]:
+    """Meanwhile, weights are read and not mapped, for a job that will convert or pack them.
+
+    A file stays mapped as long as any of its tensors lives, so its pages would be held beside the copies.
+    """
+
+    def open_unmapped(open_file: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return open_file(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
+
+    return _wrapping("safe_open", open_unmapped)
 
 
 def refuse_misfit(name: str, model: nn.Module, report: Mapping[str, Any]) -> None:

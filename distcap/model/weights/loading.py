@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import accelerate
@@ -13,12 +14,13 @@ from torch import nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
+from distcap.model.cpu import uses_onednn
 from distcap.model.devices import Placement, warn_of_offload
 from distcap.model.forward import one_line
 from distcap.model.sites.points import is_within_any
 from distcap.model.weights.adapters import add_adapter
 from distcap.model.weights.blueprint import Blueprint, model_keys
-from distcap.model.weights.checkpoint import refuse_misfit, skipping_files
+from distcap.model.weights.checkpoint import reading_unmapped, refuse_misfit, skipping_files
 from distcap.model.weights.pinning import hub_options, refuse_changes
 from distcap.model.weights.skeleton import DTYPES, quiet_transformers
 from distcap.storage.retry import retrying
@@ -104,12 +106,20 @@ def _pretrained(
         **keys.kwargs,
     }
     kind = _without(type(blueprint.module), unneeded)
-    with quiet_transformers(), skipping_files(unneeded):
+    reading = reading_unmapped() if _copies_weights(job, blueprint, placement) else nullcontext()
+    with quiet_transformers(), skipping_files(unneeded), reading:
         request = lambda: kind.from_pretrained(plan.name, **arguments)  # noqa: E731
         model, report = retrying(f"loading {plan.name}", request, job.run.retry_seconds)
     refuse_misfit(plan.name, model, report)
     loaded: nn.Module = model
     return loaded
+
+
+def _copies_weights(job: Job, blueprint: Blueprint, placement: Placement) -> bool:
+    """On the host. Otherwise a mapped checkpoint is best: a node's ranks share its pages."""
+    dtype = DTYPES[blueprint.plan.dtype]
+    converts = blueprint.module.checkpoint_dtype not in (None, dtype)
+    return placement.device.type == "cpu" and (converts or (job.run.optimize and uses_onednn(dtype)))
 
 
 def _without(kind: Any, unneeded: list[str]) -> Any:
