@@ -27,6 +27,8 @@ class RunKeys(Section):
     """CPU threads a rank. `auto` is your `OMP_NUM_THREADS`, or else an equal part of the node's cores."""
     optimize: bool = True
     """Use the faster kernels. `false` runs the model's own modules."""
+    compile: bool = False
+    """Compile the blocks with `torch.compile`, at start-up. It needs a C++ compiler, and on a GPU Triton."""
     retry_seconds: Annotated[float, Field(ge=0)] = 300
     """How long one request to a source or the output is retried before the rank gives up."""
     source_options: Options = Field(default_factory=dict, repr=False)

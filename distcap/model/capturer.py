@@ -23,7 +23,7 @@ from distcap.model.rows.batch import Batch, Captured, Sent, send
 from distcap.model.rows.transfer import CopyStream, Transfer
 from distcap.model.subject import Rows, Subject
 from distcap.model.trial import Trial
-from distcap.model.tuning.catalogue import TUNINGS
+from distcap.model.tuning.catalogue import tunings_for
 from distcap.model.tuning.heap import keep_large_blocks
 from distcap.model.weights.skeleton import DTYPES, text_config
 
@@ -87,7 +87,7 @@ class Capturer:
             self._limits = replace(self._limits, tokens=1)
         if self._job.run.optimize:
             keep_large_blocks(self._undo)
-            self._tunings = trial.keep_sound(TUNINGS, self._undo)
+        self._tunings = trial.keep_sound(tunings_for(self._job.run), self._undo)
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
         sizes = [self._size(sample) for sample in samples]

@@ -80,6 +80,7 @@ def test_long_rope_never_batches_across_its_switch(tmp_path):
 @pytest.mark.parametrize("wrong", [lambda *args: args[-1].new_ones(*args[-1].shape[:-1], len(args[1])), None])
 def test_a_wrong_or_broken_kernel_is_dropped_and_the_others_stay(family, monkeypatch, caplog, wrong):
     folder, model = family("GPT-2")
+    monkeypatch.setattr(linear, "uses_onednn", lambda _: True)
     monkeypatch.setattr(linear, "_linear", wrong)
     with started(job_for(folder, ["resid_post.1"]), SAMPLES) as (capturer, _):
         assert "packed" not in capturer.description and "fused activations" in capturer.description

@@ -1,4 +1,4 @@
-"""The faster attention, rotation and products, where the trial or this CPU may not reach them."""
+"""The faster attention and rotation, where the trial or this CPU may not reach them."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.gptj import modeling_gptj
 from transformers.models.llama import modeling_llama
 
-from distcap.model.tuning import attention, linear, rotary
+from distcap.model.tuning import attention, rotary
 from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
 
@@ -58,19 +58,3 @@ def test_fused_rotations_give_the_models_rows_and_are_taken_back(family, name):
     for sample, members in zip(samples, found, strict=True):
         expected = plain_sites(model, sample.input, 1)["resid_post.1"]
         assert worst_error(members["resid_post.1.npy"], expected) < 1e-4
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.01)])
-@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
-def test_a_cpu_without_16_bit_kernels_multiplies_in_float32(family, monkeypatch, name, dtype, tolerance):
-    monkeypatch.setattr(linear, "has_kernels", lambda dtype: dtype == torch.float32)
-    folder, model = family(name)
-    samples = [token_sample(64, number) for number in range(2)]
-    job = job_for({"name": folder, "dtype": dtype}, ["resid_post.1"], store="float32")
-    with started(job, samples) as (capturer, _):
-        assert "widened products" in capturer.description
-        found = members_from(capturer, samples)
-    for sample, members in zip(samples, found, strict=True):
-        expected = plain_sites(model, sample.input, 1)["resid_post.1"]
-        assert worst_error(members["resid_post.1.npy"], expected) < tolerance

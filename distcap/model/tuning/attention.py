@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from distcap.model.cpu import has_kernels
 from distcap.model.subject import Subject
-from distcap.model.tuning.linear import has_kernels
 from distcap.model.tuning.patching import loaded_blocks
 
 BAND = 64

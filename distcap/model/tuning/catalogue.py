@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from distcap.job.run_keys import RunKeys
 from distcap.model.subject import Subject
 from distcap.model.tuning.attention import use_causal_bands
+from distcap.model.tuning.compiling import compile_blocks
 from distcap.model.tuning.linear import pack_linear_layers, widen_products
 from distcap.model.tuning.pointwise import fuse_activations, fuse_norms
 from distcap.model.tuning.rotary import fuse_rotations
@@ -23,3 +25,8 @@ TUNINGS: dict[str, Tuning] = {
     "banded attention": use_causal_bands,
     "a narrowed last MLP": narrow_last_mlp,
 }
+
+
+def tunings_for(run: RunKeys) -> dict[str, Tuning]:
+    """Compiling comes last, so that it takes in the others."""
+    return (TUNINGS if run.optimize else {}) | ({"compiled blocks": compile_blocks} if run.compile else {})

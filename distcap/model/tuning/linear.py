@@ -1,19 +1,26 @@
-"""On a CPU: linear layers through oneDNN, with weights packed once and the activation fused in."""
+"""On a CPU: linear layers through the faster library. oneDNN packs weights once, and fuses the activation."""
 
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from distcap.model.cpu import has_kernels, uses_onednn
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.subject import Subject
-from distcap.model.tuning.patching import is_free, loaded_blocks, patch
+from distcap.model.tuning.heap import release_free_blocks
+from distcap.model.tuning.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
 from distcap.model.tuning.pointwise import activation_kind
+
+Fusion = tuple[str, str]
+"""oneDNN's names for an activation and its variant."""
 
 _FUSIONS = {
     "gelu_tanh": ("gelu", "tanh"),
@@ -23,92 +30,113 @@ _FUSIONS = {
 }
 _UNFUSED = ("none", "")
 _TYPICAL_ROWS = 1024
+_WIDENED_ELEMENTS = 2**22
+"""Of a weight at a time. A whole head in float32 can outweigh the rest of a small model."""
 
 
-def _linear(packed: Tensor, bias: Tensor | None, fusion: tuple[str, str], x: Tensor) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, fusion[0], [], fusion[1])
+def _linear(weight: Tensor, bias: Tensor | None, fusion: Fusion, x: Tensor) -> Tensor:
+    product: Tensor = (_opaque_product if torch.compiler.is_compiling() else _product)(
+        x, weight, bias, *fusion
+    )
     return product
 
 
-def has_kernels(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, variant: str) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+    return product
 
 
-def _is_plain(module: Any) -> bool:
+# The compiler knows oneDNN's operator, but only with weights that are constants of the graph.
+_opaque_product = torch.library.custom_op("distcap::product", _product, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]))
+
+
+def _weight(layer: Any) -> Tensor:
+    """`[outputs, inputs]`."""
+    weight: Tensor = layer.weight
+    return weight.t() if isinstance(layer, Conv1D) else weight
+
+
+def _plain_layers(subject: Subject) -> list[Any]:
+    """The linear layers that a pass runs, and whose weights stay on the CPU."""
+    layers: list[Any] = [layer for _, block in loaded_blocks(subject) for layer in block.modules()]
+    head = subject.structure.head if subject.structure else None
+    if head and any(hook.site in HEAD_SITES for hook in subject.hooks.values()):
+        layers.append(subject.model.get_submodule(head.path))
     # The exact type: a subclass may be quantised, or do more than the product.
-    return type(module) in PROJECTIONS and is_free(module) and module.weight.is_cpu
+    return [
+        layer
+        for layer in dict.fromkeys(layers)
+        if type(layer) in PROJECTIONS and has_own_forward(layer) and layer.weight.is_cpu
+    ]
 
 
-def _can_pack(module: Any) -> bool:
-    return _is_plain(module) and has_kernels(module.weight.dtype)
+def _unwatched_activations(subject: Subject) -> dict[nn.Module, nn.Module]:
+    """By the projection that feeds each, where no hook needs the tensor between the two."""
+    watched, pairs = watched_points(subject), {}
+    for block, _ in loaded_blocks(subject):
+        gate, act = block.sites["mlp_gate"], block.sites["mlp_act"]
+        if not (isinstance(gate, Point) and isinstance(act, Point)) or gate.columns is not None:
+            continue
+        if not {(gate.module, "output"), (act.module, "input")} & watched:
+            pairs[subject.model.get_submodule(gate.module)] = subject.model.get_submodule(act.module)
+    return pairs
 
 
 @torch.no_grad()
 def pack_linear_layers(subject: Subject, undo: ExitStack) -> bool:
-    hooked = {(hook.point.module, hook.point.side) for hook in subject.hooks.values()}
-    if subject.splice:
-        hooked.add((subject.splice.point.module, subject.splice.point.side))
-    packed = False
-    for block, module in loaded_blocks(subject):
-        fusions = {}
-        gate, act = block.sites["mlp_gate"], block.sites["mlp_act"]
-        if isinstance(gate, Point) and isinstance(act, Point) and gate.columns is None:
-            projection, activation = (subject.model.get_submodule(p.module) for p in (gate, act))
-            watched = {(gate.module, "output"), (act.module, "input")} & hooked
-            if not watched and _can_pack(projection) and (kind := activation_kind(activation)):
-                fusions[projection] = _FUSIONS[kind]
-                patch(undo, activation, "forward", lambda x: x)
-        for layer in filter(_can_pack, module.modules()):
-            _pack(layer, fusions.get(layer, _UNFUSED), undo, free_weight=True)
-            packed = True
-    if (
-        packed
-        and subject.structure
-        and subject.structure.head
-        and any(hook.site in HEAD_SITES for hook in subject.hooks.values())
-    ):
-        head = subject.model.get_submodule(subject.structure.head.path)
-        if _can_pack(head):
-            _pack(head, _UNFUSED, undo, free_weight=False)  # The embedding may share it.
-    return packed
+    layers = [layer for layer in _plain_layers(subject) if uses_onednn(layer.weight.dtype)]
+    activations = _unwatched_activations(subject)
+    users = Counter(id(weight) for _, weight in subject.model.named_parameters(remove_duplicate=False))
+    shared = {layer for layer in layers if users[id(layer.weight)] > 1}
+    for layer in layers:
+        fusion = _UNFUSED
+        if layer in activations and (kind := activation_kind(activations[layer])):
+            fusion = _FUSIONS[kind]
+            patch_forward(undo, activations[layer], lambda x: x)
+        # Packed, a weight that the embedding shares would be held twice. The compiler takes no packed one.
+        stays = layer in shared or subject.job.run.compile
+        weight = _weight(layer) if stays else _packed(layer, undo)
+        patch_forward(undo, layer, partial(_linear, weight, layer.bias, fusion))
+    return bool(layers)
 
 
-def _pack(layer: Any, fusion: tuple[str, str], undo: ExitStack, *, free_weight: bool) -> None:
-    transposed = isinstance(layer, Conv1D)
-    weight = layer.weight.t() if transposed else layer.weight
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-    patch(undo, layer, "forward", partial(_linear, packed, layer.bias, fusion))
-    if not free_weight:
-        return
+def _packed(layer: Any, undo: ExitStack) -> Tensor:
+    """It takes the weight's place. Code that reads that behind the layer's back meets NaN in the trial."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).contiguous(), _TYPICAL_ROWS)
 
     def unpack() -> None:
         dense = packed.to_dense()
-        layer.weight = nn.Parameter(dense.t().contiguous() if transposed else dense, requires_grad=False)
+        dense = dense.t().contiguous() if isinstance(layer, Conv1D) else dense
+        layer.weight = nn.Parameter(dense, requires_grad=False)
+        release_free_blocks()
 
-    # The weight is held once. Code that reads it behind the layer's back meets NaN, and fails the trial.
     undo.callback(unpack)
-    layer.weight = nn.Parameter(
-        weight.new_full((), torch.nan).expand(layer.weight.shape), requires_grad=False
-    )
+    absent = layer.weight.new_full((), torch.nan).expand(layer.weight.shape)
+    layer.weight = nn.Parameter(absent, requires_grad=False)
+    release_free_blocks()
+    return packed
 
 
 def widen_products(subject: Subject, undo: ExitStack) -> bool:
     """Without 16-bit kernels, as before AVX-512, torch's own products are many times slower."""
-    if not has_kernels(torch.float32):
-        return False
-    layers: list[Any] = [layer for _, block in loaded_blocks(subject) for layer in block.modules()]
-    slow = [layer for layer in layers if _is_plain(layer) and not has_kernels(layer.weight.dtype)]
+    halves = (torch.float16, torch.bfloat16)
+    layers = [layer for layer in _plain_layers(subject) if layer.weight.dtype in halves]
+    slow = [layer for layer in layers if not has_kernels(layer.weight.dtype)]
     for layer in slow:
-        patch(undo, layer, "forward", partial(_widened, layer))
+        by_onednn = uses_onednn(torch.float32)
+        patch_forward(undo, layer, partial(_widened, _weight(layer), layer.bias, by_onednn))
     return bool(slow)
 
 
-def _widened(layer: Any, x: Tensor) -> Tensor:
+def _widened(weight: Tensor, bias: Tensor | None, by_onednn: bool, x: Tensor) -> Tensor:
     # Widened anew for each batch, so that the model takes no more memory.
-    weight = layer.weight.float().t() if isinstance(layer, Conv1D) else layer.weight.float()
-    bias = None if layer.bias is None else layer.bias.float()
-    return _linear(weight, bias, _UNFUSED, x.float()).to(x.dtype)
+    wide, product = x.float(), x.new_empty(*x.shape[:-1], len(weight))
+    step = max(1, _WIDENED_ELEMENTS // weight.shape[1])
+    for start in range(0, len(weight), step):
+        part = slice(start, start + step)
+        operands = weight[part].float(), None if bias is None else bias[part].float()
+        product[..., part] = (
+            _linear(*operands, _UNFUSED, wide) if by_onednn else functional.linear(wide, *operands)
+        )
+    return product

@@ -1,5 +1,6 @@
 """Changes to a model that can be taken back, and the modules that are open to them."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,6 +25,27 @@ def loaded_blocks(subject: Subject) -> list[tuple[Block, nn.Module]]:
     return [(block, module) for block, module in modules if not isinstance(module, Unloaded)]
 
 
-def is_free(module: nn.Module) -> bool:
-    """accelerate's device hooks live in a module's `forward`, which must then stay."""
-    return not hasattr(module, "_hf_hook")
+def watched_points(subject: Subject) -> set[tuple[str, str]]:
+    """The module and side of each tensor that the job reads or replaces."""
+    points = [hook.point for hook in subject.hooks.values()]
+    points += [subject.splice.point] if subject.splice else []
+    return {(point.module, point.side) for point in points}
+
+
+def _forward_name(module: nn.Module) -> str:
+    """Under a device map `forward` is accelerate's: it moves inputs and weights, and calls the other."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    forward: Callable[..., Any] = getattr(module, _forward_name(module))
+    return forward
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it still runs the code of its class."""
+    return getattr(forward_of(module), "__func__", None) is type(module).forward
+
+
+def patch_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
+    patch(undo, module, _forward_name(module), forward)

@@ -3,9 +3,12 @@
 What a module computes is found by trying it, never from its name.
 """
 
+import copy
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +17,7 @@ from torch.nn import functional
 from distcap.model.sites.block_flow import is_norm
 from distcap.model.sites.points import Point
 from distcap.model.subject import Subject
-from distcap.model.tuning.patching import is_free, loaded_blocks, patch
+from distcap.model.tuning.patching import forward_of, has_own_forward, loaded_blocks, patch_forward
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -25,17 +28,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activation_kind(module: nn.Module) -> str | None:
-    if any(True for _ in module.parameters()) or not is_free(module):
+    if any(True for _ in module.parameters()):
         return None
     probe = torch.linspace(-30, 30, 601)
-    found = module.forward(probe.clone())
+    found = forward_of(module)(probe.clone())
     return next(
         (kind for kind, f in _ACTIVATIONS.items() if torch.allclose(found, f(probe), atol=2e-6)), None
     )
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
-    if not x.is_cpu or x.dtype != torch.float32:
+    if not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_compiling():
         return functional.gelu(x, approximate="tanh")
     # The same function through a sigmoid, which a CPU computes several times faster than tanh.
     gate = torch.addcmul(x.new_tensor(1.5957691216057308), x, x, value=0.07135481627260025)
@@ -47,31 +50,62 @@ def fuse_activations(subject: Subject, undo: ExitStack) -> bool:
     modules = [subject.model.get_submodule(point.module) for point in points if isinstance(point, Point)]
     slow = [module for module in modules if activation_kind(module) == "gelu_tanh"]
     for module in slow:
-        patch(undo, module, "forward", _gelu_tanh)
+        patch_forward(undo, module, _gelu_tanh)
     return bool(slow)
 
 
-def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    if not x.is_cpu:
-        return functional.rms_norm(x, weight.shape, weight, epsilon)
+def _rms_norm(norm: Any, epsilon: float, adds_one: bool, x: Tensor) -> Tensor:
+    """With `adds_one` the gain is 1 + weight, as in Gemma. That sum is never rounded to 16 bits."""
+    weight = norm.weight  # An offloaded one is there only during the call.
+    if x.dtype != weight.dtype or torch.compiler.is_compiling():
+        plain: Tensor = type(norm).forward(norm, x)
+        return plain
+    return (_cpu_rms_norm if x.is_cpu else _kernel_rms_norm)(x, weight, epsilon, adds_one)
+
+
+def _kernel_rms_norm(x: Tensor, weight: Tensor, epsilon: float, adds_one: bool) -> Tensor:
+    normed = functional.rms_norm(x, weight.shape, None if adds_one else weight, epsilon)
+    return normed.addcmul_(normed, weight) if adds_one else normed
+
+
+def _cpu_rms_norm(x: Tensor, weight: Tensor, epsilon: float, adds_one: bool) -> Tensor:
+    """torch has no fused kernel for a CPU."""
     wide = x.float()
     squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
     scales = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
-    return (x * scales if wide is x else wide.mul_(scales).to(x.dtype)).mul_(weight)
+    normed = x * scales if wide is x else wide.mul_(scales)
+    return normed.mul_(weight.float() + 1).to(x.dtype) if adds_one else normed.to(x.dtype).mul_(weight)
+
+
+def _rms_form(norm: Any) -> tuple[float, bool] | None:
+    """Its epsilon and whether it adds one, if it is an RMS norm over the last axis and nothing more."""
+    epsilon = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    if not (isinstance(epsilon, float) and has_own_forward(norm)):
+        return None
+    # A gated norm has a second argument, which may be optional.
+    if len(inspect.signature(forward_of(norm)).parameters) != 1:
+        return None
+    if list(norm.state_dict()) != ["weight"] or norm.weight.ndim != 1:
+        return None
+    # A twin with known weights, since the real ones may be offloaded, or too near 0 or 1 to tell by.
+    twin, ramp = copy.copy(norm), torch.linspace(-1, 3, len(norm.weight))
+    twin._parameters = {"weight": ramp.flip(0)}
+    probe = torch.stack([ramp, ramp * epsilon**0.5])[None]
+    try:
+        found = type(norm).forward(twin, probe.clone())
+    except Exception:  # It wants another shape or device.
+        return None
+    for adds_one in (False, True):
+        expected = _cpu_rms_norm(probe, twin.weight, epsilon, adds_one)
+        if isinstance(found, Tensor) and found.shape == probe.shape and found.allclose(expected, atol=1e-5):
+            return epsilon, adds_one
+    return None
 
 
 @torch.no_grad()
 def fuse_norms(subject: Subject, undo: ExitStack) -> bool:
-    fused = False
-    for module in (module for _, block in loaded_blocks(subject) for module in block.modules()):
-        weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
-        if not (is_norm(module) and is_free(module) and isinstance(weight, Tensor) and epsilon is not None):
-            continue
-        fast = partial(_rms_norm, weight, epsilon)
-        probe = torch.linspace(-1, 3, weight.shape[-1]).to(weight)[None]
-        if weight.ndim == 1 and torch.allclose(
-            module(probe), fast(probe), rtol=4 * torch.finfo(weight.dtype).eps
-        ):
-            patch(undo, module, "forward", fast)
-            fused = True
-    return fused
+    norms = [module for _, block in loaded_blocks(subject) for module in block.modules() if is_norm(module)]
+    forms = {norm: form for norm in norms if (form := _rms_form(norm))}
+    for norm, form in forms.items():
+        patch_forward(undo, norm, partial(_rms_norm, norm, *form))
+    return bool(forms)
