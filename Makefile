@@ -59,8 +59,8 @@ interop: $(VENV)/.installed-dev $(PEERS)/.installed ## Test against the real SAE
 bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Run the benchmarks: ARGS names some, as in ARGS=gpt2
 	$(WITH_PEERS) $(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/.installed-dev ## Run the GPU benchmark
-	$(BIN)/python -m benchmarks gpu
+bench-gpu: $(VENV)/.installed-dev ## Run the GPU benchmarks, with random weights
+	$(BIN)/python -m benchmarks gpu-llama gpu-c4 gpu-gemma
 
 check-wheel: ## Build the wheel, and try it in a new environment
 	PYTHON=$(PYTHON) .ci/check-wheel

@@ -7,15 +7,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+import torch
 
-from benchmarks import capture, reading, s3, scale
-from benchmarks.gpu import gpu
+from benchmarks import capture, gpu, memory, reading, s3, scale
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
     "smollm": capture.smollm,
     "every-layer": capture.every_layer,
     "last-token": capture.last_token,
+    "shared-prefix": capture.shared_prefix,
+    "peak-memory": memory.peak_memory,
     "write-disk": capture.write_disk,
     "write-s3": capture.write_s3,
     "s3-connections": s3.connections,
@@ -29,14 +31,27 @@ ON_A_CPU = {
     "growth": scale.growth,
     "source-growth": scale.source_growth,
 }
-BENCHMARKS = ON_A_CPU | {"gpu": gpu}
+BENCHMARKS = ON_A_CPU | {"gpu-llama": gpu.llama, "gpu-c4": gpu.c4, "gpu-gemma": gpu.gemma}
+
+
+def cpu_name():
+    """With its family and model, since a virtual machine may call every generation "AMD EPYC"."""
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in facts:
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(ON_A_CPU)
     if unknown := set(names) - set(BENCHMARKS):
         sys.exit(f"No benchmark is called {unknown.pop()}. There are: {', '.join(BENCHMARKS)}.")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    print(f"{psutil.cpu_count()} cores, {platform.machine()}, {libraries}")
+    print(
+        f"{psutil.cpu_count()} cores of {cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, {libraries}"
+    )
     for name in names:
         with tempfile.TemporaryDirectory(prefix="distcap-bench-") as folder:
             BENCHMARKS[name](Path(folder))

@@ -61,12 +61,12 @@ class Contender:
         return self._set_up_seconds + self.median("start_up")
 
 
-def race(title, contenders, amount, trial_amount, unit="tokens"):
+def race(title, contenders, amount, trial_amount, unit="tokens", rounds=ROUNDS):
     print(f"\n{title}", flush=True)
     with ExitStack() as stack:
         for contender in contenders:
             stack.enter_context(contender).tune(trial_amount)
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for contender in contenders:
                 contender.results.append(contender.run(amount=amount, **contender.choice))
     for contender in contenders:

@@ -35,12 +35,12 @@ def _arrays(array_bytes):
     return [np.random.default_rng(seed).integers(0, 256, array_bytes, np.uint8) for seed in range(8)]
 
 
-def raw_writes(array_bytes, file_bytes):
+def raw_writes(array_bytes, file_bytes, unit_bytes=1e6):
     """It may release the page cache as it goes, like distcap, which is faster where fresh memory is slow."""
     arrays = _arrays(array_bytes)
 
     def run(folder, amount, cache):
-        files = max(1, round(amount * 1e6 / file_bytes))
+        files = max(1, round(amount * unit_bytes / file_bytes))
         for number in range(files):
             with open(folder / f"{number}.bin", "wb", buffering=0) as file:
                 for place in range(file_bytes // array_bytes):
@@ -50,7 +50,7 @@ def raw_writes(array_bytes, file_bytes):
                 os.fsync(file.fileno())
                 if cache == "released":
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+        return sum(path.stat().st_size for path in folder.iterdir()) / unit_bytes
 
     return run
 

@@ -1,0 +1,38 @@
+"""A job's peak memory against the weights that it loads."""
+
+import torch
+import transformers
+
+from benchmarks import scale
+from benchmarks.capture import GPT2, SMOL, job
+from benchmarks.race import judge
+from benchmarks.texts import write_texts
+
+
+def loaded_bytes(name, blocks):
+    """In float32, of the embeddings and the first blocks."""
+    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=blocks)
+    with torch.device("meta"):
+        return 4 * transformers.AutoModel.from_config(config).num_parameters()
+
+
+def peak_memory(folder):
+    source = write_texts(folder, 500)
+
+    def peak(name, layer, output, **tokens):
+        path = scale.saved(folder, job(source, name, "float32", f"resid_post.{layer}", length=128, **tokens))
+        return scale.peak_memory("generate", path, f"output={folder / output}", "data.max_tokens=8192")
+
+    # GPT-2's checkpoint is in float32, and SmolLM2's is converted from bfloat16.
+    for name, layer in ((GPT2, 6), (SMOL, 14)):
+        print(f"\nPeak memory: {name} resid_post.{layer}, float32", flush=True)
+        vocabulary = transformers.AutoConfig.from_pretrained(name).vocab_size
+        config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=2, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder / "tiny")
+        tiny, real = (
+            peak(str(folder / "tiny"), 0, f"tiny-{layer}", tokenizer=name),
+            peak(name, layer, f"{layer}"),
+        )
+        weights = loaded_bytes(name, layer + 1)
+        print(f"  {real / 1e6:,.0f} MB; a tiny model's {tiny / 1e6:,.0f} MB; weights {weights / 1e6:,.0f} MB")
+        judge("beyond a tiny model's, against the weights", (real - tiny) / weights, 1.3, at_most=True)
