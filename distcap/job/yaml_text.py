@@ -1,12 +1,12 @@
 """Reads YAML without retyping it: `no`, `007` and `2020-01-01` stay text until a key gives them a type."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from distcap.encoding import detect_encoding
 from distcap.errors import DistcapError
 
 _MAX_BYTES = 8_000_000
@@ -54,23 +54,11 @@ def read_yaml(path: Path) -> Any:
         raise DistcapError(f"{path}: cannot read the job file ({error.strerror}). Check the path.") from error
     if len(raw) > _MAX_BYTES:
         raise DistcapError(f"{path} is too large to be a job file. Name data files in data.source instead.")
-    return parse_yaml(_decoded(raw, path), str(path))
-
-
-def _decoded(raw: bytes, path: Path) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            # DOS editors end a file with Ctrl-Z.
-            return raw.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise DistcapError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    try:
+        text = raw.decode(detect_encoding(raw) or "cp1252")
+    except UnicodeError:
+        raise DistcapError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.") from None
+    return parse_yaml(text.rstrip("\x1a"), str(path))  # DOS editors end a file with Ctrl-Z.
 
 
 def parse_yaml(text: str, where: str) -> Any:

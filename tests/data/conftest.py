@@ -169,5 +169,5 @@ def small_scale(monkeypatch):
     for name, size in sizes.items():
         monkeypatch.setattr(partition, name, size)
     monkeypatch.setattr(LocalFile, "largest_read", 301)
-    for module in ("blocks", "lines"):
+    for module in ("blocks", "text.lines"):
         monkeypatch.setattr(f"distcap.data.formats.{module}.FIRST_READ", 257)

@@ -1,27 +1,29 @@
-"""Reads a stored file block by block, unpacking gzip and zstd."""
+"""Reads a file block by block, decompressing gzip and zstd."""
 
+import gzip
+import io
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import zstandard
-
 from distcap.data.sources.files import RangeFile
-from distcap.errors import DistcapError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 FIRST_READ = 1 << 16
 
-_GZIP = b"\x1f\x8b\x08"
-_ZSTD = (
-    b"\x28\xb5\x2f\xfd",
-    b"\x50\x2a\x4d\x18",
-)  # The second is the skippable frame that pzstd starts with.
 _OVERRUN_READ = 1 << 10
-# An unpacker is fed in sips, since a kilobyte of zstd may hold 32 MB.
-_SIP = 1 << 10
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+# The second is the skippable frame that pzstd starts with.
+_ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
 
 
-def raw_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+def read_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """To the end of the file. Reads grow, but are small again past `end`, where little is used."""
     size = FIRST_READ
     while start < file.size:
@@ -34,48 +36,41 @@ def raw_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Itera
         size = min(size + size // 2, file.largest_read)
 
 
-def is_packed(head: bytes) -> bool:
-    return head.startswith((_GZIP, *_ZSTD))
+def is_compressed(head: bytes) -> bool:
+    return head.startswith((_GZIP_MAGIC, *_ZSTD_MAGIC))
 
 
-class Unpacker:
-    """Unlike the libraries' file objects, it counts what it consumes and notices a zstd file cut short."""
+class CompressedFile(io.RawIOBase):
+    """The file object that the decompressors take, made of the head and the blocks that follow it."""
 
-    def __init__(self, location: str) -> None:
-        self._location = location
+    def __init__(self, file: RangeFile, head: bytes, rest: Iterator[bytes]) -> None:
+        self._file = file
+        self._is_gzip = head.startswith(_GZIP_MAGIC)
+        self._block, self._rest = io.BytesIO(head), rest
         self.consumed = 0
 
-    def blocks(self, packed: Iterator[bytes]) -> Iterator[bytes]:
-        frame = None
-        is_gzip = None
-        for block in packed:
-            is_gzip = block.startswith(_GZIP) if is_gzip is None else is_gzip
-            for start in range(0, len(block), _SIP):
-                sip = block[start : start + _SIP]
-                self.consumed += len(sip)
-                while sip := (sip if frame else sip.lstrip(b"\0")):  # Zeros may pad the end.
-                    frame = frame or self._frame(is_gzip)
-                    try:
-                        unpacked = frame.decompress(sip)
-                    except (zlib.error, zstandard.ZstdError) as error:
-                        raise self._damaged(str(error)) from None
-                    sip, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-                    if unpacked:
-                        yield unpacked
-        if frame:
-            raise self._damaged("it ends too soon")
+    def readable(self) -> bool:
+        return True
 
-    @staticmethod
-    def _frame(is_gzip: bool) -> Any:
-        if is_gzip:
-            return zlib.decompressobj(wbits=31)
-        return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._block.readinto(buffer)):
+            self._block = io.BytesIO(next(self._rest, b""))
+            count = self._block.readinto(buffer)
+        self.consumed += count
+        return count
 
-    def _damaged(self, cause: str) -> DistcapError:
-        return DistcapError(f"{self._location} cannot be unpacked ({cause}). Save or download it again.")
+    def decompressed(self, block_size: int) -> Iterator[bytes]:
+        source = io.BufferedReader(self)
+        try:
+            with gzip.open(source) if self._is_gzip else zstd.open(source, options=_ZSTD_OPTIONS) as content:
+                while block := content.read(block_size):
+                    yield block
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            cause = "it ends too soon" if isinstance(error, EOFError) else error
+            raise self._file.damaged("compressed file", cause) from None
 
 
-def gathered(blocks: Iterator[bytes], size: int) -> bytes:
+def join_blocks(blocks: Iterator[bytes], size: int) -> bytes:
     """The next blocks, joined, until they make up the size or there are no more."""
     parts, have = [], 0
     while have < size and (block := next(blocks, None)) is not None:
@@ -84,15 +79,7 @@ def gathered(blocks: Iterator[bytes], size: int) -> bytes:
     return b"".join(parts)
 
 
-def first_bytes(file: RangeFile, size: int) -> bytes:
-    """How the file's content starts, once it is unpacked."""
-    head = file.read(0, size)
-    if is_packed(head):
-        head = gathered(Unpacker(file.location).blocks(raw_blocks(file)), size)
-    return head[:size]
-
-
-def skipping(blocks: Iterator[bytes], count: int) -> Iterator[bytes]:
+def skip_bytes(blocks: Iterator[bytes], count: int) -> Iterator[bytes]:
     for block in blocks:
         if count < len(block):
             yield block[count:]

@@ -1,13 +1,13 @@
-"""Reads any file as chunks of bytes, each spelt as text."""
+"""Reads any file as chunks of bytes, each written out as text."""
 
 import collections
 import math
 from collections.abc import Iterator
 
-from distcap.data.formats.blocks import skipping
+from distcap.data.formats.blocks import skip_bytes
 from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
 from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, RawRecord, warn_once
-from distcap.data.formats.tensors import StoredTensor, tensors_of
+from distcap.data.formats.tensors import FileTensor, tensors_of
 from distcap.errors import DistcapError
 from distcap.job.data_keys import BytesKeys
 
@@ -30,7 +30,7 @@ class ChunkReader(PieceReader):
         keys = self.options.data.bytes
         tensors = tensors_of(self.file)
         try:
-            itemsize, blocks = self._preprocessed(tensors) if keys.preprocess else self._as_stored(tensors)
+            itemsize, blocks = self._preprocessed(tensors) if keys.preprocess else self._unchanged(tensors)
             for chunk in _chunks(blocks, keys.chunk):
                 self.row += 1
                 yield {PLAIN_COLUMN: bytes_to_text(chunk, keys, keys.group or itemsize)}, len(chunk)
@@ -40,11 +40,11 @@ class ChunkReader(PieceReader):
                 "become so in their dtype. Mend the file, or clip before quantising."
             ) from None
 
-    def _as_stored(self, tensors: list[StoredTensor]) -> tuple[int, Iterator[bytes]]:
+    def _unchanged(self, tensors: list[FileTensor]) -> tuple[int, Iterator[bytes]]:
         self._size = sum(tensor.size for tensor in tensors)
         return _usual_itemsize(tensors), _blocks(tensors, self.row * self.options.data.bytes.chunk)
 
-    def _preprocessed(self, tensors: list[StoredTensor]) -> tuple[int, Iterator[bytes]]:
+    def _preprocessed(self, tensors: list[FileTensor]) -> tuple[int, Iterator[bytes]]:
         keys, location = self.options.data.bytes, self.file.location
         floats = [tensor for tensor in tensors if tensor.dtype in FLOATS]
         if not floats:
@@ -59,7 +59,7 @@ class ChunkReader(PieceReader):
             tensor.size * (bits or 8 * tensor.itemsize) // (8 * tensor.itemsize) for tensor in floats
         )
         blocks = Preprocessed(floats, keys.preprocess, (self.options.seed, self.file.name)).blocks()
-        return math.ceil(bits / 8) if bits else _usual_itemsize(floats), skipping(
+        return math.ceil(bits / 8) if bits else _usual_itemsize(floats), skip_bytes(
             blocks, self.row * keys.chunk
         )
 
@@ -67,7 +67,7 @@ class ChunkReader(PieceReader):
         return self.row * self.options.data.bytes.chunk / max(1, self._size)
 
 
-def _usual_itemsize(tensors: list[StoredTensor]) -> int:
+def _usual_itemsize(tensors: list[FileTensor]) -> int:
     """That of most of the bytes: a checkpoint of floats may have a few counters too."""
     sizes: collections.Counter[int] = collections.Counter()
     for tensor in tensors:
@@ -75,7 +75,7 @@ def _usual_itemsize(tensors: list[StoredTensor]) -> int:
     return max(sizes, key=sizes.__getitem__, default=1)
 
 
-def _blocks(tensors: list[StoredTensor], skip: int) -> Iterator[bytes]:
+def _blocks(tensors: list[FileTensor], skip: int) -> Iterator[bytes]:
     for tensor in tensors:
         for start in range(skip - skip % tensor.itemsize, tensor.size, _BLOCK_BYTES):
             yield tensor.read(start, min(start + _BLOCK_BYTES, tensor.size))[max(0, skip - start) :]

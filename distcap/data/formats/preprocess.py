@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.formats.tensors import StoredTensor
+from distcap.data.formats.tensors import FileTensor
 from distcap.hashing import uniform
 
 FLOATS = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
@@ -24,7 +24,7 @@ def quantised_bits(steps: Sequence[str]) -> int | None:
 
 
 class Preprocessed:
-    def __init__(self, tensors: Sequence[StoredTensor], steps: Sequence[str], key: tuple[int, str]) -> None:
+    def __init__(self, tensors: Sequence[FileTensor], steps: Sequence[str], key: tuple[int, str]) -> None:
         """`key` is the seed and the file's name. Raises FloatingPointError where a scale is not finite."""
         self._tensors = tensors
         self._bits = quantised_bits(steps)
@@ -41,7 +41,7 @@ class Preprocessed:
                 random = _add_noise if name == "gaussian" else _sparsify
                 self._steps.append(functools.partial(random, float(amount), (*key, number)))
 
-    def _values(self) -> Iterator[tuple[StoredTensor, Values]]:
+    def _values(self) -> Iterator[tuple[FileTensor, Values]]:
         place = 0
         for tensor in self._tensors:
             size = _BLOCK_VALUES * tensor.itemsize
@@ -87,10 +87,10 @@ def _sparsify(percent: float, key: tuple[int | str, ...], values: Values, place:
 
 
 def _decoded(raw: bytes, dtype: str) -> Values:
-    stored = np.frombuffer(raw, FLOATS[dtype])
+    values = np.frombuffer(raw, FLOATS[dtype])
     if dtype == "bfloat16":
-        stored = (stored.astype(np.uint32) << 16).view(np.float32)
-    return stored.astype(np.float64)
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float64)
 
 
 def _encoded(values: Values, dtype: str) -> bytes:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from distcap.data.sources.files import RangeFile
-from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Piece
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import format_size
@@ -56,15 +55,17 @@ class ReadOptions:
 
 
 class PieceReader(ABC):
-    """Reads a piece from a mark. Once a record is yielded, the attributes describe the place after it."""
+    """Reads a piece from a position. Once a record is yielded, the attributes describe the place after it."""
 
     def __init__(
-        self, file: RangeFile, piece: Piece, options: ReadOptions, mark: ReadPosition = START
+        self, file: RangeFile, piece: Piece, options: ReadOptions, position: ReadPosition = START
     ) -> None:
         self.file = file
         self.piece = piece
         self.options = options
-        self.row, self.at, self.line = mark
+        self.row, self.at, self.line = position
+        self._rows = range(0)
+        """The piece's rows, numbered from the start of the file, in a format that knows them beforehand."""
         self.byte = 0
         """Where the piece starts in a text file that was split."""
         self.first_line = 0
@@ -73,9 +74,9 @@ class PieceReader(ABC):
     @abstractmethod
     def records(self) -> Iterator[RawRecord]: ...
 
-    @abstractmethod
     def progress(self) -> float:
-        """About what part of the piece's stored bytes the records so far took."""
+        """About what fraction of the piece has been read."""
+        return (self.row - self._rows.start) / max(1, len(self._rows))
 
     def split(self, size: int) -> list[Piece]:
         """The file as pieces of about this size, where the format can be read from the middle."""
@@ -83,12 +84,6 @@ class PieceReader(ABC):
 
     def position(self) -> ReadPosition:
         return [self.row, self.at, self.line]
-
-    def damaged(self, what: str, error: BaseException) -> DistcapError:
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        return DistcapError(
-            f"{self.file.location} is not a whole {what} ({cause}). Save or download it again."
-        )
 
     def _even_pieces(self, units: int, size: int) -> list[Piece]:
         parts = max(1, min(units, math.ceil(self.piece.size / size)))

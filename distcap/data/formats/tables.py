@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 
 from distcap.data.formats.columns import wanted_columns
 from distcap.data.formats.reader import PieceReader, RawRecord
-from distcap.data.sources.files import Seekable
 from distcap.format.plan.data_plan import Piece
 
 _BATCH_BYTES = 256_000
@@ -64,35 +63,29 @@ class _TableReader(PieceReader):
             yield dict(zip(names, cells, strict=True)), size
 
     @contextlib.contextmanager
-    def _whole(self, what: str) -> Iterator[None]:
+    def _reporting_damage(self, what: str) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError) as error:
-            raise self.damaged(what, error) from None
+            raise self.file.damaged(what, error) from None
 
 
 class ParquetReader(_TableReader):
-    """Rows are numbered from the start of the file, also in a later piece."""
-
-    _rows_here = range(0)
-
     def _open(self) -> Any:
-        footer = self.file.notes.get("footer")
-        file = pq.ParquetFile(
-            Seekable(self.file), metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False
-        )
-        self.file.notes["footer"] = file.metadata
+        footer = self.file.cache.get("footer")
+        file = pq.ParquetFile(self.file.open(), metadata=footer, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        self.file.cache["footer"] = file.metadata
         return file
 
     def records(self) -> Iterator[RawRecord]:
-        with self._whole("Parquet file"):
+        with self._reporting_damage("Parquet file"):
             file = self._open()
             columns = wanted_columns(file.schema_arrow.names, self.options, self.file.location)
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
             starts = [0, *itertools.accumulate(group.num_rows for group in groups)]
             indices = range(len(groups))[self.piece.start : self.piece.end]
-            self._rows_here = range(starts[indices.start], starts[indices.stop])
-            self.row = max(self.row, self._rows_here.start)
+            self._rows = range(starts[indices.start], starts[indices.stop])
+            self.row = max(self.row, self._rows.start)
             for index in indices:
                 start, group = starts[index], groups[index]
                 if start + group.num_rows <= self.row:
@@ -102,11 +95,8 @@ class ParquetReader(_TableReader):
                     yield from self._rows_after(batch, start)
                     start += batch.num_rows
 
-    def progress(self) -> float:
-        return (self.row - self._rows_here.start) / max(1, len(self._rows_here))
-
     def split(self, size: int) -> list[Piece]:
-        with self._whole("Parquet file"):
+        with self._reporting_damage("Parquet file"):
             metadata = self._open().metadata
         rows = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
         return [
@@ -121,9 +111,9 @@ class ArrowReader(_TableReader):
     _progress = 0.0
 
     def records(self) -> Iterator[RawRecord]:
-        source = Seekable(self.file)
+        source = self.file.open()
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        with self._whole("Arrow file"):
+        with self._reporting_damage("Arrow file"):
             if self.file.read(0, 6) == b"ARROW1":
                 file = pa.ipc.open_file(source, options=options)
                 batches = map(file.get_batch, range(file.num_record_batches))

@@ -1,22 +1,21 @@
-"""Lists the tensors of a checkpoint in stored order, each readable in little-endian parts."""
+"""Lists the tensors of a checkpoint in file order, each readable in little-endian parts."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distcap.data.formats.npy import npy_layout
-from distcap.data.sources.files import RangeFile, Seekable
+from distcap.data.formats.arrays import npy_header
+from distcap.data.sources.files import RangeFile
 from distcap.data.sources.names import extension
 from distcap.errors import DistcapError
+from distcap.format.tensor_headers import read_safetensors_header
 
 _SAFETENSORS_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_LONGEST_HEADER = 100_000_000
 
 
-class StoredTensor(NamedTuple):
+class FileTensor(NamedTuple):
     dtype: str
     itemsize: int
     size: int
@@ -25,7 +24,7 @@ class StoredTensor(NamedTuple):
     """A range of its bytes that holds whole elements."""
 
 
-def tensors_of(file: RangeFile) -> list[StoredTensor]:
+def tensors_of(file: RangeFile) -> list[FileTensor]:
     """A file that is no checkpoint is one tensor of bytes."""
     kind = extension(file.name) if not file.name.lower().endswith((".gz", ".zst")) else ""
     if kind == "safetensors":
@@ -34,19 +33,17 @@ def tensors_of(file: RangeFile) -> list[StoredTensor]:
         return [_npy(file)]
     if kind in ("pt", "pth", "ckpt") or (kind == "bin" and b"/data.pkl" in file.read(0, 512)):
         return list(_flattened(_torch_content(file)))
-    return [StoredTensor("uint8", 1, file.size, file.read)]
+    return [FileTensor("uint8", 1, file.size, file.read)]
 
 
-def _from(file: RangeFile, offset: int) -> Callable[[int, int], bytes]:
+def _reader_from(file: RangeFile, offset: int) -> Callable[[int, int], bytes]:
     return lambda start, end: file.read(offset + start, offset + end)
 
 
-def _safetensors(file: RangeFile) -> list[StoredTensor]:
-    # The library sorts tensors by name and reads only local files; the header is a length and JSON.
-    start = 8 + int.from_bytes(file.read(0, 8), "little")
-    tensors = []
+def _safetensors(file: RangeFile) -> list[FileTensor]:
+    stream, tensors = file.open(), []
     try:
-        header = json.loads(file.read(8, min(start, _LONGEST_HEADER)))
+        header, start = read_safetensors_header(stream), stream.tell()
         header.pop("__metadata__", None)
         for entry in sorted(header.values(), key=lambda entry: entry["data_offsets"]):
             first, last = entry["data_offsets"]
@@ -54,22 +51,20 @@ def _safetensors(file: RangeFile) -> list[StoredTensor]:
                 raise ValueError("a tensor lies beyond its end")
             itemsize = max(1, (last - first) // max(1, math.prod(entry["shape"])))
             dtype = _SAFETENSORS_FLOATS.get(entry["dtype"], entry["dtype"])
-            tensors.append(StoredTensor(dtype, itemsize, last - first, _from(file, start + first)))
+            tensors.append(FileTensor(dtype, itemsize, last - first, _reader_from(file, start + first)))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DistcapError(
-            f"{file.location} is not a whole safetensors file ({error}). Save or download it again."
-        ) from None
+        raise file.damaged("safetensors file", error) from None
     return tensors
 
 
-def _npy(file: RangeFile) -> StoredTensor:
-    shape, _, dtype, offset = npy_layout(file)
-    raw = _from(file, offset)
+def _npy(file: RangeFile) -> FileTensor:
+    shape, _, dtype, offset = npy_header(file)
+    raw = _reader_from(file, offset)
 
     def read(start: int, end: int) -> bytes:
         return np.frombuffer(raw(start, end), dtype).astype(dtype.newbyteorder("<"), copy=False).tobytes()
 
-    return StoredTensor(dtype.name, dtype.itemsize, math.prod(shape) * dtype.itemsize, read)
+    return FileTensor(dtype.name, dtype.itemsize, math.prod(shape) * dtype.itemsize, read)
 
 
 def _torch_content(file: RangeFile) -> Any:
@@ -77,7 +72,7 @@ def _torch_content(file: RangeFile) -> Any:
 
     can_map = file.read(0, 2) == b"PK" and file.location.startswith("/")
     try:
-        source: Any = file.location if can_map else Seekable(file)
+        source: Any = file.location if can_map else file.open()
         content = torch.load(source, map_location="cpu", weights_only=True, mmap=can_map)
     except DistcapError:
         raise
@@ -91,7 +86,7 @@ def _torch_content(file: RangeFile) -> Any:
     return content
 
 
-def _flattened(content: Any) -> Iterator[StoredTensor]:
+def _flattened(content: Any) -> Iterator[FileTensor]:
     import torch
 
     if isinstance(content, Mapping | list | tuple):
@@ -101,4 +96,4 @@ def _flattened(content: Any) -> Iterator[StoredTensor]:
         dense = content.int_repr() if content.is_quantized else content.detach().to_dense()
         raw = dense.contiguous().flatten().view(torch.uint8).numpy()
         dtype = str(dense.dtype).removeprefix("torch.")
-        yield StoredTensor(dtype, dense.element_size(), len(raw), lambda start, end: raw[start:end].tobytes())
+        yield FileTensor(dtype, dense.element_size(), len(raw), lambda start, end: raw[start:end].tobytes())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from distcap.data.sources.files import MemoryFile, RangeFile
+from distcap.data.sources.files import RangeFile
 from distcap.format.plan.data_plan import Source, SourceFile
 
 DEMO = "demo"
@@ -59,8 +59,13 @@ def demo_source() -> Source:
     return Source(folders=[""], files=[file])
 
 
-def open_demo(file: SourceFile) -> RangeFile:
-    stored = MemoryFile(DEMO, file, demo_content())
-    if demo_source().files[0].digest != file.digest:
-        raise stored.changed("it is made from Python's documentation, and this is another version of Python")
-    return stored
+class DemoFile(RangeFile):
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(DEMO, file, retry_seconds=0)
+        if demo_source().files[0].digest != file.digest:
+            raise self.changed(
+                "it is made from Python's documentation, and this is another version of Python"
+            )
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        return demo_content()[start:end]

@@ -1,11 +1,12 @@
 """A source file whose bytes are fetched by range, with retries, and only while it is what was planned."""
 
-import io
+import hashlib
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import IO, Any
 
 import xxhash
+from fsspec.spec import AbstractBufferedFile
 
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import SourceFile
@@ -20,14 +21,15 @@ class RangeFile(ABC):
     def __init__(self, location: str, file: SourceFile, retry_seconds: float) -> None:
         self.location = location
         """For messages: it holds no credentials."""
-        self.file = file
+        self._planned = file
         self.name, self.format, self.size = file.name, file.format, file.size
-        self.notes: dict[str, Any] = {}
+        self.bytes_read = 0
+        self.cache: dict[str, Any] = {}
         """What one piece's reader learnt of the file, for the readers of its other pieces."""
         self._retry_seconds = retry_seconds
 
     def read(self, start: int, end: int) -> bytes:
-        end = min(end, self.file.size)
+        end = min(end, self.size)
         if start >= end:
             return b""
         try:
@@ -38,7 +40,16 @@ class RangeFile(ABC):
             raise unreadable(self.location, error) from None
         if len(raw) != end - start:
             raise self.changed("it is shorter now")
+        self.bytes_read += len(raw)
         return raw
+
+    def open(self) -> IO[bytes]:
+        """A seekable file object, for libraries that take one."""
+        return _FileObject(self)
+
+    def damaged(self, what: str, cause: object) -> DistcapError:
+        cause = " ".join(str(cause).split())[:200] or type(cause).__name__
+        return DistcapError(f"{self.location} is not a whole {what} ({cause}). Save or download it again.")
 
     def changed(self, how: str) -> DistcapError:
         return DistcapError(
@@ -47,9 +58,14 @@ class RangeFile(ABC):
         )
 
     def check(self, size: int | None, version: str | None) -> None:
-        if size is not None and size != self.file.size:
-            raise self.changed(f"{self.file.size:,} bytes then, {size:,} now")
-        if version and self.file.version and version != self.file.version and not self._is_a_copy(version):
+        if size is not None and size != self.size:
+            raise self.changed(f"{self.size:,} bytes then, {size:,} now")
+        if (
+            version
+            and self._planned.version
+            and version != self._planned.version
+            and not self._is_a_copy(version)
+        ):
             raise self.changed("it was modified")
 
     def _is_a_copy(self, version: str) -> bool:
@@ -70,11 +86,8 @@ def unreadable(location: str, error: BaseException) -> DistcapError:
 
 
 def content_digest(path: str) -> str:
-    digest = xxhash.xxh3_64()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 class LocalFile(RangeFile):
@@ -90,44 +103,13 @@ class LocalFile(RangeFile):
         return raw
 
     def _is_a_copy(self, version: str) -> bool:
-        if self.file.digest and version != self._copy_version:
-            self._copy_version = version if content_digest(self.location) == self.file.digest else None
+        if self._planned.digest and version != self._copy_version:
+            self._copy_version = version if content_digest(self.location) == self._planned.digest else None
         return version == self._copy_version
 
 
-class MemoryFile(RangeFile):
-    def __init__(self, location: str, file: SourceFile, content: bytes) -> None:
-        super().__init__(location, file, retry_seconds=0)
-        self._content = content
-
-    def _fetch(self, start: int, end: int) -> bytes:
-        return self._content[start:end]
-
-
-class Seekable(io.RawIOBase):
-    """A stored file as the file object that libraries take."""
-
-    def __init__(self, stored: RangeFile) -> None:
-        self._stored = stored
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = max(0, offset + (0, self._at, self._stored.size)[whence])
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        raw = self._stored.read(self._at, self._stored.size if size < 0 else self._at + size)
-        self._at += len(raw)
-        return raw
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        raw = self.read(len(view))
-        view[: len(raw)] = raw
-        return len(raw)
+class _FileObject(AbstractBufferedFile):  # type: ignore[misc]
+    def __init__(self, file: RangeFile) -> None:
+        self._fetch_range = file.read
+        # With no cache, a reader of a few columns fetches only those. `readline` goes by the block size.
+        super().__init__(None, file.location, block_size=1 << 10, cache_type="none", size=file.size)

@@ -1,5 +1,6 @@
 """Lists a Hub dataset at a pinned commit, once, and fetches its files without listing it again."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -123,11 +124,8 @@ class _Repository:
     def text(self, name: str) -> str:
         """A file at the repository's top; empty if there is none."""
         file = SourceFile(name=name, format="text", size=self.files("", False).get(name, 0))
-        stored = HubFile(self.source([]), file, self._run)
-        try:
-            return stored.read(0, file.size).decode(errors="replace")
-        finally:
-            stored.close()
+        with contextlib.closing(HubFile(self.source([]), file, self._run)) as opened:
+            return opened.read(0, file.size).decode(errors="replace")
 
 
 def hub_source(job: Job) -> Source:

@@ -125,7 +125,7 @@ def _options(matching: Matching) -> DownloadConfig:
 
 
 def _resolved(pattern: str, matching: Matching) -> list[str]:
-    """Without hidden files and the repository's paperwork, unless the pattern spells them out."""
+    """Without hidden files and the repository's metadata files, unless the pattern spells them out."""
     if _ELSEWHERE.search(pattern):
         return []
     try:

@@ -66,27 +66,27 @@ def _is_on_the_hub(given: str, data: DataKeys) -> bool:
 def _files_source(job: Job) -> Source:
     found = [file for given in job.data.source for file in _entry(given, job)]
     seen: set[str] = set()
-    sites: dict[str, list[str]] = {}
+    hosts: dict[str, list[str]] = {}
     for file in found:
         if file.location in seen:
             raise DistcapError(
                 f"data.source names {file.location} twice. Data is never repeated: name it once."
             )
         seen.add(file.location)
-        sites.setdefault(_site(file.location), []).append(file.location.partition("?")[0])
-    folders = {site: _common_folder(group) for site, group in sites.items()}
+        hosts.setdefault(_host(file.location), []).append(file.location.partition("?")[0])
+    folders = {host: _common_folder(group) for host, group in hosts.items()}
     is_small = sum(file.size for file in found) <= _DIGESTED_BYTES
     files = []
     for file in found:
-        site = _site(file.location)
+        host = _host(file.location)
         files.append(
             SourceFile(
-                name=file.location.removeprefix(folders[site]),
-                folder=list(folders).index(site),
+                name=file.location.removeprefix(folders[host]),
+                folder=list(folders).index(host),
                 format=format_of(file.location, job.data) or "text",
                 size=file.size,
                 version=file.version,
-                digest=_digest(file.location) if is_small and not site else None,
+                digest=_digest(file.location) if is_small and not host else None,
             )
         )
     return Source(folders=list(folders.values()), files=files)
@@ -98,7 +98,7 @@ def _common_folder(locations: list[str]) -> str:
     return "".join(f"{part}/" for part, _ in shared)
 
 
-def _site(location: str) -> str:
+def _host(location: str) -> str:
     return "/".join(location.split("/")[:3]) if "://" in location else ""
 
 

@@ -22,7 +22,7 @@ _EXTENSIONS: dict[Format, str] = {
     "hdf5": "h5 hdf5",
 }
 _FORMATS = {extension: format_ for format_, names in _EXTENSIONS.items() for extension in names.split()}
-_PAPERWORK = re.compile(
+_METADATA_FILES = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(state|config|dataset_info|dataset_infos|dataset_dict)\.json|cache-\w+\.arrow",
     re.I,
 )
@@ -65,7 +65,7 @@ def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str
     outputs = tuple(name.removesuffix(PLAN_PATH) for name in names if name.endswith(f"/{PLAN_PATH}"))
     names = [name for name in names if not name.startswith(outputs)]
     visible = [name for name in names if not re.search(r"(^|/)(\.|__\w+/|~\$)", name)]
-    candidates = [name for name in visible if not _PAPERWORK.fullmatch(name.rpartition("/")[2])]
+    candidates = [name for name in visible if not _METADATA_FILES.fullmatch(name.rpartition("/")[2])]
     known = [name for name in candidates if format_of(name, data)]
     if not known:
         raise DistcapError(
@@ -94,12 +94,12 @@ def _mentions(path: str, split: str) -> bool:
 def _named(names: Sequence[str], split: str) -> list[str]:
     """A folder outweighs a file's own name: `test/train_stations.txt` is no training data."""
 
-    def telling_part(name: str) -> str:
+    def deciding_part(name: str) -> str:
         folder = name[: name.rfind("/") + 1]
         return folder if any(_mentions(folder, usual) for usual in _SPLIT_WORDS) else name
 
     is_usual = split in _SPLIT_WORDS
-    return [name for name in names if _mentions(telling_part(name) if is_usual else name, split)]
+    return [name for name in names if _mentions(deciding_part(name) if is_usual else name, split)]
 
 
 def _of_split(names: list[str], split: str, where: str) -> list[str]:

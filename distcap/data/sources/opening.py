@@ -2,20 +2,15 @@
 
 import functools
 import re
-from typing import Any
 
-from distcap.data.sources.demo import DEMO, open_demo
+from distcap.data.sources.demo import DEMO, DemoFile
 from distcap.data.sources.files import LocalFile, RangeFile
 from distcap.format.plan.data_plan import Source
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 
-_SITE = re.compile(r"[^/]*://[^/]*")
-_FILES_WITH_NOTES = 32
-
-
-def _no_notes(index: int) -> dict[str, Any]:
-    return {}
+_HOST = re.compile(r"[^/]*://[^/]*")
+_CACHED_FILES = 32
 
 
 def is_web(location: str) -> bool:
@@ -27,12 +22,12 @@ class SourceFiles:
         self.source = source
         self._job = job
         self._live = {redacted(given): given for given in job.data.source if "://" in given}
-        self._notes = functools.lru_cache(_FILES_WITH_NOTES)(_no_notes)
+        self._caches = functools.lru_cache(_CACHED_FILES)(lambda index: {})
 
     def open(self, index: int) -> RangeFile:
-        stored = self._open(index)
-        stored.notes = self._notes(index)
-        return stored
+        file = self._open(index)
+        file.cache = self._caches(index)
+        return file
 
     def _open(self, index: int) -> RangeFile:
         file, run = self.source.files[index], self._job.run
@@ -43,7 +38,7 @@ class SourceFiles:
 
             return HubFile(self.source, file, run)
         if location == DEMO:
-            return open_demo(file)
+            return DemoFile(file)
         if "://" not in location:
             return LocalFile(location, file, run.retry_seconds)
         if is_web(location):
@@ -58,8 +53,8 @@ class SourceFiles:
         if location in self._live:
             return self._live[location]
         for given in self._live.values():
-            site = _SITE.match(given)
-            public = redacted(site[0]) + "/" if site else None
-            if site and public and location.startswith(public):
-                return f"{site[0]}/{location.removeprefix(public)}"
+            host = _HOST.match(given)
+            public = redacted(host[0]) + "/" if host else None
+            if host and public and location.startswith(public):
+                return f"{host[0]}/{location.removeprefix(public)}"
         return location

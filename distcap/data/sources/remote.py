@@ -32,13 +32,13 @@ def _version(info: Mapping[str, Any]) -> str | None:
 
 def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, str | None]]:
     """The size and version of each file that a URL names, by URL. A folder names all files below it."""
-    store, path = _filesystem(url, run)
+    fs, path = _filesystem(url, run)
 
     def listing() -> dict[str, Any]:
-        if is_glob and not store.exists(path):
-            return dict(store.glob(path, detail=True))
-        info = store.info(path)
-        return {path: info} if info["type"] == "file" else dict(store.find(path, detail=True))
+        if is_glob and not fs.exists(path):
+            return dict(fs.glob(path, detail=True))
+        info = fs.info(path)
+        return {path: info} if info["type"] == "file" else dict(fs.find(path, detail=True))
 
     try:
         found = retrying(f"listing {url}", listing, run.retry_seconds)

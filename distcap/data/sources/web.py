@@ -27,7 +27,7 @@ class _Reply:
 
     def __init__(self, url: str, start: int, end: int, headers: Mapping[str, str], run: RunKeys) -> None:
         options = dict(run.source_options)
-        # Signed URLs, also those redirected to, must be sent exactly as they are spelt.
+        # Signed URLs, also those redirected to, must be sent exactly as they are written.
         client = {"trust_env": True, "requote_redirect_url": False, "auto_decompress": False}
         self._filesystem = HTTPFileSystem(
             encoded=True, client_kwargs=client | options.pop("client_kwargs", {})
@@ -103,7 +103,7 @@ class WebFile(RangeFile):
         return {}
 
     def _refusal(self, error: aiohttp.ClientError) -> Exception:
-        """What to raise for an answer that is not known to pass."""
+        """What to raise for an error that is not transient."""
         gone = getattr(error, "status", None) in (404, 410)
         return self.changed("it is gone") if gone else unreadable(self.location, error)
 

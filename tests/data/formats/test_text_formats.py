@@ -11,6 +11,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distcap.data.formats.reader import ReadOptions
+from distcap.data.formats.registry import open_piece
+from distcap.data.sources.opening import SourceFiles
+
 TEXTS = ["Café, s’il vous plaît", "NA", "null", "007", "2020-01-01", 'He said "no"; twice', "1.50"]  # noqa: RUF001
 WHOLE = {"mode": "truncate"}
 ANY_TEXT = st.text(min_size=1).filter(lambda text: text.strip() and "s>" not in text)
@@ -31,7 +35,7 @@ CLEAN = {
     "a.tsv": as_csv(ROWS, "\t"),
     "a.txt": "\n".join(TEXTS) + "\n",
 }
-SAVINGS = {
+ENCODINGS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -44,6 +48,7 @@ SAVINGS = {
     "no last break": lambda text: text.rstrip().encode(),
     "ctrl-z": lambda text: text.encode() + b"\x1a",
     "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip padded with zeros": lambda text: gzip.compress(text.encode()) + bytes(512),
     "two gzip members": lambda text: gzip.compress(text.encode()[:30]) + gzip.compress(text.encode()[30:]),
     "two zstd frames": lambda text: (
         zstandard.compress(text.encode()[:30]) + zstandard.compress(text.encode()[30:])
@@ -52,10 +57,10 @@ SAVINGS = {
 }
 
 
-@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("name", CLEAN)
-def test_each_saving_gives_the_clean_tokens(planned, save, name, saving):
-    source = save(name, SAVINGS[saving](CLEAN[name]))
+def test_each_encoding_gives_the_clean_tokens(planned, save, name, encoding):
+    source = save(name, ENCODINGS[encoding](CLEAN[name]))
     assert planned(source).texts() == TEXTS
     assert (
         planned(source, shuffle=True).tokens() == planned(save("clean.jsonl", TEXTS), shuffle=True).tokens()
@@ -174,6 +179,28 @@ def test_a_document_a_file(planned, save, tmp_path):
     assert job.counts()[0].dropped == {"empty": 1, "malformed": 1}
 
 
+def test_windows_1252_is_read_when_its_first_accent_comes_late(planned, save, small_scale):
+    texts = ["plain words"] * 40 + ["25°C in São João"]
+    assert planned(save("a.txt", "\n".join(texts).encode("cp1252"))).texts() == texts
+
+
+def test_one_bad_byte_does_not_change_how_the_other_lines_are_read(planned, save):
+    texts = ["plain words"] * 40 + ["café", "naïve"]
+    job = planned(save("a.txt", "\n".join(texts).encode() + b"\ncaf\xc3\n"), on_bad_row="skip")
+    assert job.texts() == texts
+    assert job.counts()[0].dropped == {"malformed": 1}
+
+
+@pytest.mark.parametrize("given", [None, "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("saved", ["utf-16-le", "utf-16-be"])
+def test_a_released_position_counts_the_byte_order_mark_as_utf8(planned, save, saved, given):
+    job = planned(save("a.txt", "\ufeffone\ntwo\n".encode(saved)), encoding=given)
+    files, (piece,) = SourceFiles(job.job, job.plan.source), job.plan.lanes[0].pieces
+    after_one = (1, len("\ufeffone\n".encode()), 1)
+    reader = open_piece(files, piece, ReadOptions(job.job.data, seed=0), after_one)
+    assert [fields for fields, _ in reader.records()] == [{"text": "two"}]
+
+
 def test_keys_settle_what_is_ambiguous(planned, refusal, save):
     russian = save("a.txt", "Привет, мир\n".encode("cp1251"))
     assert "data.encoding" in refusal(russian)
@@ -246,6 +273,8 @@ def test_a_huge_document_is_never_held_whole(planned, refusal, save, name, befor
     [
         ("a.jsonl.gz", gzip.compress(CLEAN["a.jsonl"].encode())[:-12], "ends too soon"),
         ("a.jsonl.zst", zstandard.compress(CLEAN["a.jsonl"].encode())[:-12], "ends too soon"),
+        ("a.txt.gz", gzip.compress(b"a\n")[:-8] + bytes(8), "CRC"),
+        ("a.txt", "a line\n".encode("utf-16") * 9 + b"\0\xd8a\0", "damaged UTF-16"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "with no ]"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("a.arrow", b"not an arrow file at all", "not a whole Arrow file"),
@@ -263,7 +292,7 @@ def test_a_cell_of_several_lines_does_not_move_the_header(planned, save, body, f
     assert planned(source, keep="form").texts() == [body, "last"]
 
 
-def test_packed_json_without_an_extension_is_not_read_as_text(planned, save):
+def test_compressed_json_without_an_extension_is_not_read_as_text(planned, save):
     assert planned(save("part-0.gz", gzip.compress(b'{"text": "a"}\n'))).texts() == ["a"]
     assert planned(save("part-1", '\ufeff{"text": "b"}\n')).texts() == ["b"]
     assert planned(save("part-2.gz", gzip.compress(b"c\n"))).texts() == ["c"]

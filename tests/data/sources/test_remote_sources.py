@@ -301,7 +301,7 @@ def test_a_repository_gives_the_files_that_datasets_loads(planned, hub, proxy, s
     ]
 
 
-def test_a_glob_leaves_out_paperwork_and_code_has_no_splits(planned, hub, proxy):
+def test_a_glob_leaves_out_metadata_files_and_code_has_no_splits(planned, hub, proxy):
     hub.dataset(
         "org/code", {name: name.encode() for name in (".gitattributes", "README.md", "a.py", "train.py")}
     )

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from distcap.data.formats.blocks import gathered
-from distcap.data.formats.lines import LineReader, NotTextError
+from distcap.data.formats.blocks import join_blocks
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
+from distcap.data.formats.text.lines import LineReader, NotTextError
 from distcap.format.plan.data_plan import Piece
 
 
@@ -27,9 +27,9 @@ class TextReader(LineReader):
             self.open()
         except NotTextError:
             return "not a text file", 0
-        if self._is_plain and self.piece.size > limit:
+        if self._is_seekable and self.piece.size > limit:
             return self._record(None)
-        raw = gathered(self.blocks(), limit + 1)
+        raw = join_blocks(self.blocks(), limit + 1)
         self.at = len(raw)
         return self._record(raw.replace(b"\r\n", b"\n") if len(raw) <= limit else None)
 

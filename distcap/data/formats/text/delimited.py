@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from distcap.data.formats.columns import wanted_columns
-from distcap.data.formats.csv_header import Header, find_header
-from distcap.data.formats.lines import LineReader
 from distcap.data.formats.reader import Malformed, RawRecord, ReadPosition
+from distcap.data.formats.text.csv_header import Header, find_header
+from distcap.data.formats.text.lines import LineReader
 from distcap.job.quantities import counted
 
 csv.field_size_limit(2**31 - 1)  # data.max_doc_bytes bounds a cell before the parser sees it.

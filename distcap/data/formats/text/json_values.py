@@ -5,30 +5,30 @@ import json
 import re
 from collections.abc import Iterator
 
-from distcap.data.formats.lines import LineReader
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
+from distcap.data.formats.text.lines import LineReader
 from distcap.data.sources.names import extension
 from distcap.format.plan.data_plan import Piece
 
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.S)
-_NESTED_SIGN = re.compile(rb'["\[\]{}]')
-_OUTER_SIGN = re.compile(rb'["\[\]{},]')
+_NESTED_PUNCTUATION = re.compile(rb'["\[\]{}]')
+_OUTER_PUNCTUATION = re.compile(rb'["\[\]{},]')
 # How ids, an array or a chat begin, as against a list of records.
 _LIST_DOCUMENT = re.compile(rb'\[\s*([-\d\[]|\{\s*"(role|from)")')
 
 
-class SpeltFloat(float):
-    """A number that remembers how the file spelt it, since `1.50` as text is not `1.5`."""
+class FloatWithText(float):
+    """A number that remembers its text in the file, since `1.50` as text is not `1.5`."""
 
     spelling: str
 
-    def __new__(cls, spelling: str) -> "SpeltFloat":
+    def __new__(cls, spelling: str) -> "FloatWithText":
         number = super().__new__(cls, spelling)
         number.spelling = spelling
         return number
 
 
-_parse = json.JSONDecoder(parse_float=SpeltFloat, strict=False).decode
+_parse = json.JSONDecoder(parse_float=FloatWithText, strict=False).decode
 
 
 def _is_json(raw: bytes) -> bool:
@@ -101,7 +101,7 @@ class JsonReader(LineReader):
             self.at += size + (sign == b",")
             self.line += breaks
             if not sign and is_open:
-                raise self.damaged("JSON array", EOFError(f"it ends at line {self.line + 1} with no ]"))
+                raise self.file.damaged("JSON array", f"it ends at line {self.line + 1} with no ]")
             yield raw if size <= limit else None
             if sign == b"]":
                 self.at, is_open = self.at + 1, False
@@ -113,7 +113,7 @@ class JsonReader(LineReader):
 
 
 def _parts(blocks: Iterator[bytes], in_array: bool) -> Iterator[tuple[bytes, bytes | None]]:
-    """Runs of bytes, each with the sign that ends a value there: None if it goes on, empty at the end."""
+    """Runs of bytes, each with the punctuation that ends its value: None if it goes on, empty at the end."""
     depth, in_string, skip = 0, False, 0
     for block in blocks:
         start, at, skip = 0, skip, 0
@@ -125,7 +125,7 @@ def _parts(blocks: Iterator[bytes], in_array: bool) -> Iterator[tuple[bytes, byt
                 in_string = block[at - 1 : at] != b'"'
                 skip = block[at - 1 : at] == b"\\"  # An escape that the block's end cuts in two.
                 continue
-            found = (_NESTED_SIGN if depth else _OUTER_SIGN).search(block, at)
+            found = (_NESTED_PUNCTUATION if depth else _OUTER_PUNCTUATION).search(block, at)
             if found is None:
                 break
             sign, at = found[0], found.end()

@@ -1,0 +1,178 @@
+"""The base of the text formats: a piece as lines, whatever its compression, encoding and line breaks."""
+
+import codecs
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+
+from distcap.data.formats.blocks import (
+    FIRST_READ,
+    CompressedFile,
+    is_compressed,
+    join_blocks,
+    read_blocks,
+    skip_bytes,
+)
+from distcap.data.formats.reader import Malformed, PieceReader, warn_once
+from distcap.encoding import detect_encoding
+from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import Piece
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file",
+    b"%PDF-": "a PDF",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh91AY": "compressed with bzip2",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+_DECOMPRESSED_BLOCK = 1 << 20
+# Western text has its accents in ones and twos; longer runs are another alphabet.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|\xff\xfe|\xfe\xff")
+_NAME_THE_ENCODING = "if the file has another encoding, name it in data.encoding"
+
+
+class NotTextError(DistcapError):
+    pass
+
+
+def _is_wide(encoding: str) -> bool:
+    """Whether a line break takes several bytes, as in UTF-16."""
+    return len("\n\n".encode(encoding)) - len("\n".encode(encoding)) > 1
+
+
+def _may_be_western(raw: bytes) -> bool:
+    """False for another alphabet, and for UTF-8 with a few bad bytes: Windows-1252 would garble both."""
+    text = raw.decode(errors="replace")
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return non_ascii <= 2 * text.count("\ufffd") and not _NOT_WESTERN.search(raw)
+
+
+class LineReader(PieceReader):
+    """`at` counts bytes from the piece's first line, once decompressed and with UTF-16 turned into UTF-8."""
+
+    _compressed: CompressedFile | None = None
+    _produced = 0
+    _is_seekable = True
+
+    def open(self) -> None:
+        """Look at the first bytes, which settle how the rest is read."""
+        start, given = self.piece.start, self.options.data.encoding
+        blocks = read_blocks(self.file, max(0, start - 1), self.piece.end)
+        if start:
+            blocks = self._from_next_line(blocks)
+        head = join_blocks(blocks, min(FIRST_READ, (self.piece.end or self.piece.size) - self.byte) or 1)
+        if not start and is_compressed(head):
+            self._is_seekable, self._compressed = False, CompressedFile(self.file, head, blocks)
+            blocks = self._compressed.decompressed(min(_DECOMPRESSED_BLOCK, self.file.largest_read))
+            head = join_blocks(blocks, FIRST_READ)
+        if not start:
+            encoding = detect_encoding(head[:FIRST_READ]) or "utf-8"
+            if given and not (_is_wide(given) and encoding in ("utf-16", "utf-32")):  # Those have a mark.
+                encoding = given
+            self._refuse_other_formats(head, encoding)
+            if _is_wide(encoding):
+                blocks = self._as_utf8(itertools.chain([head], blocks), encoding)
+                self._is_seekable, given, head = False, "utf-8", join_blocks(blocks, FIRST_READ)
+            if b"\r" in head[: FIRST_READ - 1] and b"\n" not in head[:FIRST_READ]:
+                self._is_seekable, head = False, head.replace(b"\r", b"\n")
+                blocks = (block.replace(b"\r", b"\n") for block in blocks)
+        self.head, self._opening, self._rest = head[:FIRST_READ], head, blocks
+        self._given = given
+
+    def decode(self, raw: bytes) -> str:
+        """Record by record, since a Windows-1252 file may look like ASCII until long after its head."""
+        try:
+            return raw.decode(self._given or "utf-8").removeprefix("\ufeff")
+        except UnicodeError:
+            text = raw.decode("cp1252", errors="replace")
+        if self._given or "\ufffd" in text or not (self._is_western and _may_be_western(raw)):
+            raise Malformed(f"not {self._given or 'UTF-8'} text; {_NAME_THE_ENCODING}")
+        warn_once(f"{self.file.location} is not UTF-8 and is read as Windows-1252; {_NAME_THE_ENCODING}.")
+        return text
+
+    @functools.cached_property
+    def _is_western(self) -> bool:
+        return not self.head.startswith(codecs.BOM_UTF8) and _may_be_western(self.head)
+
+    def _as_utf8(self, blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+        if "".encode(encoding):
+            yield codecs.BOM_UTF8  # This codec drops the byte-order mark, which saved positions count.
+        try:
+            yield from map(str.encode, codecs.iterdecode(blocks, encoding))
+        except UnicodeError as error:
+            reason = getattr(error, "reason", error)
+            raise DistcapError(
+                f"{self.file.location} is not {encoding} text ({reason}); {_NAME_THE_ENCODING}."
+            ) from None
+
+    def _from_next_line(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        assert self.piece.end is not None
+        self.byte = self.piece.start - 1
+        for block in blocks:
+            before, found, after = block.partition(b"\n")
+            self.byte += len(before) + len(found)
+            if self.byte >= self.piece.end:
+                break
+            if found:
+                return itertools.chain([after], blocks)
+        return iter(())
+
+    def _refuse_other_formats(self, head: bytes, encoding: str) -> None:
+        what = next((what for magic, what in _OTHER_FORMATS.items() if head.startswith(magic)), None)
+        if what is None and b"\0" * 8 in head[:4096]:
+            what = "binary"
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not _is_wide(encoding):
+            what = "damaged UTF-16"
+        if what:
+            raise NotTextError(
+                f"{self.file.location} is {what}, not text. Save its documents as JSONL, CSV, Parquet or "
+                "plain text, or set data.kind=bytes to read it as raw bytes."
+            )
+
+    def blocks(self) -> Iterator[bytes]:
+        """What follows `at`: by a seek where the file needs no conversion."""
+        if self._is_seekable and self.at > len(self._opening):
+            yield from read_blocks(self.file, self.byte + self.at, self.piece.end)
+            return
+        for block in skip_bytes(itertools.chain([self._opening], self._rest), self.at):
+            self._produced += len(block)
+            yield block
+
+    def lines(self) -> Iterator[bytes | None]:
+        """Each line that starts in the piece, without its break. None stands for one that is too large."""
+        limit = self.options.data.max_doc_bytes
+        stop = None if self.piece.end is None else self.piece.end - self.byte
+        if stop is not None and self.at >= stop:
+            return
+        held: list[bytes] = []  # The start of a line that runs on into the next block.
+        size = 0
+        for block in self.blocks():
+            *whole, rest = block.split(b"\n")
+            for line in whole:
+                if size:
+                    line, size, held = b"".join([*held, line]), size + len(line), []
+                length, size = size or len(line), 0
+                self.at += length + 1
+                self.line += 1
+                yield line.removesuffix(b"\r") if length <= limit else None
+                if stop is not None and self.at >= stop:
+                    return
+            size += len(rest)
+            held.append(rest)
+            if size > limit or not size:
+                held.clear()
+        last = b"".join(held).rstrip(b"\x1a")  # DOS editors end a file with Ctrl-Z.
+        if last or size > limit:
+            self.at += size
+            self.line += 1
+            yield last.removesuffix(b"\r") if size <= limit else None
+
+    def progress(self) -> float:
+        consumed = self._compressed.consumed if self._compressed else self.file.bytes_read
+        ratio = 1 if self._is_seekable else consumed / max(1, self._produced)
+        return self.at * ratio / max(1, self.piece.size)
+
+    def split_at_lines(self, size: int) -> list[Piece]:
+        return self._even_pieces(self.piece.size, size) if self._is_seekable else [self.piece]
