@@ -169,5 +169,5 @@ def small_scale(monkeypatch):
     for name, size in sizes.items():
         monkeypatch.setattr(partition, name, size)
     monkeypatch.setattr(LocalFile, "largest_read", 301)
-    for module in ("blocks", "text.lines"):
+    for module in ("text.lines", "blocks"):  # In this order, or a first import would keep the small value.
         monkeypatch.setattr(f"distcap.data.formats.{module}.FIRST_READ", 257)
