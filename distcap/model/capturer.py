@@ -5,7 +5,6 @@ import logging
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -15,13 +14,23 @@ from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
-from distcap.model.batching import Limits, Size, batches, cpu_batch_tokens, gpu_batch_tokens
+from distcap.model.batching import (
+    GPU_PADDING,
+    Limits,
+    Size,
+    batch_bytes,
+    batches,
+    cpu_batch_tokens,
+    gpu_batch_tokens,
+)
 from distcap.model.devices import place, threads_asked, usable_cores
 from distcap.model.forward import model_failure
 from distcap.model.placement import LocalRank, beside_the_writer
-from distcap.model.rows.batch import Batch, Captured, Sent, send
+from distcap.model.rows.batch import Batch, Captured
+from distcap.model.rows.layout import prefix_key
+from distcap.model.rows.stacks import StackEncoder
 from distcap.model.rows.transfer import CopyStream, Transfer
-from distcap.model.subject import Rows, Subject
+from distcap.model.subject import Subject
 from distcap.model.trial import Trial
 from distcap.model.tuning.catalogue import tunings_for
 from distcap.model.tuning.heap import keep_large_blocks
@@ -31,7 +40,7 @@ __all__ = ["Batch", "Captured", "Capturer"]
 
 _log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 256_000_000
+_CPU_STACK_ELEMENTS = 2**25
 
 
 class Capturer:
@@ -52,9 +61,7 @@ class Capturer:
                 weights = sum(weight.numel() for weight in self.subject.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
                 torch.set_num_threads(self._threads)
-            self._limits = Limits(self._batch_tokens(), _BATCH_BYTES)
-            if not self.subject.can_pad:
-                self._limits = replace(self._limits, padding=0)
+            self.subject.batch_tokens = self._batch_tokens()
             self._undo = undo.pop_all()
 
     @property
@@ -64,7 +71,9 @@ class Capturer:
         devices = " + ".join(f"cuda:{to}" if to.isdigit() else to for to in spread) or str(
             self.subject.device
         )
-        text = f"{devices}, {self.subject.plan.dtype}, {threads}, {self._limits.tokens:,} tokens a batch"
+        text = (
+            f"{devices}, {self.subject.plan.dtype}, {threads}, {self.subject.batch_tokens:,} tokens a batch"
+        )
         return f"{text}; {', '.join(self._tunings)}" if self._tunings else text
 
     def trial(self, samples: Sequence[Sample]) -> None:
@@ -81,29 +90,41 @@ class Capturer:
             raise
         except Exception as error:
             raise self._failure(samples[0], error) from error
-        if trial.batching != "padded":
-            self._limits = replace(self._limits, padding=0)
+        self.subject.can_pad = trial.batching == "padded"
         if trial.batching == "single":
-            self._limits = replace(self._limits, tokens=1)
+            self.subject.batch_tokens = 1
         if self._job.run.optimize:
             keep_large_blocks(self._undo)
         self._tunings = trial.keep_sound(tunings_for(self._job.run), self._undo)
 
+    def _limits(self) -> Limits:
+        subject = self.subject
+        tokens, captured = subject.batch_tokens, batch_bytes(self._row_bytes)
+        if subject.unpadded:
+            # A shared prefix's rows are gathered for each sequence, in memory that is sized by `tokens`.
+            return Limits(tokens, min(captured, 4 * tokens * self._row_bytes), padding=None)
+        if not subject.can_pad:
+            return Limits(tokens, captured, padding=0)
+        if subject.device.type != "cuda":
+            return Limits(tokens, captured)
+        longest = self._rotary_switch or subject.plan.context or tokens
+        return Limits(tokens, captured, GPU_PADDING, round_up_to=longest)
+
     def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
         sizes = [self._size(sample) for sample in samples]
-        pending = deque(batches(sizes, self._limits))
+        pending = deque(batches(sizes, self._limits()))
         while pending:
             indices = pending.popleft()
-            computed = len(indices) * sizes[indices[0]].tokens
-            if len(indices) == 1 or computed <= self._limits.tokens:
-                if batch := self._attempt(indices, [samples[index] for index in indices]):
-                    yield batch
-                    del batch  # The writer frees its memory, not the next pass.
-                    continue
-                self._limits = replace(self._limits, tokens=computed // 2)
-                _log.warning("Out of memory: going on with %d tokens a batch.", self._limits.tokens)
-            half = len(indices) // 2
-            pending.extendleft([indices[half:], indices[:half]])
+            if batch := self._attempt(indices, [samples[index] for index in indices]):
+                yield batch
+                del batch  # The writer frees its memory, not the next pass.
+                continue
+            tokens = min(self.subject.batch_tokens, sum(sizes[index].tokens for index in indices))
+            self.subject.batch_tokens = max(1, tokens // 2)
+            _log.warning("Out of memory: going on with %d tokens a batch.", self.subject.batch_tokens)
+            left = sorted([*indices, *(index for rest in pending for index in rest)])
+            smaller = batches([sizes[index] for index in left], self._limits())
+            pending = deque([left[number] for number in numbers] for numbers in smaller)
 
     def close(self) -> None:
         self._undo.close()
@@ -135,15 +156,16 @@ class Capturer:
         )
 
     def _forward(self, indices: list[int], samples: list[Sample]) -> Batch:
-        selection, transfer = self.subject.select(samples), Transfer(self._streams)
-        sent: dict[str, Sent] = {}
-
-        def take(name: str, rows: Rows) -> None:
-            sent[name] = send(rows, self._hooks[name], selection, transfer)
-
-        self.subject.run(selection, take)
-        in_order = {name: sent[name] for name in self._hooks}
-        return Batch(indices, selection, in_order, transfer, self.subject.plan.dtype)
+        subject, transfer = self.subject, Transfer(self._streams)
+        length = 0 if subject.unpadded else self._limits().padded_length(max(s.length for s in samples))
+        selection = subject.select(samples, length)
+        # Off the CPU, as much as one layer's widest activation, which the batch leaves room for.
+        elements = (
+            _CPU_STACK_ELEMENTS if subject.device.type == "cpu" else subject.batch_tokens * self._widest
+        )
+        encoder = StackEncoder(self._hooks, selection, transfer, elements)
+        subject.run(selection, encoder.add)
+        return Batch(indices, selection, self._hooks, encoder.finish(), transfer, subject.plan.dtype)
 
     def _size(self, sample: Sample) -> Size:
         if not sample.has_tokens:
@@ -152,7 +174,8 @@ class Capturer:
         rows = 1 if self._job.capture.positions == "mean" else sample.length
         rows = rows if sample.positions is None else len(sample.positions)
         kind = "long" if 0 < self._rotary_switch < sample.length else ""
-        return Size(sample.length, rows * self._row_bytes, kind)
+        key = prefix_key(sample) if self.subject.shares_prefixes else None
+        return Size(sample.length, rows * self._row_bytes, kind, key)
 
     @cached_property
     def _row_bytes(self) -> int:
@@ -164,15 +187,19 @@ class Capturer:
         rotary = getattr(text_config(self.subject.model), "rope_parameters", None) or {}
         return int(rotary["original_max_position_embeddings"]) if rotary.get("rope_type") == "longrope" else 0
 
+    @cached_property
+    def _widest(self) -> int:
+        structure = self.subject.structure
+        widths = [hook.width for hook in self._hooks.values() if hook.site != "logits"]
+        if structure is not None and structure.blocks:
+            points = structure.blocks[0].sites.values()
+            widths += [structure.width(point) or 1 for point in points if not isinstance(point, str)]
+        return max(widths, default=1)
+
     def _batch_tokens(self) -> int:
         if self._job.run.batch_tokens != "auto":
             return self._job.run.batch_tokens
-        subject = self.subject
-        widths = [hook.width for hook in self._hooks.values() if hook.site != "logits"]
-        if subject.structure is not None and subject.structure.blocks:
-            points = subject.structure.blocks[0].sites.values()
-            widths += [subject.structure.width(point) or 1 for point in points if not isinstance(point, str)]
-        widest = max(widths, default=1)
+        subject, widest = self.subject, self._widest
         if subject.device.type != "cuda":
             return cpu_batch_tokens(widest, self._threads)
         weights: Counter[torch.device] = Counter({subject.device: 0})

@@ -21,16 +21,16 @@ def takes_mask(model: nn.Module) -> bool:
     return getattr(model, "main_input_name", None) == "input_ids"
 
 
-def call_model(model: nn.Module, batch: Tensor, mask: Tensor | None = None) -> Any:
-    if takes_mask(model):
-        return model(input_ids=batch, attention_mask=mask, use_cache=False)
-    return model(batch)
+def call_model(model: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
+    """A module that does not follow those conventions gets the first input alone."""
+    if takes_mask(model) and "input_ids" in inputs:
+        return model(**inputs, use_cache=False)
+    return model(next(iter(inputs.values())))
 
 
 def run_to_hooks(
     model: nn.Module,
-    batch: Tensor,
-    mask: Tensor | None,
+    inputs: Mapping[str, Tensor],
     points: Mapping[str, Point],
     visit: Callable[[str, Tensor], None],
 ) -> None:
@@ -50,7 +50,7 @@ def run_to_hooks(
     with ExitStack() as hooks, suppress(_Finished):
         for name, point in points.items():
             hooks.enter_context(attach(model, point, partial(fire, name)))
-        call_model(model, batch, mask)
+        call_model(model, inputs)
     if waiting:
         raise DistcapError(f"capture.hooks: {min(waiting)!r} did not fire in a pass. Hook another module.")
 

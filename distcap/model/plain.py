@@ -14,7 +14,8 @@ from distcap.job.schema import Job
 from distcap.model.devices import place
 from distcap.model.placement import LocalRank
 from distcap.model.rounding import rounding_allowances
-from distcap.model.subject import Rows, Subject
+from distcap.model.rows.selection import HookRows
+from distcap.model.subject import Subject
 from distcap.model.tolerance import excess, row_errors
 
 _STORE_ROUNDING = {"float16": 1e-3, "bfloat16": 4e-3, "int8": 3e-2}
@@ -56,17 +57,17 @@ def _with_spare_logits(hook: HookRecord) -> HookRecord:
     )
 
 
-def _gaps(hook: HookRecord, arrays: list[NDArray[Any]], plain: Rows) -> Tensor:
+def _gaps(hook: HookRecord, arrays: list[NDArray[Any]], plain: HookRows) -> Tensor:
     if not hook.store.startswith("topk"):
         rows = torch.tensor(decode(hook, arrays))
         # A wrong sign weighs as much as the value that has it.
         return plain.values * (rows != (plain.values > 0)) if hook.store == "sign" else rows - plain.values
     values, indices = torch.tensor(arrays[0]), torch.tensor(arrays[1]).long()
     k = values.shape[1]
-    if plain.indices is None:
+    if plain.ids is None:
         ranked, there = values.abs() - plain.values.abs().topk(k).values, plain.values.gather(1, indices)
     else:
         ranked = values - plain.values[:, :k]
-        places = indices[:, :, None] == plain.indices[:, None, :]
+        places = indices[:, :, None] == plain.ids[:, None, :]
         there = (places * plain.values[:, None, :]).sum(-1)  # An id that is not there gets 0, far from any.
     return torch.maximum(ranked.abs(), (values - there).abs())

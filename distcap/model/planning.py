@@ -115,7 +115,7 @@ def _trace_arrays(job: Job, blueprint: Blueprint, example: Sample) -> Trace:
     dtype = torch.float32 if weight.is_meta else array_dtype(job, blueprint.plan)
     batch = stacked_arrays([example, example], dtype).to("cpu" if weight.is_meta else weight.device)
     try:
-        return Trace.of(blueprint.module, lambda: call_model(blueprint.module, batch))
+        return Trace.of(blueprint.module, lambda: call_model(blueprint.module, {"input": batch}))
     except Exception as error:
         given = f"a batch of {example.input.dtype} arrays of shape {list(example.input.shape)}"
         advice = "Arrays are passed as stored; convert them in the module's forward."

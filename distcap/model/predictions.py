@@ -26,7 +26,7 @@ def log_probabilities(model: nn.Module, head: Head, hidden: Tensor) -> Iterator[
 
 
 def losses(model: nn.Module, head: Head, hidden: Tensor, selection: TokenSelection) -> Tensor:
-    """`[chosen, 1]`: -log p of each chosen token, and 0 for a sequence's first, which nothing predicts."""
+    """`[distinct, 1]`: -log p of each chosen token, and 0 for a sequence's first, which nothing predicts."""
     before, tokens, first = selection.targets
     pieces = log_probabilities(model, head, hidden.index_select(0, before.on(hidden.device)))
     loss = -torch.cat([scores.gather(1, tokens.on(scores.device)[rows, None]) for rows, scores in pieces])

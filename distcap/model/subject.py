@@ -1,8 +1,7 @@
 """A loaded model with a job's hooks on it: a batch goes in, and each hook's rows come out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ from distcap.job.schema import Job
 from distcap.model.devices import Placement
 from distcap.model.forward import run_to_hooks, takes_mask
 from distcap.model.predictions import likeliest, losses
-from distcap.model.rows.selection import ArraySelection, Selection, TokenSelection, upload
+from distcap.model.rows.layout import Layout, PaddedLayout, UnpaddedLayout
+from distcap.model.rows.selection import ArraySelection, HookRows, Selection, TokenSelection
 from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, choose_hooks
@@ -24,15 +24,6 @@ from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
 from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
 from distcap.model.weights.loading import input_device, load_model
 from distcap.model.weights.skeleton import DTYPES
-
-
-class Rows(NamedTuple):
-    values: Tensor
-    """`[rows, width]`, or `[rows, k]` beside `indices`."""
-    indices: Tensor | None = None
-    """For `logits`."""
-    borrowed: bool = False
-    """`values` may be the model's own memory, which it is free to overwrite."""
 
 
 def array_dtype(job: Job, plan: ModelPlan) -> torch.dtype | None:
@@ -65,13 +56,14 @@ class Subject:
         self.splice = None if plan.splice is None else Splice(job, blueprint, placement.device)
         self.model = load_model(job, blueprint, placement, unneeded_modules(job, blueprint, self.hooks))
         self.device = input_device(self.model, placement)
-        self.masks_padding = True
+        self.points = {name: hook.point for name, hook in self.hooks.items()}
+        self.can_pad = self.takes_mask = self.structure is not None and takes_mask(self.model)
+        self.batch_tokens = 1
         self.selection: Selection | None = None
         """That of the pass under way."""
-
-    @property
-    def can_pad(self) -> bool:
-        return self.structure is not None and takes_mask(self.model)
+        # The optimisations change these.
+        self.masks_padding, self.unpadded, self.shares_prefixes = True, False, False
+        self.attending: Callable[[Layout], AbstractContextManager[None]] | None = None
 
     @property
     def chooses(self) -> bool:
@@ -79,13 +71,19 @@ class Subject:
         blocks = self.structure.blocks if self.structure else []
         return self.splice is not None or any(isinstance(block.sites["router"], Point) for block in blocks)
 
-    def select(self, samples: Sequence[Sample]) -> Selection:
+    def select(self, samples: Sequence[Sample], padded_to: int = 0) -> Selection:
+        """With `padded_to`, in padded rows of at least that length."""
         mean = self.job.capture.positions == "mean"
         if self.structure is None:
             return ArraySelection(samples, mean=mean, dtype=array_dtype(self.job, self.plan))
         for sample in samples:
             self._check_tokens(sample)
-        return TokenSelection(samples, mean=mean)
+        if self.unpadded and not padded_to:
+            layout = UnpaddedLayout(samples, share=self.shares_prefixes)
+            # Attention is faster on whole sequences of one length when each has a row.
+            if any(sample.length * len(samples) != layout.tokens.size for sample in samples):
+                return TokenSelection(samples, layout, mean=mean)
+        return TokenSelection(samples, PaddedLayout(samples, padded_to), mean=mean)
 
     def _check_tokens(self, sample: Sample) -> None:
         """On a GPU, either mistake would end in a device-side assert that names nothing."""
@@ -103,45 +101,42 @@ class Subject:
             )
 
     @torch.inference_mode()
-    def run(self, selection: Selection, take: Callable[[str, Rows], None]) -> None:
-        """One pass. `take` gets each hook's rows as soon as there are any, so that few are held at once."""
+    def run(self, selection: Selection, take: Callable[[str, HookRows], None]) -> None:
+        """One pass. `take` gets each hook's rows as soon as there are any, and must copy what it keeps."""
         hidden: dict[str, Tensor] = {}
 
         def visit(name: str, tensor: Tensor) -> None:
             if self.hooks[name].site in HEAD_SITES:
                 hidden[name] = tensor
             else:
-                rows = selection.rows(name, tensor, self.records[name].width)
-                take(name, Rows(rows, borrowed=selection.index is None and not selection.mean))
+                take(name, selection.rows(name, tensor, self.records[name].width))
 
-        self._pass(selection, self.hooks, visit, self.splice)
+        self.forward(selection, self.points, visit, self.splice)
         if hidden:
             assert isinstance(selection, TokenSelection)
             compared = self._compare(hidden, selection)
             for name, tensor in hidden.items():
                 take(name, compared.get(name) or self._predict(name, tensor, selection))
 
-    def _pass(
+    def forward(
         self,
         selection: Selection,
-        names: Iterable[str],
+        points: Mapping[str, Point],
         visit: Callable[[str, Tensor], None],
-        splice: Splice | None,
+        splice: Splice | None = None,
     ) -> None:
-        mask = selection.mask if self.masks_padding else None
-        mask = None if mask is None else upload(mask, self.device)
-        batch, points = upload(selection.input, self.device), {name: self.hooks[name].point for name in names}
-        self.selection = selection
-        try:
-            with ExitStack() as stack:
+        inputs = selection.inputs(self.device, masked=self.masks_padding)
+        with ExitStack() as stack:
+            self.selection = selection
+            stack.callback(setattr, self, "selection", None)
+            if isinstance(selection, TokenSelection):
+                if self.attending is not None:
+                    stack.enter_context(self.attending(selection.layout))
                 if splice is not None:
-                    assert isinstance(selection, TokenSelection)
                     stack.enter_context(splice.applied(self.model, selection))
-                run_to_hooks(self.model, batch, mask, points, visit)
-        finally:
-            self.selection = None
+            run_to_hooks(self.model, inputs, points, visit)
 
-    def _compare(self, hidden: Mapping[str, Tensor], selection: TokenSelection) -> dict[str, Rows]:
+    def _compare(self, hidden: Mapping[str, Tensor], selection: TokenSelection) -> dict[str, HookRows]:
         """If a hook calls for a second pass, without the splice: the rows of all that compare the two."""
         sites = {name: site for name in hidden if (site := self.hooks[name].site) in COMPARED}
         name = next((name for name, site in sites.items() if site in SPLICE_SITES), None)
@@ -149,27 +144,29 @@ class Subject:
             return {}
         assert self.structure is not None and self.structure.head is not None
         untouched: dict[str, Tensor] = {}
-        self._pass(selection, [name], untouched.__setitem__, None)
+        self.forward(selection, {name: self.points[name]}, untouched.__setitem__)
         base, spliced = (predicting_rows(name, seen[name], selection) for seen in (untouched, hidden))
         pieces = comparisons(self.model, self.structure.head, base, spliced, selection)
-        columns = selection.pooled(torch.cat(list(pieces))).split(1, dim=1)
-        return {name: Rows(columns[COMPARED.index(site)].clone()) for name, site in sites.items()}
+        columns = selection.from_distinct(torch.cat(list(pieces))).values.split(1, dim=1)
+        return {name: HookRows(columns[COMPARED.index(site)]) for name, site in sites.items()}
 
-    def _predict(self, name: str, hidden: Tensor, selection: TokenSelection) -> Rows:
+    def _predict(self, name: str, hidden: Tensor, selection: TokenSelection) -> HookRows:
         assert self.structure is not None and self.structure.head is not None
-        head = self.structure.head
+        head, flat = self.structure.head, selection.flat(name, hidden)
         if self.hooks[name].site == "loss":
-            return Rows(selection.pooled(losses(self.model, head, selection.flat(name, hidden), selection)))
-        chosen = selection.rows(name, hidden, hidden.shape[-1])
-        return Rows(*likeliest(self.model, head, chosen, self.records[name].layout[0].columns))
+            return selection.from_distinct(losses(self.model, head, flat, selection))
+        distinct = flat.index_select(0, selection.distinct.on(flat.device))
+        top = likeliest(self.model, head, distinct, self.records[name].layout[0].columns)
+        values, ids = (selection.from_distinct(part).values for part in top)
+        return HookRows(values, ids=ids)
 
-    def float_rows(self, samples: Sequence[Sample]) -> dict[str, Rows]:
+    def float_rows(self, samples: Sequence[Sample], padded_to: int = 0) -> dict[str, HookRows]:
         """One batch's rows before any encoding, as float32 on the host."""
-        found: dict[str, Rows] = {}
+        found: dict[str, HookRows] = {}
 
-        def keep(name: str, rows: Rows) -> None:
-            indices = None if rows.indices is None else rows.indices.cpu()
-            found[name] = Rows(rows.values.to("cpu", torch.float32, copy=True), indices)
+        def keep(name: str, rows: HookRows) -> None:
+            ids = None if rows.ids is None else rows.ids.cpu()
+            found[name] = HookRows(rows.values.to("cpu", torch.float32, copy=True), ids=ids)
 
-        self.run(self.select(samples), keep)
+        self.run(self.select(samples, padded_to), keep)
         return found

@@ -4,15 +4,16 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
-from distcap.model.forward import one_line, run_to_hooks
+from distcap.model.forward import one_line
 from distcap.model.rounding import rounding_allowances
 from distcap.model.sites.points import Point
 from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
@@ -29,50 +30,75 @@ _REROUTED_SHARE = 0.1
 Batching = Literal["padded", "equal", "single"]
 
 
+class _Check(NamedTuple):
+    probes: list[Sample]
+    padded_to: int
+    expected: dict[str, Tensor]
+    """From the plain model, one probe a pass."""
+
+
 class Trial:
     def __init__(self, subject: Subject, samples: Sequence[Sample]) -> None:
         self._subject = subject
         firsts = [samples[number % len(samples)] for number in range(len(_LENGTHS))]
         if subject.structure is None:
-            self._equal = self._probes = [s for s in firsts[:2] if s.input.shape == firsts[0].input.shape]
+            equal = self._mixed = [s for s in firsts[:2] if s.input.shape == firsts[0].input.shape]
         else:
-            self._probes = [_cut(sample, length) for sample, length in zip(firsts, _LENGTHS, strict=True)]
-            self._equal = [_cut(sample, min(probe.length for probe in self._probes)) for sample in firsts]
-        self._expected: dict[str, Tensor] = {}
-        self._allowances = rounding_allowances(subject, self._probes[:1])
-        self.batching = self._find_batching()
+            tokens = [sample.input[:length] for sample, length in zip(firsts, _LENGTHS, strict=True)]
+            # The second starts as the first does, so that they can share a prefix.
+            shared = min(len(tokens[0]), len(tokens[1])) // 2
+            tokens[1] = np.concatenate([tokens[0][:shared], tokens[1][shared:][::-1]])
+            self._mixed = [_probe(sample, ids) for sample, ids in zip(firsts, tokens, strict=True)]
+            equal = [_probe(firsts[0], ids[: min(map(len, tokens))]) for ids in tokens[::2]]
+        self._checks: list[_Check] = []
+        self._allowances = rounding_allowances(subject, self._mixed[:1])
+        self.batching = self._find_batching(equal)
 
-    def _find_batching(self) -> Batching:
+    def _find_batching(self, equal: list[Sample]) -> Batching:
         """The freest way of batching that gives the rows of one sample a pass."""
-        ways: dict[Batching, list[Sample]] = {"padded": self._probes} if self._subject.can_pad else {}
-        ways |= {"equal": self._equal, "single": self._probes[:1]}
-        for batching, self._probes in ways.items():
-            alone = [self._subject.float_rows([probe]) for probe in self._probes]
-            self._expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
-            problem = self._problem()
-            if problem is None:
+        # Sequences of one length lie in rows of their own, and so take other code than mixed ones.
+        in_rows = self._check(equal, equal[0].length)
+        ways: dict[Batching, list[_Check]] = {}
+        if self._subject.can_pad:
+            ways["padded"] = [self._check(self._mixed), in_rows]
+        ways["equal"] = [in_rows]
+        for batching, self._checks in ways.items():
+            if (problem := self._problem()) is None:
                 return batching
             _log.warning("With %s sequences a batch, %s; trying a plainer way.", batching, problem)
+        self._checks = [self._check(self._mixed[:1])]
+        if (problem := self._problem()) is None:
+            return "single"
         raise DistcapError(
-            f"{self._subject.name} gives other rows each time it sees the same input ({problem}). "
-            "Switch off its dropout or noise, or hook a module before that."
+            f"{self._subject.name} gives other rows each time it sees the same input ({problem})",
+            remedy="Switch off its dropout or noise, or hook a module before that.",
         )
 
+    def _check(self, probes: list[Sample], padded_to: int = 0) -> _Check:
+        alone = [self._subject.float_rows([probe]) for probe in probes]
+        expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
+        return _Check(probes, padded_to, expected)
+
     def _problem(self) -> str | None:
+        return next(filter(None, map(self._problem_in, self._checks)), None)
+
+    def _problem_in(self, check: _Check) -> str | None:
         try:
-            found = self._subject.float_rows(self._probes)
+            found = self._subject.float_rows(check.probes, check.padded_to)
         except Exception as error:
-            return f"the pass fails ({one_line(error)})"
+            return _does_not_run(error)
         dtype, outliers = self._subject.plan.dtype, _REROUTED_SHARE if self._subject.chooses else 0
-        for name, expected in self._expected.items():
-            # Rows that are not finite are reported with their document, when they are captured.
-            sound = expected.isfinite().all(dim=1)
+        for name, expected in check.expected.items():
             if found[name].values.shape != expected.shape:
                 return f"{name} has another shape"
-            if sound.any():
-                errors = row_errors((found[name].values - expected)[sound], expected[sound])
-                if problem := excess(errors, dtype, self._allowances[name], outliers=outliers):
-                    return f"{name} differs: {problem}"
+            # Rows that are not finite are reported with their document, when they are captured.
+            if not expected.isfinite().all():
+                continue
+            if not found[name].values.isfinite().all():
+                return f"{name} gets values that are not finite"
+            errors = row_errors(found[name].values - expected, expected)
+            if problem := excess(errors, dtype, self._allowances[name], outliers=outliers):
+                return f"{name} differs from the plain model's by more than rounding ({problem})"
         return None
 
     def keep_sound(self, tunings: dict[str, Tuning], undo: ExitStack) -> list[str]:
@@ -93,7 +119,7 @@ class Trial:
             try:
                 applied = [name for name, tuning in tunings.items() if tuning(self._subject, undo)]
             except Exception as error:  # Some lean on private parts of torch.
-                return [], one_line(error)
+                return [], _does_not_run(error)
             if problem := self._problem() if applied else None:
                 return [], problem
             keep.push(undo.pop_all())
@@ -117,9 +143,7 @@ class Trial:
         def keep(name: str, tensor: Tensor) -> None:
             seen[name] = tensor.to("cpu", torch.float32, copy=True).flatten(end_dim=-2)
 
-        run_to_hooks(
-            subject.model, subject.select(self._probes[:1]).input.to(subject.device), None, points, keep
-        )
+        subject.forward(subject.select(self._mixed[:1]), points, keep)
         for layer in layers:
             names = [f"{site}.{layer}" for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
             if all(name in seen for name in names):
@@ -133,8 +157,14 @@ class Trial:
                     )
 
 
-def _cut(sample: Sample, length: int) -> Sample:
-    """A sample's start, with sparse positions if the job's are."""
-    tokens = sample.input[:length]
+def _does_not_run(error: Exception) -> str:
+    if isinstance(error, DistcapError):
+        return error.problem.rstrip(".")
+    said = one_line(error).partition(": ")[2]
+    return f"this model does not run that way with these versions of torch and transformers ({said})"
+
+
+def _probe(sample: Sample, tokens: NDArray[Any]) -> Sample:
+    """With sparse positions if the job's are."""
     positions = None if sample.positions is None else np.arange(len(tokens), dtype=np.int32)[::-3][::-1]
     return replace(sample, input=tokens, special=np.zeros(len(tokens), bool), positions=positions)

@@ -40,7 +40,7 @@ def test_each_site_equals_its_value_by_hand_or_is_refused(family, name, caplog):
     there = expected_sites(model)
     job = job_for(folder, [{"site": site, "store": "topk:5" if site == "logits" else None} for site in there])
     with started(job, SAMPLES) as (capturer, _):
-        assert any(batch.padding for batch in capturer.capture(SAMPLES))
+        assert any(batch.padding for batch in capturer.capture(SAMPLES)) == ("loss" not in there)
         stored = members_from(capturer, SAMPLES)
         structure = capturer.subject.structure
     assert not [record for record in caplog.records if record.name.startswith("distcap")], (

@@ -148,14 +148,14 @@ def test_a_pass_stays_on_its_device_and_reads_no_value_back(family, name, positi
         sent.add(tensor.device.type)
         return torch.empty_like(tensor, device="cpu").numpy()
 
-    for tuning in ("packed weights", "banded attention", "fused norms"):
+    for tuning in ("packed weights", "fused norms"):
         monkeypatch.delitem(catalogue.TUNINGS, tuning)
     with started(job_for(family(name)[0], hooks, positions=positions), samples) as (capturer, _):
         capturer.subject.device = capturer.subject.model.to("meta").device
         monkeypatch.setattr(transfer.Transfer, "send", send)
         with Watch():
             [batch] = capturer.capture(samples)
-    assert (batch.padding, mixed, sent) == (1, [], {"meta"})
+    assert (batch.padding, mixed, sent) == (0, [], {"meta"})
 
 
 @pytest.mark.parametrize(
@@ -231,10 +231,10 @@ def test_late_copies_give_the_same_bytes_and_buffers_live_until_written(family, 
 def test_a_gpu_encodes_as_the_cpu_does(store):
     rows = torch.randn(50, 45, generator=torch.Generator().manual_seed(0))
     copies = transfer.Transfer({})
-    found = [copies.send(member) for member in encode(rows.cuda(), store, borrowed=True).members]
+    found = [copies.send(member) for member in encode(rows.cuda(), store).members]
     for wait in copies.waits():
         wait()
-    for ours, theirs in zip(found, encode(rows, store, borrowed=True).members, strict=True):
+    for ours, theirs in zip(found, encode(rows, store).members, strict=True):
         np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-6)
 
 

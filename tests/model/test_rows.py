@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from distcap.format.plan.hooks import decode
-from distcap.format.shard.statistics import combined
 
 from distcap.errors import DistcapError
+from distcap.format.plan.hooks import decode
+from distcap.format.shard.statistics import combined
 from distcap.model.plain import PlainModel
 from distcap.model.planning import pin_model, plan_hooks
 from tests.model import networks

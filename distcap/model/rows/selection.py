@@ -2,41 +2,46 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Group
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pageable memory the copy would wait for the GPU to finish the batch before."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-class OnDevices:
-    """A host array, uploaded once to each device that asks for it: hooks may sit on several."""
-
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.host = array
-        self._copies: dict[torch.device, Tensor] = {}
-
-    def __len__(self) -> int:
-        return len(self.host)
-
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self._copies:
-            self._copies[device] = upload(torch.from_numpy(self.host), device)
-        return self._copies[device]
-
+from distcap.model.rows.layout import Layout, OnDevices, upload
 
 Groups = dict[Group, OnDevices | None]
 """The rows of each group that has any. None stands for all of them."""
+
+
+class HookRows(NamedTuple):
+    """One hook's rows for a batch. They are gathered late, so that they are copied only once."""
+
+    source: Tensor
+    """`[n, width]`, or `[n, k]` beside `ids`. It may be the model's own memory, which it can overwrite."""
+    chosen: Tensor | None = None
+    """Which of those are the rows. None for all."""
+    ids: Tensor | None = None
+    """For `logits`."""
+
+    @property
+    def length(self) -> int:
+        return len(self.source if self.chosen is None else self.chosen)
+
+    @property
+    def values(self) -> Tensor:
+        return self.source if self.chosen is None else self.source.index_select(0, self.chosen)
+
+    def copy_to(self, out: Tensor) -> None:
+        if self.chosen is not None and out.dtype == self.source.dtype:
+            torch.index_select(self.source, 0, self.chosen, out=out)
+        else:
+            out.copy_(self.values)
 
 
 def stacked_arrays(samples: Sequence[Sample], dtype: torch.dtype | None) -> Tensor:
@@ -50,15 +55,16 @@ class ArraySelection:
     """Arrays of one shape. Each hook has its own number of positions."""
 
     padding = 0
-    mask = None
-    index = None
+    layout = None
 
     def __init__(self, samples: Sequence[Sample], *, mean: bool, dtype: torch.dtype | None) -> None:
-        self.samples, self.mean = samples, mean
-        self.input = stacked_arrays(samples, dtype)
+        self.samples, self.mean, self._dtype = samples, mean, dtype
         self.groups: Groups = {"content": None}
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> Tensor:
+    def inputs(self, device: torch.device, *, masked: bool = True) -> dict[str, Tensor]:
+        return {"input": upload(stacked_arrays(self.samples, self._dtype), device)}
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
         if tensor.shape[0] != len(self.samples) or (tensor.shape[-1] if tensor.ndim > 1 else 1) != width:
             raise DistcapError(
                 f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} from "
@@ -66,77 +72,83 @@ class ArraySelection:
                 "If its channels come before its positions, set channels_first."
             )
         if self.mean:
-            return tensor.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32)
-        return tensor.reshape(-1, width)
+            return HookRows(tensor.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
+        return HookRows(tensor.reshape(-1, width))
 
     def counts(self, rows: int) -> list[int]:
         return [rows // len(self.samples)] * len(self.samples)
 
 
 class TokenSelection:
-    """Sequences padded on the right, where padding moves no token's position."""
-
-    def __init__(self, samples: Sequence[Sample], *, mean: bool) -> None:
-        self.samples, self.mean = samples, mean
-        lengths = np.array([len(sample.input) for sample in samples])
-        self._real = np.arange(lengths.max()) < lengths[:, None]
-        self._tokens = np.zeros(self._real.shape, np.int64)
-        self._tokens[self._real] = np.concatenate([sample.input for sample in samples])
-        special = np.zeros_like(self._real)
-        special[self._real] = np.concatenate([np.asarray(sample.special) for sample in samples])
-        self.input = torch.from_numpy(self._tokens)
-        self.padding = int(self._real.size - lengths.sum())
-
-        chosen = [_positions(sample, mean=mean) for sample in samples]
-        self._counts = [len(positions) for positions in chosen]
-        length = self._real.shape[1]
-        self.cells = np.concatenate([row * length + positions for row, positions in enumerate(chosen)])
-        """The chosen positions, as indices into the flattened batch."""
-        self.index = None if len(self.cells) == self._real.size else OnDevices(self.cells)
+    def __init__(self, samples: Sequence[Sample], layout: Layout, *, mean: bool) -> None:
+        self.samples, self.layout, self.mean = samples, layout, mean
+        self.padding, self.inputs = layout.padding, layout.inputs
+        self._positions = [_positions(sample, mean=mean) for sample in samples]
+        self._counts = [len(positions) for positions in self._positions]
+        self._cells = OnDevices(self._chosen(layout.cells))
+        self._offsets = OnDevices(np.cumsum([0, *self._counts[:-1]]))
+        self._takes_all = np.array_equal(self._cells.host, np.arange(layout.tokens.size))
         self.groups: Groups = {"content": None}
-        is_special = special.ravel()[self.cells]
+        is_special = self._chosen([np.asarray(sample.special) for sample in samples])
         if is_special.any():
             rows: dict[Group, NDArray[Any]] = {"content": ~is_special, "special": is_special}
             self.groups = {
                 group: OnDevices(np.flatnonzero(mask)) for group, mask in rows.items() if mask.any()
             }
 
-    @property
-    def mask(self) -> Tensor | None:
-        return torch.from_numpy(self._real.astype(np.int64)) if self.padding else None
+    def _chosen(self, by_position: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([values[at] for values, at in zip(by_position, self._positions, strict=True)])
 
     def flat(self, name: str, tensor: Tensor) -> Tensor:
-        """`[sequences * length, width]`."""
-        batched = tensor.ndim > 2 and tensor.shape[:2] == self._real.shape
-        if not batched and tensor.shape[:-1] != (self._real.size,):
+        """`[cells, width]`."""
+        tokens = self.layout.tokens
+        batched = tensor.ndim > 2 and tensor.shape[:2] == tokens.shape
+        if not batched and tensor.shape[:-1] != (tokens.size,):
             raise DistcapError(
                 f"capture.hooks: {name!r} does not have one row a token: its shape is {list(tensor.shape)} "
-                f"for tokens of shape {list(self._real.shape)}. Hook another module."
+                f"for tokens of shape {list(tokens.shape)}. Hook another module."
             )
-        return tensor.reshape(self._real.size, -1)
+        return tensor.reshape(tokens.size, -1)
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> Tensor:
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
         flat = self.flat(name, tensor)
         if flat.shape[1] != width:
             raise DistcapError(
                 f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
             )
-        return self.pooled(flat if self.index is None else flat.index_select(0, self.index.on(flat.device)))
+        return HookRows(flat) if self._takes_all and not self.mean else self._rows(flat, self._cells)
 
-    def pooled(self, chosen: Tensor) -> Tensor:
-        """From one row for each chosen position to the rows that are stored."""
+    def _rows(self, source: Tensor, index: OnDevices) -> HookRows:
+        chosen = index.on(source.device)
         if not self.mean:
-            return chosen
-        return torch.stack([part.mean(0, dtype=torch.float32) for part in chosen.split(self._counts)])
+            return HookRows(source, chosen)
+        offsets = self._offsets.on(source.device)
+        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode="mean"))
 
     def counts(self, rows: int) -> list[int]:
         return [1] * len(self.samples) if self.mean else self._counts
 
     @cached_property
+    def _unique(self) -> tuple[OnDevices, NDArray[Any], OnDevices]:
+        cells, firsts, inverse = np.unique(self._cells.host, return_index=True, return_inverse=True)
+        return OnDevices(cells), firsts, OnDevices(inverse)
+
+    @property
+    def distinct(self) -> OnDevices:
+        """The chosen cells, each once: several sequences may ask for those of a shared prefix."""
+        return self._unique[0]
+
+    def from_distinct(self, values: Tensor) -> HookRows:
+        """From one row for each distinct cell to the rows that are stored."""
+        return self._rows(values, self._unique[2])
+
+    @cached_property
     def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
-        """For each chosen position: the one that predicts it, its token, and whether it is a first."""
-        first = self.cells % self._real.shape[1] == 0
-        return OnDevices(self.cells - ~first), OnDevices(self._tokens.ravel()[self.cells]), OnDevices(first)
+        """For each distinct cell: the one that predicts it, its token, and whether it is a first."""
+        cells, firsts, _ = self._unique
+        before = self._chosen([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[firsts]
+        tokens = self.layout.tokens.ravel()[cells.host]
+        return OnDevices(before), OnDevices(tokens), OnDevices(before == cells.host)
 
 
 def _positions(sample: Sample, *, mean: bool) -> NDArray[Any]:

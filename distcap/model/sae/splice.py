@@ -15,7 +15,8 @@ from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.schema import Job
 from distcap.job.splice_keys import SpliceKeys
 from distcap.model.forward import one_line
-from distcap.model.rows.selection import OnDevices, TokenSelection
+from distcap.model.rows.layout import OnDevices
+from distcap.model.rows.selection import TokenSelection
 from distcap.model.sae.autoencoder import Autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
@@ -118,9 +119,9 @@ class Splice:
     @contextmanager
     def applied(self, model: nn.Module, selection: TokenSelection) -> Iterator[None]:
         """A hook at the same site sees the reconstruction."""
-        replaced = np.zeros(selection.input.shape, np.bool_)
-        for row, sample in zip(replaced, selection.samples, strict=True):
-            row[: sample.length] = self._keys.special or ~np.asarray(sample.special)
+        replaced = np.zeros(selection.layout.tokens.size, np.bool_)
+        for path, sample in zip(selection.layout.cells, selection.samples, strict=True):
+            replaced[path] = self._keys.special or ~np.asarray(sample.special)
         cells = OnDevices(np.flatnonzero(replaced))
 
         def replace(tensor: Tensor) -> Tensor:

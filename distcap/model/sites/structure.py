@@ -96,7 +96,7 @@ def find_structure(model: nn.Module, name: str) -> Structure:
     device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
     tokens = torch.zeros(TRACED_SHAPE, dtype=torch.long, device=device)
     try:
-        trace = Trace.of(model, lambda: call_model(model, tokens))
+        trace = Trace.of(model, lambda: call_model(model, {"input_ids": tokens}))
     except Exception as error:
         advice = "If its input is not tokens, set data.kind=arrays."
         raise DistcapError(f"{model_failure(name, 'a batch of token ids', error)} {advice}") from error

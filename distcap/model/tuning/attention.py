@@ -1,147 +1,246 @@
-"""On a CPU: causal attention in bands of queries, each of which meets only the keys up to its own end.
+"""Puts our attention into a causal model, and finds out whether its batches can then go without padding."""
 
-torch's CPU kernel takes keys 512 at a time, so at the usual lengths it computes the masked half as well.
-"""
-
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache, partial
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations import sdpa_attention
 
-from distcap.model.cpu import has_kernels
+from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
+from distcap.model.forward import one_line
+from distcap.model.rows.layout import Layout, PaddedLayout, UnpaddedLayout
+from distcap.model.rows.selection import TokenSelection
+from distcap.model.sites.points import Point, attach
+from distcap.model.sites.structure import TRACED_SHAPE, is_causal
 from distcap.model.subject import Subject
-from distcap.model.tuning.patching import loaded_blocks
+from distcap.model.tuning.patching import loaded_blocks, patch
+from distcap.model.tuning.tiled_attention import Scoring, TiledAttention
+from distcap.model.tuning.varlen_attention import VarlenAttention, has_varlen_kernels
+from distcap.model.weights.blueprint import model_keys
+from distcap.model.weights.skeleton import DTYPES
 
-BAND = 64
-_LARGEST_SCORE = 32
+_log = logging.getLogger(__name__)
 
-Attend = Callable[[int, int, Tensor], Tensor]
-"""Gives the output of the queries from a start to an end, under their mask."""
+Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+
+_NAME = "distcap"
+_PLAIN_TENSORS = {"position_ids", "cache_position"}
+_FAR = 2**24
+_attention: ContextVar[Attention] = ContextVar("attention")
 
 
-def _banded(
-    plain: Any,
-    ours: set[nn.Module],
+class _Unsuited(Exception):
+    """The model asks for something that our attention does not do."""
+
+
+@dataclass(frozen=True)
+class _CausalMask:
+    """Goes where the model's mask would, and so reaches just the layers that it is meant for."""
+
+    window: int | None
+    attention: Attention
+
+
+def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _CausalMask | None:
+    attention = _attention.get()
+    if isinstance(attention, _OwnValue):
+        # Far along a sequence, where chunks and other patterns show what the trial's lengths would not.
+        reach = local_size or _FAR
+        pairs = [(q, q - distance) for q in (_FAR, _FAR + 1) for distance in (-1, 0, reach - 1, reach)]
+        seen = [bool(mask_function(*map(torch.tensor, (0, 0, q, k)))) for q, k in pairs]
+        if seen != 2 * [False, True, True, local_size is None]:
+            return None  # Some models make masks that no layer uses.
+    return _CausalMask(local_size, attention)
+
+
+@torch.compiler.disable
+def _attend(
     module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    length = q.shape[2]  # [sequences, heads, length, head width]
-    mask = args[0] if args else kwargs.get("attention_mask")
-    extras = (
-        mask,
-        *args[1:],
-        *(kwargs.get(key) for key in ("position_bias", "softcap", "s_aux", "is_causal")),
-    )
-    if module not in ours or not q.is_cpu or k.shape[2] != length or any(x is not None for x in extras):
-        return plain(module, q, k, v, *args, **kwargs)
-    # Short sequences, such as the trial's, are cut in two: the trial must see what the job will run.
-    band = min(BAND, -(-length // 2))
-    scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
-    attend = _fastest_way(q, k)(q, k, v, scale)
-    future = torch.full((band, length + band), -torch.inf, dtype=q.dtype).triu_(length + 1)
-    # Heads that share their keys are kept together: [sequences, length, key heads, sharers, head width].
-    mixed = q.new_empty(len(q), length, k.shape[1], q.shape[1] // k.shape[1], v.shape[-1])
-    for start in range(0, length, band):
-        end = min(start + band, length)
-        mixed[:, start:end] = attend(start, end, future[: end - start, length - start : length - start + end])
-    return mixed.flatten(2, 3), None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if unknown := {name for name, given in others.items() if isinstance(given, Tensor)} - _PLAIN_TENSORS:
+        raise _Unsuited(f"its attention takes {min(unknown)}")
+    if not isinstance(attention_mask, _CausalMask) or key.shape[2] != query.shape[2]:
+        raise _Unsuited("its attention is neither causal nor a sliding window")
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, s_aux)
+    return attention_mask.attention(query, key, value, scoring), None
 
 
-def _fastest_way(q: Tensor, k: Tensor) -> Callable[[Tensor, Tensor, Tensor, float], Attend]:
-    if q.dtype == torch.bfloat16 and has_kernels(q.dtype):
-        return _by_products
-    # oneDNN compiles a kernel for each shape, which does not pay where every batch has another length.
-    recurs, shares_keys = q.shape[2] % BAND == 0, q.shape[1] > k.shape[1]
-    if q.dtype == torch.float32 and recurs and shares_keys and _convolutions_work():
-        return _by_convolutions
-    return _by_kernel
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _mask)
 
 
-@cache
-def _convolutions_work() -> bool:
-    """The trial's sequences are too short to take that way, so it has a trial of its own."""
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(2, heads, 6, 8, generator=generator) for heads in (4, 2, 2))
-    band = 3, 6, torch.full((3, 6), -torch.inf).triu_(4)
+@contextmanager
+def _attending(
+    configs: list[PreTrainedConfig], kind: Callable[[Layout], Attention], layout: Layout
+) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_attention.reset, _attention.set(kind(layout)))
+        for config in configs:
+            patch(undo, config, "_attn_implementation_internal", _NAME)
+        yield
+
+
+def _use(subject: Subject, kind: Callable[[Layout], Attention], undo: ExitStack) -> None:
+    configs = (getattr(module, "config", None) for module in subject.model.modules())
+    distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
+    patch(undo, subject, "attending", partial(_attending, list(distinct.values()), kind))
+
+
+class _OwnValue:
+    """A stand-in under which each token attends only to itself, so that any other mixing shows."""
+
+    calls = 0
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        self.calls += 1
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+
+
+def _probe(tokens: Any) -> Sample:
+    return Sample(0, np.asarray(tokens, np.int32), {"docs": []}, np.zeros(len(tokens), bool))
+
+
+@torch.inference_mode()
+def _tensors(subject: Subject, selection: TokenSelection, points: dict[str, Point]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+
+    def keep(name: str, tensor: Tensor) -> None:
+        found[name] = selection.flat(name, tensor).to("cpu", torch.float32, copy=True)
+
+    subject.forward(selection, points, keep)
+    return found
+
+
+def _suits(subject: Subject, what: str, check: Callable[[], None]) -> bool:
+    """Many models are simply of another kind, which is no cause for a warning."""
     try:
-        found, expected = (way(q, k, v, 0.5)(*band) for way in (_by_convolutions, _by_kernel))
-    except RuntimeError:  # This torch has no oneDNN.
+        check()
+    except Exception as error:
+        _log.info("No %s for %s: %s", what, subject.name, one_line(error))
         return False
-    return torch.allclose(found, expected, atol=1e-5)
+    return True
 
 
-def _by_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attend:
-    def attend(start: int, end: int, unseen: Tensor) -> Tensor:
-        seen = q[:, :, start:end], k[:, :, :end], v[:, :, :end]
-        mixed = functional.scaled_dot_product_attention(
-            *seen, unseen, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-        )
-        return torch.unflatten(mixed.transpose(1, 2), 2, (k.shape[1], -1))
-
-    return attend
-
-
-def _by_products(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attend:
-    """Twice as fast in bfloat16, where the fused kernel does not use the CPU's own instructions."""
-    sequences, key_heads = k.shape[:2]
-    queries = torch.mul(q, scale, out=q.new_empty(q.shape)).unflatten(1, (key_heads, -1)).flatten(end_dim=1)
-    keys, values = k.flatten(end_dim=1).mT, v.flatten(end_dim=1)
-
-    def attend(start: int, end: int, unseen: Tensor) -> Tensor:
-        scores = torch.bmm(queries[:, :, start:end].flatten(1, 2), keys[:, :, :end])
-        scores.view(-1, *unseen.shape)[:, :, start:] += unseen[:, start:]
-        # The kernel keeps scores in float32. Large ones, as Pythia and Qwen have, need that.
-        if scores[:, ::8].amax(-1).abs().max() > _LARGEST_SCORE:
-            return _by_kernel(q, k, v, scale)(start, end, unseen)
-        mixed = torch.bmm(torch.softmax(scores, -1, out=scores), values[:, :end])
-        return mixed.view(sequences, key_heads, -1, end - start, v.shape[-1]).permute(0, 3, 1, 2, 4)
-
-    return attend
-
-
-def _by_convolutions(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Attend:
-    """For shared keys in float32. torch's own products go to MKL, at half oneDNN's speed on an AMD CPU."""
-    sequences, key_heads = k.shape[:2]
-    queries = q.unflatten(1, (key_heads, -1)).permute(3, 2, 0, 1, 4).contiguous().flatten(2, 3)
-    keys, values = (k * scale).flatten(end_dim=1), v.flatten(end_dim=1).mT.contiguous()
-
-    def attend(start: int, end: int, unseen: Tensor) -> Tensor:
-        scores = _grouped_product(queries[start:end], keys[:, :end])
-        scores[..., start:] += unseen[:, None, None, start:]
-        mixed = _grouped_product(torch.softmax(scores, -1, out=scores), values[:, :, :end])
-        return torch.unflatten(mixed, 2, (sequences, key_heads)).permute(2, 0, 3, 1, 4)
-
-    return attend
-
-
-def _grouped_product(x: Tensor, weights: Tensor) -> Tensor:
-    """`[a, b, groups, inputs]` by `[groups, outputs, inputs]`, as a convolution: oneDNN's batched product."""
-    groups, _, inputs = weights.shape
-    image, filters = x.flatten(2)[None].permute(0, 3, 1, 2), weights.reshape(-1, inputs, 1, 1)
-    product = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), groups)
-    return torch.unflatten(product[0].permute(1, 2, 0), 2, (groups, -1))
-
-
-def use_causal_bands(subject: Subject, undo: ExitStack) -> bool:
-    ours = {
-        module
-        for _, block in loaded_blocks(subject)
-        for module in block.modules()
-        if getattr(module, "is_causal", False)
-        and getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
-    }
-    if subject.device.type != "cpu" or not ours:
+def use_causal_attention(subject: Subject, undo: ExitStack) -> bool:
+    chosen = model_keys(subject.job).attention not in (None, "sdpa")
+    if chosen or subject.structure is None or not (subject.takes_mask and is_causal(subject.model)):
         return False
-    plain = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    undo.callback(ALL_ATTENTION_FUNCTIONS.__setitem__, "sdpa", plain)
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = partial(_banded, plain, ours)
+
+    def check() -> None:
+        samples, stand_in = [_probe([0, 0])], _OwnValue()
+        with ExitStack() as stack:
+            _use(subject, lambda _: stand_in, stack)
+            _tensors(subject, TokenSelection(samples, PaddedLayout(samples), mean=False), subject.points)
+        if not stand_in.calls:
+            raise _Unsuited("nothing before its hooks uses transformers' attention interface")
+
+    if not _suits(subject, "tiled attention", check):
+        return False
+    _use(subject, TiledAttention, undo)
+    return True
+
+
+def unpad_batches(subject: Subject, undo: ExitStack) -> bool:
+    """The trial's tolerance could hide a little leakage between sequences, so these checks are exact."""
+    if subject.attending is None or not subject.can_pad:
+        return False
+
+    def check() -> None:
+        _require_given_positions(subject)
+        _require_no_other_mixing(subject)
+
+    if not _suits(subject, "unpadded batches", check):
+        return False
+    patch(undo, subject, "unpadded", True)
+    return True
+
+
+def _require_given_positions(subject: Subject) -> None:
+    assert subject.structure is not None
+    trace, blocks = subject.structure.trace, [block for block, _ in loaded_blocks(subject)]
+    calls = [trace.calls_of[block.path][0] for block in blocks]
+    counts = [
+        value.step for value in trace.values if value.op == "arange" and value.shape == TRACED_SHAPE[1:]
+    ]
+    if not blocks or any(call.spans(step) for call in calls for step in counts):
+        raise _Unsuited("its blocks count positions for themselves")
+    samples, entry = [_probe([0, 1])], {"resid_pre.0": Point(blocks[0].path, "input")}
+    [alone] = _tensors(subject, TokenSelection(samples, PaddedLayout(samples), mean=False), entry).values()
+    # The second row is as long as a batch, which can be more than the model's context.
+    for many in (samples * 2, samples * (subject.batch_tokens // 2 + 1)):
+        selection = TokenSelection(many, UnpaddedLayout(many, share=False), mean=False)
+        [rows] = _tensors(subject, selection, entry).values()
+        rounding = max(1e-4, 2 * torch.finfo(DTYPES[subject.plan.dtype]).eps) * float(alone.abs().max())
+        if not torch.allclose(rows[-2:], alone, rtol=0, atol=rounding):
+            raise _Unsuited("it does not take its positions from position_ids")
+
+
+def _require_no_other_mixing(subject: Subject) -> None:
+    """A NaN in one token's row reaches every row that depends on it."""
+    samples = [_probe([0, 1, 0])] * 3
+    selection = TokenSelection(samples, UnpaddedLayout(samples, share=False), mean=False)
+    poisoned = torch.arange(9) == 4
+
+    def poison(rows: Tensor) -> Tensor:
+        return rows.masked_fill(poisoned.to(rows.device)[:, None], torch.nan)
+
+    with ExitStack() as stack:
+        _use(subject, lambda _: _OwnValue(), stack)
+        stack.enter_context(attach(subject.model, Point(loaded_blocks(subject)[0][0].path, "input"), poison))
+        found = _tensors(subject, selection, subject.points)
+    if any(rows[~poisoned].isnan().any() for rows in found.values()):
+        raise _Unsuited("it also mixes tokens outside attention")
+
+
+def share_prefixes(subject: Subject, undo: ExitStack) -> bool:
+    if subject.unpadded:
+        patch(undo, subject, "shares_prefixes", True)
+    return subject.unpadded
+
+
+def use_varlen_kernels(subject: Subject, undo: ExitStack) -> bool:
+    if subject.attending is None or not has_varlen_kernels(subject.device):
+        return False
+    # The trial's sequences are shorter than a real model's window, so windows have a trial of their own.
+    samples = [_probe(tokens) for tokens in (range(70), [*range(40), 0, 1, 2], [5])]
+    layout, generator = UnpaddedLayout(samples, share=True), torch.Generator().manual_seed(0)
+    like = {"device": subject.device, "dtype": DTYPES[subject.plan.dtype]}
+    shapes = [(1, heads, layout.tokens.size, 64) for heads in (4, 2, 2)]
+    q, k, v, sinks = (torch.randn(shape, generator=generator).to(**like) for shape in (*shapes, (4,)))
+    for scoring in (Scoring(0.125, 3), Scoring(0.125, 3, sinks=sinks)):
+        found, expected = (kind(layout)(q, k, v, scoring) for kind in (VarlenAttention, TiledAttention))
+        if not torch.allclose(found, expected, rtol=0.05, atol=0.05):
+            raise DistcapError("in this version of torch they treat sliding windows or sinks otherwise")
+    _use(subject, VarlenAttention, undo)
+    return True
+
+
+def steer_sdpa(subject: Subject, undo: ExitStack) -> bool:
+    """For a model that keeps its own attention on CUDA, such as an encoder."""
+    if subject.device.type != "cuda" or subject.attending is not None:
+        return False
+    # cuDNN builds a plan for each new shape, which can take longer than a whole batch.
+    undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if subject.plan.dtype == "float32":
+        # In float32 only the quadratic kernel takes shared keys, so transformers must repeat them.
+        patch(undo, sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False)
     return True

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from distcap.job.run_keys import RunKeys
 from distcap.model.subject import Subject
-from distcap.model.tuning.attention import use_causal_bands
+from distcap.model.tuning import attention
 from distcap.model.tuning.compiling import compile_blocks
 from distcap.model.tuning.linear import pack_linear_layers, widen_products
 from distcap.model.tuning.pointwise import fuse_activations, fuse_norms
@@ -17,12 +17,16 @@ Tuning = Callable[[Subject, ExitStack], bool]
 
 TUNINGS: dict[str, Tuning] = {
     "maskless padding": drop_mask,
+    "tiled attention": attention.use_causal_attention,
+    "unpadded batches": attention.unpad_batches,
+    "shared prefixes": attention.share_prefixes,
+    "variable-length kernels": attention.use_varlen_kernels,
+    "steered SDPA": attention.steer_sdpa,
     "fused activations": fuse_activations,
     "fused norms": fuse_norms,
     "fused rotations": fuse_rotations,
     "packed weights": pack_linear_layers,
     "widened products": widen_products,
-    "banded attention": use_causal_bands,
     "a narrowed last MLP": narrow_last_mlp,
 }
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
+from distcap.model.rows.selection import TokenSelection
 from distcap.model.sites.points import is_within
 from distcap.model.sites.structure import is_causal
 from distcap.model.subject import Subject
@@ -49,9 +50,9 @@ def narrow_last_mlp(subject: Subject, undo: ExitStack) -> bool:
     whole: Callable[[Tensor], Tensor] = mlp.forward
 
     def narrowed(x: Tensor) -> Tensor:
-        chosen = subject.selection.index if subject.selection else None
-        if chosen is None:
+        if not isinstance(subject.selection, TokenSelection):
             return whole(x)
+        chosen = subject.selection.distinct
         rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]
         full = rows.new_zeros(x.shape[:-1].numel(), rows.shape[-1]).index_copy_(
             0, chosen.on(rows.device), rows

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from distcap.format.shard.sample import Sample
 from distcap.model.forward import run_to_hooks
-from distcap.model.rows.selection import TokenSelection, upload
+from distcap.model.rows.layout import PaddedLayout
+from distcap.model.rows.selection import TokenSelection
 from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.points import Point
@@ -30,7 +31,7 @@ class Student(nn.Module):
 
     def forward(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
         """The sums of COMPARED over all tokens; and, in training, a number whose gradient is the KL's."""
-        selection = TokenSelection(samples, mean=False)
+        selection = TokenSelection(samples, PaddedLayout(samples), mean=False)
         with torch.no_grad(), self.lora.disabled():
             base = self._predicting(selection)
         with torch.set_grad_enabled(self.training):
@@ -47,7 +48,6 @@ class Student(nn.Module):
 
     def _predicting(self, selection: TokenSelection) -> Tensor:
         found: dict[str, Tensor] = {}
-        tokens, mask = upload(selection.input, self._device), selection.mask
-        mask = None if mask is None else upload(mask, self._device)
-        run_to_hooks(self._model, tokens, mask, {"kl": Point(self._head.path, "input")}, found.__setitem__)
+        points = {"kl": Point(self._head.path, "input")}
+        run_to_hooks(self._model, selection.inputs(self._device), points, found.__setitem__)
         return predicting_rows("kl", found["kl"], selection)
