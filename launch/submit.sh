@@ -38,7 +38,7 @@ done
 
 cpus='' memory='' count='^[1-9][0-9]{0,6}$' range='[0-9]{1,7}(-[0-9]{1,7})?'
 ((${#job[@]})) || refuse "name a job file."$'\n'"$usage"
-[[ $tasks =~ $count ]] || refuse "say how many tasks share the job, as in --tasks 8 or make slurm TASKS=8."
+[[ $tasks =~ $count ]] || refuse "say how many tasks divide the job, as in --tasks 8 or make slurm TASKS=8."
 [[ $ranks == auto || $ranks =~ $count ]] || refuse "--ranks: '$ranks' is not a count."
 only=${only:-0-$((tasks - 1))}
 [[ $only =~ ^$range(,$range)*(%[1-9][0-9]*)?$ ]] || refuse "--only: '$only' is not a list such as 2,5-7."

@@ -35,7 +35,7 @@ if ((ranks == 1)); then
   # accelerate would kill a lone process 5 s after a signal, perhaps in the middle of its last upload.
   launch=(distcap generate)
 else
-  # --multi_gpu starts real ranks on CPUs too. Port 0 lets several tasks share a node.
+  # --multi_gpu starts real ranks on CPUs too. Port 0 lets several tasks run on one node.
   launch=(accelerate launch --multi_gpu --num_processes "$ranks" --num_machines 1 --machine_rank 0 --gpu_ids all
     --main_process_port 0 --mixed_precision no --dynamo_backend no --quiet -m distcap.generate)
 fi

@@ -7,9 +7,8 @@ import uuid
 from pathlib import Path
 
 from distcap.format.output.rank_record import read_rank_records
-from distcap.storage.opening import open_folder
-
 from distcap.job.overrides import overridden
+from distcap.storage.opening import open_folder
 
 
 def _timed(output, per_token):
@@ -28,7 +27,7 @@ def _timed(output, per_token):
 def capture(job, budget="data.max_tokens", bucket=None, per_token=1):
     """`per_token` turns tokens into the race's unit."""
     import distcap.model.capturer  # Part of start-up, which the first run would otherwise hide.
-    import distcap.runtime.planning
+    import distcap.runtime.plan.planner
 
     def run(folder, amount):
         output = f"{bucket}/{uuid.uuid4().hex}" if bucket else folder / "out"

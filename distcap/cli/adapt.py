@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from distcap.cli.arguments import JobArguments, job_from
-from distcap.cli.printing import say, say_table, speak_as, warn
+from distcap.cli.printing import say, say_table, set_rank_prefix, warn
 from distcap.errors import Stopped
 from distcap.job.secrets import redacted
 from distcap.runtime.identity import identify
@@ -23,7 +23,7 @@ def adapt(arguments: JobArguments = None) -> None:
 
             # In a SLURM array, each task runs a whole job of its own, such as one LoRA rank of a sweep.
             identity = identify(os.environ, task="0/1")
-            speak_as(identity.prefix)
+            set_rank_prefix(identity.prefix)
             job = job_from(arguments)
             results = run_adapt(job, identity, stop, _say_evaluation)
     except Stopped as stopped:

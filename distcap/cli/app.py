@@ -17,7 +17,7 @@ from distcap.cli.import_ import import_
 from distcap.cli.init import init
 from distcap.cli.merge import merge
 from distcap.cli.plan import plan
-from distcap.cli.printing import speak_as, warn
+from distcap.cli.printing import set_rank_prefix, warn
 from distcap.cli.push import push
 from distcap.cli.report import report
 from distcap.cli.show import show
@@ -78,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
     finally:
         logging.getLogger("distcap").removeHandler(handler)
-        speak_as("")
+        set_rank_prefix("")
     sys.exit(0)
 
 

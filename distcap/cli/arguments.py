@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands take."""
 
 import os
 from collections.abc import Sequence

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from distcap.cli.arguments import JobArguments, split_job_arguments
-from distcap.cli.printing import speak_as, warn
+from distcap.cli.printing import set_rank_prefix, warn
 from distcap.cli.script_flags import FLAG_KEYS, with_flags
 from distcap.cli.stats import say_stats
 from distcap.errors import Stopped
@@ -45,7 +45,7 @@ def generate(
     try:
         with stop_on_signals(exiting=True) as stop:
             identity = identify(os.environ, task)
-            speak_as(identity.prefix)
+            set_rank_prefix(identity.prefix)
             from_file, overrides = split_job_arguments(arguments)
             settings = with_flags(from_file, flags, overrides)
             if show_stats and _only_show_stats(settings):

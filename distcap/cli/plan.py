@@ -22,7 +22,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Check a job and estimate its size, without loading weights."""
-    from distcap.runtime.preview import preview_plan
+    from distcap.runtime.plan.claim import preview_plan
 
     job = job_from(arguments)
     planned = preview_plan(job, write=write)
@@ -49,7 +49,7 @@ def plan(
         ("size", f"about {format_size(estimate.bytes)}, and {format_size(estimate.record_bytes)} of records"),
         (
             "ranks",
-            f"up to {estimate.shards:,} can be kept busy; beyond {planned.lane_count:,}, they share lanes",
+            f"up to {estimate.shards:,} can be kept busy; beyond {planned.lane_count:,}, several read a lane",
         ),
     ]
     if planned.model:

@@ -19,7 +19,7 @@ def say(text: str = "") -> None:
     _print(text, sys.stdout)
 
 
-def speak_as(rank: str) -> None:
+def set_rank_prefix(rank: str) -> None:
     """Name the rank in what follows on standard error, where several ranks' lines mingle."""
     global _rank
     _rank = rank

@@ -28,7 +28,7 @@ def progress_line(progress: Progress) -> str:
 
 @contextmanager
 def showing(progress: Progress, *, live: bool) -> Iterator[None]:
-    """Without `live`, as when ranks share a terminal, there is no bar."""
+    """Without `live`, as when several ranks print to one terminal, there is no bar."""
     done = threading.Event()
     show = _draw_bar if live and sys.stderr.isatty() else _print_lines
     thread = threading.Thread(target=show, args=(progress, done), daemon=True)

@@ -29,8 +29,8 @@ from distcap.format.shard.sample import DocSpan, Sample
 from distcap.format.shard.statistics import Moments, combined
 from distcap.format.shard.writer import ShardWriter
 from distcap.job.quantities import format_size
-from distcap.runtime.claim import claim
-from distcap.runtime.cuts import cut_shards
+from distcap.runtime.plan.claim import claim
+from distcap.runtime.plan.cuts import cut_shards
 from distcap.storage.folder import Folder
 
 SHARD_BYTES = 256_000_000

@@ -92,7 +92,7 @@ class DataKeys(Section):
     max_docs: PositiveCount | None = None
     """The training split's budget in documents that pass the filters."""
     validation_tokens: Count = 0
-    """The size of a validation split that shares no document with training."""
+    """The size of a validation split that has no document in common with training."""
     lanes: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """How many independent streams the source is divided into."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None

@@ -15,8 +15,7 @@ _LARGEST = 2**62
 
 class UnknownKeyError(ValueError):
     def __init__(self, key: str, known: list[str]) -> None:
-        advice = suggestion(key, known) or f" The keys here are {', '.join(known)}."
-        super().__init__(f"unknown key.{advice}")
+        super().__init__(suggestion(key, known).lstrip() or f"The keys here are {', '.join(known)}.")
         self.key = key
 
 

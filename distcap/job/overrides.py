@@ -21,7 +21,9 @@ def overridden(settings: Mapping[str, Any], overrides: Iterable[str]) -> dict[st
     for override in overrides:
         match = _OVERRIDE.fullmatch(override)
         if match is None:
-            raise DistcapError(f"{override!r} is not an override. Write key.path=value, as in seed=1.")
+            raise DistcapError(
+                f"{override!r} is not an override", remedy="Write key.path=value, as in seed=1."
+            )
         path, text = match.groups()
         # Globs, URLs and a lone space are not valid YAML scalars, so only lists, maps and quotes are parsed.
         value = parse_yaml(text, path) if text.startswith(("[", "{", '"', "'")) else scalar(text)
@@ -45,5 +47,7 @@ def set_key(settings: dict[str, Any], path: str, value: object) -> None:
             settings[parent] = {}
         settings = settings[parent]
         if not isinstance(settings, dict):
-            raise DistcapError(f"{path}: {parent!r} holds no keys. Override it whole, as in {parent}=VALUE.")
+            raise DistcapError(
+                f"{parent!r} holds no keys", key=path, remedy=f"Override it whole, as in {parent}=VALUE."
+            )
     settings[last] = value

@@ -20,7 +20,7 @@ class RunKeys(Section):
     max_memory: Annotated[dict[str, Size] | None, BeforeValidator(_text_keys)] = None
     """The most that a device map may put on each device, as in `{0: 70GB, cpu: 200GB}`."""
     offload_folder: Location | None = None
-    """Where a device map spills weights to disk. Default: the temporary folder."""
+    """Where a device map offloads weights to disk. Default: the temporary folder."""
     batch_tokens: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """Tokens a batch, padding included."""
     threads: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"

@@ -78,24 +78,25 @@ def parse_job(settings: Job | Mapping[str, Any]) -> Job:
         return Job.model_validate(settings)
     except ValidationError as error:
         # The first problem only: a union reports one mistake once for each of its members.
-        raise DistcapError(redacted(_message(error.errors()))) from None
+        raise _refusal(error.errors()) from None
 
 
-def _message(problems: list[ErrorDetails]) -> str:
+def _refusal(problems: list[ErrorDetails]) -> DistcapError:
     problem = problems[0]
-    key = _key(problem)
+    key = redacted(_key(problem))
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
-        return f"{key}.{cause.key}: {cause}".lstrip(".")
+        return DistcapError("unknown key", key=redacted(f"{key}.{cause.key}".lstrip(".")), remedy=str(cause))
     if problem["type"] == "missing":
-        return f"{'data.source' if key == 'data' else key} is missing. Add it to the job."
+        missing = "data.source" if key == "data" else key
+        return DistcapError(f"{missing} is missing", remedy="Add it to the job.")
     if problem["type"] in ("model_type", "dict_type"):
-        return f"{key or 'the job'}: expected keys under it, as in {{key: value}}."
-    of_this_key = [other for other in problems if _key(other) == key]
+        return DistcapError("expected keys under it, as in {key: value}.", key=key or "the job")
+    of_this_key = [other for other in problems if _key(other) == _key(problem)]
     if cause is not None and len(of_this_key) == 1:
-        return f"{key}: {cause}." if key else f"{cause}."
-    allowed = dict.fromkeys(map(_expected, of_this_key))
-    return f"{key}: {problem['input']!r} is not allowed. It should be {', or '.join(allowed)}."
+        return DistcapError(redacted(f"{cause}."), key=key)
+    remedy = f"It should be {', or '.join(dict.fromkeys(map(_expected, of_this_key)))}."
+    return DistcapError(redacted(f"{problem['input']!r} is not allowed"), key=key, remedy=remedy)
 
 
 def _key(problem: ErrorDetails) -> str:

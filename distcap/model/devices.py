@@ -85,7 +85,9 @@ def _device(asked: str, local: LocalRank, *, alone: bool) -> torch.device:
             f"there is no {asked}; torch finds {gpus} GPUs here", key="run.device", remedy="Use auto or cpu."
         )
     if alone and local.count > (1 if ":" in asked else gpus) and gpus > 1:
-        _log.warning("Several ranks share cuda:%d. One rank a GPU, with run.device=auto, is fastest.", number)
+        _log.warning(
+            "Several ranks use cuda:%d. One rank a GPU, with run.device=auto, is fastest.", number
+        )
     return torch.device("cuda", number)
 
 

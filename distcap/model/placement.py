@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from distcap.errors import DistcapError
 
-_BATCH_ROOM_SHARE = 0.15
+_BATCH_ROOM_FRACTION = 0.15
 _LEAST_BATCH_ROOM = 2 * 2**30
-_HOST_SHARE = 0.7
+_HOST_FRACTION = 0.7
 _PRODUCTS_A_WRITTEN_BYTE = 50  # A core multiplies by this many weights in the time that it writes a byte.
 
 
@@ -67,7 +67,7 @@ def memory_budgets(
 ) -> dict[int | str, int]:
     """The bytes of weights that each device may take. The job's own limits stand as they are."""
     budgets: dict[int | str, int] = {
-        gpu: max(0, free[gpu] - max(_LEAST_BATCH_ROOM, int(free[gpu] * _BATCH_ROOM_SHARE))) for gpu in gpus
+        gpu: max(0, free[gpu] - max(_LEAST_BATCH_ROOM, int(free[gpu] * _BATCH_ROOM_FRACTION))) for gpu in gpus
     }
-    budgets["cpu"] = int(free_host * _HOST_SHARE) // local.count
+    budgets["cpu"] = int(free_host * _HOST_FRACTION) // local.count
     return budgets | {own_device("run.max_memory", device, gpus): size for device, size in limits.items()}

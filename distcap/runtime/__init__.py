@@ -1,1 +1,1 @@
-"""Running a job: planning, slices, the three stages and signals."""
+"""A rank: its feed of shards to write, the engine that computes their rows, and the sink that takes them."""

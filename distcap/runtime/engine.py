@@ -1,8 +1,9 @@
-"""The model as the stages see it: loaded when first needed, and absent if the job only tokenises."""
+"""The engine turns a shard's samples into batches of rows. This file chooses which one a job runs on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -11,14 +12,45 @@ from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
 from distcap.job.schema import Job
 from distcap.model.placement import LocalRank
-from distcap.runtime.stages import Capture
 
-if TYPE_CHECKING:
-    from distcap.model.capturer import Capturer
+
+class PendingRows(Protocol):
+    """The rows of a batch, which may still be on their way from the device."""
+
+    @property
+    def indices(self) -> list[int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def padding(self) -> int: ...
+    def wait(self) -> tuple[list[dict[str, NDArray[Any]]], Statistics]: ...
+
+
+class Engine(Protocol):
+    @property
+    def description(self) -> str: ...
+    def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
+        """Batches that cover each sample once, in any order. Called on the main thread."""
+
+    def close(self) -> None: ...
+
+
+def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample]) -> Engine:
+    """With its weights loaded and its trial pass run."""
+    if plan.model is None:
+        return TokensOnly()
+    from distcap.model.capturer import Capturer  # Imports torch, which a job that only tokenises can spare.
+    from distcap.runtime.plan.planner import trial_samples
+
+    with ExitStack() as on_error:
+        capturer = on_error.enter_context(closing(Capturer(job, plan.model, plan.hooks, local)))
+        capturer.trial(trial_samples(plan, at_hand))
+        on_error.pop_all()
+    return capturer
 
 
 @dataclass(frozen=True)
-class _TokensOnly:
+class _NoRows:
     indices: list[int]
     nbytes: int = 0
     padding: int = 0
@@ -27,29 +59,11 @@ class _TokensOnly:
         return [{}] * len(self.indices), {}
 
 
-def _no_capture(samples: Sequence[Sample]) -> Iterator[_TokensOnly]:
-    yield _TokensOnly(list(range(len(samples))))
+class TokensOnly:
+    description = "no model"
 
-
-class Engine:
-    def __init__(self, job: Job, local: LocalRank, note: Callable[[str], None]) -> None:
-        self._job, self._local, self._note = job, local, note
-        self._capturer: Capturer | None = None
-
-    def load(self, plan: Plan, at_hand: Sequence[Sample]) -> Capture:
-        """Load the model and run its trial pass, unless that is done."""
-        if plan.model is None:
-            return _no_capture
-        if self._capturer is None:
-            from distcap.model.capturer import Capturer
-            from distcap.runtime.planning import trial_samples
-
-            self._capturer = Capturer(self._job, plan.model, plan.hooks, self._local)
-            self._capturer.trial(trial_samples(plan, at_hand))
-            self._note(f"{plan.model.name}: {self._capturer.description}")
-        return self._capturer.capture
+    def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
+        yield _NoRows(list(range(len(samples))))
 
     def close(self) -> None:
-        if self._capturer is not None:
-            self._capturer.close()
-            self._capturer = None
+        pass

@@ -1,4 +1,4 @@
-"""The first stage: reads this rank's lanes, and yields the shards that it still has to write."""
+"""The source of work: reads this rank's lanes, and yields the shards that it still has to write."""
 
 import itertools
 from bisect import bisect_left
@@ -20,9 +20,9 @@ from distcap.format.records import DamageError
 from distcap.format.shard.receipt import REPAIR, Receipt, input_digest
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
-from distcap.runtime.cuts import SampleSizes, cut_shards
 from distcap.runtime.identity import Identity
-from distcap.runtime.slices import lanes_of, share_of
+from distcap.runtime.plan.cuts import SampleSizes, cut_shards
+from distcap.runtime.plan.slices import lanes_of, share_of
 from distcap.storage.folder import Folder
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
@@ -69,7 +69,6 @@ class Feed:
         )
 
     def shards(self, check: Callable[[], None]) -> Iterator[ShardWork]:
-        """`check` is called for each sequence, and raises when the rank has to stop."""
         for lane in self._unfinished:
             yield from self._lane_shards(take_inventory(self._folder, lane), check)
 

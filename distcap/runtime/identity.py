@@ -42,7 +42,9 @@ def identify(environ: Mapping[str, str], task: str | None = None) -> Identity:
 def _given_task(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
     if match is None or int(match[1]) >= int(match[2]):
-        raise DistcapError(f"--task: {text!r} is not I/N with I from 0 to N - 1. The first of 8 is 0/8.")
+        raise DistcapError(
+            f"{text!r} is not I/N with I from 0 to N - 1. The first of 8 is 0/8.", key="--task"
+        )
     return int(match[1]), int(match[2])
 
 

@@ -26,7 +26,7 @@ _MOST_LINES = 5000
 
 
 class Journal(logging.Handler):
-    """Collects warnings and notes. Object stores cannot append, so it rewrites its files."""
+    """Collects warnings and notes. Object storage cannot append, so it rewrites its files."""
 
     def __init__(self, identity: Identity, arguments: Sequence[str], progress: Progress) -> None:
         super().__init__(logging.WARNING)

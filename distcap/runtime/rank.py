@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,16 @@ from distcap.errors import DistcapError, FailureError
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
 from distcap.format.plan.job_plan import Plan, find_plan
+from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
-from distcap.runtime import claim
-from distcap.runtime.engine import Engine
+from distcap.runtime.engine import Engine, load_engine
 from distcap.runtime.feed import Feed
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.journal import Journal
+from distcap.runtime.plan import claim
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
+from distcap.runtime.sink import FolderSink
 from distcap.runtime.stages import Stages
 
 _log = logging.getLogger(__name__)
@@ -43,7 +45,7 @@ class Rank:
         self.folder = claim.output_folder(job)
         self.progress = Progress()
         self._journal = Journal(identity, arguments, self.progress)
-        self._engine = Engine(job, identity.local, self._journal.note)
+        self._engine: Engine | None = None
 
     def run(self, announce: Callable[[Plan], None] = lambda plan: None) -> Manifest | None:
         """The manifest, if the whole job is complete. `announce` gets the plan before any weights load."""
@@ -54,7 +56,8 @@ class Rank:
             if manifest := manifest_of(folder, found):
                 return manifest
         folder.require_writable()
-        with self._journal.listening(), closing(self._engine):
+        with self._journal.listening(), ExitStack() as on_exit:
+            on_exit.callback(self._unload)
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)
             try:
                 with self._journal.saved_in(folder):
@@ -68,15 +71,27 @@ class Rank:
                 raise
 
     def _new_plan(self, announce: Callable[[Plan], None]) -> Plan:
-        from distcap.runtime.planning import make_plan  # Slow to import, and a rerun has its plan.
+        from distcap.runtime.plan.planner import make_plan  # Slow to import, and a rerun has its plan.
 
         proposed, first = make_plan(self._job)
-        self._engine.load(self._checked(proposed, announce), first)
+        self._load(self._checked(proposed, announce), first)
         plan = claim.claim(self.folder, proposed)
         claim.require_job(self.folder, plan, self._job)
         if (plan.model, plan.hooks) != (proposed.model, proposed.hooks):
-            self._engine.close()
+            self._unload()
         return plan
+
+    def _load(self, plan: Plan, at_hand: Sequence[Sample]) -> Engine:
+        if self._engine is None:
+            self._engine = load_engine(self._job, plan, self._identity.local, at_hand)
+            if plan.model is not None:
+                self._journal.note(f"{plan.model.name}: {self._engine.description}")
+        return self._engine
+
+    def _unload(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+            self._engine = None
 
     def _checked(self, plan: Plan, announce: Callable[[Plan], None]) -> Plan:
         announce(plan)
@@ -92,8 +107,8 @@ class Rank:
             )
         elif self._identity.share == 0 and shares >= _CROWDED_LANE * plan.lane_count:
             _log.warning(
-                "%d ranks share %d lanes, and each reads its whole lane. If they wait for data, raise "
-                "data.lanes, or tokenise once in a job without a model and capture from its output",
+                "there are %d ranks for %d lanes, and each reads a whole lane. If they wait for data, "
+                "raise data.lanes, or tokenise once in a job without a model and capture from its output",
                 shares,
                 plan.lane_count,
             )
@@ -103,5 +118,6 @@ class Rank:
         feed = Feed(self._job, self.folder, plan, self._identity)
         left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
-        Stages(self.folder, plan, feed, self.progress, self._stop).run(partial(self._engine.load, plan))
+        sink = FolderSink(self.folder, plan)
+        Stages(feed.shards, partial(self._load, plan), sink, self.progress, self._stop).run()
         return merge(self.folder, plan, feed.lanes)

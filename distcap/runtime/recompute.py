@@ -18,7 +18,7 @@ from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
 from distcap.model.plain import PlainModel
-from distcap.runtime.claim import require_job
+from distcap.runtime.plan.claim import require_job
 from distcap.storage.folder import Folder
 
 

@@ -24,7 +24,7 @@ class StopSignal:
 
     @contextmanager
     def deferred(self, defer: bool = True) -> Iterator[None]:
-        """For code that shares locks with other threads, where an exception at any line would not be safe."""
+        """For code that takes locks which other threads need, where an exception could leave one held."""
         before, self._deferred = self._deferred, defer
         try:
             if not defer:

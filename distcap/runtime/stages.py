@@ -1,21 +1,28 @@
-"""Overlaps a rank's three stages: reading, the forward pass on the main thread, and writing."""
+"""Overlaps a rank's three stages: the feed, the engine on the main thread, and writing to the sink."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from typing import Generic, TypeVar
 
-from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.sample import Sample
-from distcap.runtime.channel import POLL_SECONDS, Channel
-from distcap.runtime.feed import Feed, ShardWork
+from distcap.runtime.engine import Engine, PendingRows
+from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
-from distcap.runtime.writing import Batch, Writing
+from distcap.runtime.sink import Sink
+from distcap.runtime.writing import Writing
 from distcap.storage.background import in_background
-from distcap.storage.folder import Folder
 
-Capture = Callable[[Sequence[Sample]], Iterator[Batch]]
+T = TypeVar("T")
 
+WorkSource = Callable[[Callable[[], None]], Iterator[ShardWork]]
+"""Yields the shards to write. It often calls its argument, which raises when the rank has to stop."""
+LoadEngine = Callable[[Sequence[Sample]], Engine]
+
+_POLL_SECONDS = 0.05
 _SAMPLE_BYTES = 1024  # What Python spends on a sample beside its arrays.
 _READ_AHEAD_BYTES = 256 * 1024
 _WRITE_BEHIND_BYTES = 256 * 2**20
@@ -23,6 +30,51 @@ _WRITE_BEHIND_BYTES = 256 * 2**20
 _SECONDS_TO_PUBLISH_ON_A_SIGNAL = 3.0
 _SECONDS_TO_DISCARD = 0.7
 _SECONDS_TO_PUBLISH_ON_AN_ERROR = 60.0
+
+
+class Channel(Generic[T]):
+    """A queue that is bounded in bytes and can be closed, unlike queue.Queue.
+
+    Whoever waits calls its `check` now and then, which raises if it should wait no longer.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._items: deque[tuple[T, int]] = deque()
+        self._bytes = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def put(self, item: T, size: int, check: Callable[[], None]) -> None:
+        with self._changed:
+            # One item is always admitted, since a single sequence can be larger than the limit.
+            while self._items and self._bytes + size > self._limit:
+                check()
+                self._changed.wait(_POLL_SECONDS)
+            self._items.append((item, size))
+            self._bytes += size
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """No more will come. What is queued can still be taken."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def take_all(self, check: Callable[[], None]) -> Iterator[T]:
+        while True:
+            with self._changed:
+                check()
+                while not self._items and not self._closed:
+                    self._changed.wait(_POLL_SECONDS)
+                    check()
+                if not self._items:
+                    return
+                item, size = self._items.popleft()
+                self._bytes -= size
+                self._changed.notify_all()
+            yield item
+            del item
 
 
 class _Halted(Exception):
@@ -34,26 +86,28 @@ def _held_bytes(samples: Sequence[Sample]) -> int:
 
 
 class Stages:
-    def __init__(self, folder: Folder, plan: Plan, feed: Feed, progress: Progress, stop: StopSignal) -> None:
-        self._feed, self._progress, self._stop = feed, progress, stop
+    def __init__(
+        self, source: WorkSource, load: LoadEngine, sink: Sink, progress: Progress, stop: StopSignal
+    ) -> None:
+        """`load` is called with the first shard's samples, so a rank that has none loads no model."""
+        self._source, self._load, self._progress, self._stop = source, load, progress, stop
         self._shards: Channel[ShardWork] = Channel(_READ_AHEAD_BYTES)
-        self._batches: Channel[tuple[ShardWork, Batch]] = Channel(_WRITE_BEHIND_BYTES)
-        self._writing = Writing(folder, plan, progress, self._spawn)
+        self._batches: Channel[tuple[ShardWork, PendingRows]] = Channel(_WRITE_BEHIND_BYTES)
+        self._writing = Writing(sink, progress, self._spawn)
         self._write_tasks: list[Future[None]] = []
         self._errors: list[BaseException] = []
         self._halted = self._abandoned = False
 
-    def run(self, load: Callable[[Sequence[Sample]], Capture]) -> None:
-        """`load` is called with the first shard's samples, so a rank that has none loads no model."""
+    def run(self) -> None:
         self._progress.turn_to("waiting_for_data")
         try:
             self._watched(self._read)
             self._spawn(lambda: self._writing.write(self._batches.take_all(self._check_abandoned)))
             with self._stop.deferred():
-                self._forward(load)
+                self._forward()
                 self._batches.close()
                 self._progress.turn_to("waiting_for_writer")
-                while not self._writer_is_done(POLL_SECONDS):
+                while not self._writer_is_done(_POLL_SECONDS):
                     self._check()
                 self._check()
         except BaseException:
@@ -63,17 +117,17 @@ class Stages:
         finally:
             self._progress.capture_ended = time.monotonic()
 
-    def _forward(self, load: Callable[[Sequence[Sample]], Capture]) -> None:
-        progress, capture = self._progress, None
+    def _forward(self) -> None:
+        progress, engine = self._progress, None
         for work in self._shards.take_all(self._check):
-            if capture is None:
+            if engine is None:
                 progress.turn_to("start_up")
                 with self._stop.deferred(False):
-                    capture = load(work.samples)
+                    engine = self._load(work.samples)
                 progress.capture_began = time.monotonic()
             progress.turn_to("forward")
             left = len(work.samples)
-            for batch in capture(work.samples):
+            for batch in engine.capture(work.samples):
                 progress.turn_to("waiting_for_writer")
                 left -= len(batch.indices)
                 size = batch.nbytes + _held_bytes([work.samples[index] for index in batch.indices])
@@ -84,7 +138,7 @@ class Stages:
             progress.turn_to("waiting_for_data")
 
     def _read(self) -> None:
-        for work in self._feed.shards(self._check_halted):
+        for work in self._source(self._check_halted):
             self._shards.put(work, _held_bytes(work.samples), self._check_halted)
         self._shards.close()
 
@@ -119,7 +173,7 @@ class Stages:
 
     def _wait_for_writer(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not self._writer_is_done(POLL_SECONDS) and time.monotonic() < deadline:
+        while not self._writer_is_done(_POLL_SECONDS) and time.monotonic() < deadline:
             if self._stop.received:
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_PUBLISH_ON_A_SIGNAL)
 

@@ -9,7 +9,7 @@ from distcap.format.output.inventory import LaneInventory, list_lane_records, li
 from distcap.format.output.merge import manifest_of
 from distcap.format.output.rank_record import RankRecord, read_rank_records
 from distcap.format.plan.job_plan import Plan
-from distcap.runtime.slices import lanes_of, share_of
+from distcap.runtime.plan.slices import lanes_of, share_of
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import FileInfo, Folder
 

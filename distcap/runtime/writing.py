@@ -1,46 +1,31 @@
-"""The third stage: puts captured batches back in order, writes them, and commits each finished shard."""
+"""The third stage: puts batches back in order, gives them to the sink, and commits each whole shard."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
-from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.statistics import Statistics, combined
-from distcap.format.shard.writer import Members, ShardWriter
+from distcap.format.shard.writer import Members
+from distcap.runtime.engine import PendingRows
 from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
-from distcap.storage.folder import Folder
+from distcap.runtime.sink import Sink
 
 Spawn = Callable[[Callable[[], None]], Future[None]]
 
 
-class Batch(Protocol):
-    """Some of a shard's samples, on their way from the model."""
-
-    @property
-    def indices(self) -> list[int]: ...
-    @property
-    def nbytes(self) -> int: ...
-    @property
-    def padding(self) -> int: ...
-    def wait(self) -> tuple[list[dict[str, NDArray[Any]]], Statistics]: ...
-
-
 class _OpenShard:
-    def __init__(self, folder: Folder, plan: Plan, work: ShardWork) -> None:
+    def __init__(self, sink: Sink, work: ShardWork) -> None:
         self.work = work
-        self.writer = ShardWriter(folder, plan, work.shard, work.cursor, work.bytes)
+        self.sink = sink.open(work)
         self.statistics: Statistics = {}
         self.tokens = 0
         self._early: dict[int, Members] = {}
         self._written = 0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: PendingRows) -> None:
         members, statistics = batch.wait()
         self.statistics = combined([self.statistics, statistics])
         self.tokens += sum(self.work.samples[index].length for index in batch.indices)
@@ -49,7 +34,7 @@ class _OpenShard:
         while self._written in self._early:
             ready.append((self.work.samples[self._written], self._early.pop(self._written)))
             self._written += 1
-        self.writer.add(ready)
+        self.sink.add(ready)
 
     @property
     def whole(self) -> bool:
@@ -57,12 +42,12 @@ class _OpenShard:
 
 
 class Writing:
-    def __init__(self, folder: Folder, plan: Plan, progress: Progress, spawn: Spawn) -> None:
-        self._folder, self._plan, self._progress, self._spawn = folder, plan, progress, spawn
+    def __init__(self, sink: Sink, progress: Progress, spawn: Spawn) -> None:
+        self._sink, self._progress, self._spawn = sink, progress, spawn
         self._unpublished: set[_OpenShard] = set()
         self._lock = threading.Lock()
 
-    def write(self, batches: Iterable[tuple[ShardWork, Batch]]) -> None:
+    def write(self, batches: Iterable[tuple[ShardWork, PendingRows]]) -> None:
         """When the batches end or fail, whole shards are still published, and a partial one is discarded."""
         commits: deque[Future[None]] = deque()
         shard = None
@@ -70,13 +55,13 @@ class Writing:
             for work, batch in batches:
                 shard = shard or self._open(work)
                 assert shard.work is work, "a shard's batches must cover its samples"
-                tokens, size = shard.tokens, shard.writer.bytes
+                tokens, size = shard.tokens, shard.sink.bytes
                 shard.add(batch)
                 self._progress.tokens += shard.tokens - tokens
-                self._progress.bytes += shard.writer.bytes - size
+                self._progress.bytes += shard.sink.bytes - size
                 self._progress.padding += batch.padding
                 if shard.whole:
-                    if len(commits) == self._folder.commits_at_once:
+                    if len(commits) == self._sink.commits_at_once:
                         commits.popleft().result()
                     commits.append(self._spawn(partial(self._commit, shard)))
                     shard = None
@@ -85,20 +70,20 @@ class Writing:
                 self._discard(shard)
 
     def _open(self, work: ShardWork) -> _OpenShard:
-        shard = _OpenShard(self._folder, self._plan, work)
+        shard = _OpenShard(self._sink, work)
         with self._lock:
             self._unpublished.add(shard)
         return shard
 
     def _commit(self, shard: _OpenShard) -> None:
         try:
-            shard.writer.commit(shard.statistics)
-            self._progress.published.append((shard.tokens, shard.writer.bytes))
+            shard.sink.commit(shard.statistics)
+            self._progress.published.append((shard.tokens, shard.sink.bytes))
         finally:
             self._discard(shard)
 
     def _discard(self, shard: _OpenShard) -> None:
-        shard.writer.discard()
+        shard.sink.discard()
         with self._lock:
             self._unpublished.discard(shard)
 

@@ -6,12 +6,12 @@ import time
 import weakref
 
 import pytest
-from distcap.format.shard.writer import ShardWriter
 
 import distcap
+from distcap.format.shard.writer import ShardWriter
 from distcap.job.overrides import overridden
 from distcap.runtime import feed, stages
-from distcap.runtime.channel import Channel
+from distcap.runtime.stages import Channel
 
 QUEUE_BYTES, SHARD_BYTES = 200_000, 100_000
 
@@ -31,7 +31,7 @@ class Held:
 
 
 @pytest.mark.parametrize("tokens", [4_000, 40_000])
-def test_rows_and_tokens_do_not_pile_up_behind_a_slow_store(tokens, cases, tmp_path, monkeypatch):
+def test_rows_and_tokens_do_not_pile_up_behind_a_slow_disk(tokens, cases, tmp_path, monkeypatch):
     from distcap.model.capturer import Capturer
 
     job = json.loads(cases("small").file.read_text())
@@ -88,7 +88,7 @@ def test_a_channel_is_bounded_in_bytes_but_admits_one_item_of_any_size():
     "stage",
     [
         "runtime.feed.cut_shards",
-        "runtime.engine._no_capture",
+        "runtime.engine.TokensOnly.capture",
         "store.shard_writer.ShardWriter.add",
         "store.shard_writer.ShardWriter.commit",
     ],

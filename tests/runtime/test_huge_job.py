@@ -5,14 +5,8 @@ import shutil
 from collections import Counter
 
 import pytest
-from distcap.format.plan.job_plan import read_plan
-from distcap.storage.local import LocalFolder
-from distcap.storage.opening import open_folder
 
-import distcap
-from distcap.job.schema import parse_job
-from distcap.runtime.feed import Feed
-from distcap.runtime.identity import Identity
+from distcap.storage.local import LocalFolder
 from tests.support import commands
 from tests.support.huge_job import lay_out_huge_job
 from tests.support.jobs import read_manifest
@@ -43,33 +37,38 @@ def reads(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_no_step_but_the_first_merge_reads_every_receipt(settings, tmp_path, reads):
-    job, output = settings(tmp_path / "small", *ONE_SEQUENCE_A_SHARD), tmp_path / "huge"
-    distcap.run(job)
-    lay_out_huge_job(tmp_path / "small", output, LANES, SHARDS_A_LANE)
-    lost = output / "shards/train-00700-000001.tar"
-    lost.rename(tmp_path / "lost.tar")
+    small, output = tmp_path / "small", tmp_path / "huge"
+    (tmp_path / "job.yaml").write_text(json.dumps(settings(small, *ONE_SEQUENCE_A_SHARD)))
+
+    def exit_code(*command):
+        reads.clear()
+        return commands.distcap(*command, tmp_path / "job.yaml", f"output={output}").returncode
+
+    assert commands.distcap("generate", tmp_path / "job.yaml").returncode == 0
+    lay_out_huge_job(small, output, LANES, SHARDS_A_LANE)
+    # Lane 0 is the small job's own lane, so a rank can compute its shards.
+    lost = "shards/train-00000-000001.tar"
+    (output / lost).unlink()
 
     reads.clear()
     status = json.loads(commands.distcap("status", output, "--json").stdout)
-    assert (status["shards"], status["missing"]) == (LANES * SHARDS_A_LANE - 1, [f"shards/{lost.name}"])
+    assert (status["shards"], status["missing"]) == (LANES * SHARDS_A_LANE - 1, [lost])
     assert reads["receipts"] == reads["shards"] == 0
 
-    folder = open_folder(str(output))
-    plan = read_plan(folder)
-    for share, expected in ((699, []), (700, ["train-00700-000001"])):
-        reads.clear()
-        # Every lane here repeats lane 0, so it has to be read as that one.
-        feed = Feed(parse_job(job), folder, plan, Identity(share, LANES))
-        open_lane = feed._source.open
-        feed._source.open = lambda split, lane, cursor, open_lane=open_lane: open_lane(split, 0, cursor)
-        assert [str(work.shard) for work in feed.shards(lambda: None)] == expected
-        assert reads.total() <= 2
-
-    assert commands.distcap("merge", output).returncode == 1
-    (tmp_path / "lost.tar").rename(lost)
-    reads.clear()
-    assert commands.distcap("merge", output).returncode == 0
+    # A rank with nothing to write sums up its own lane, from each shard's receipt and statistics.
+    assert exit_code("generate", "--task", f"699/{LANES}") == 0
     assert (reads["receipts"], reads["shards"]) == (2 * SHARDS_A_LANE, 0)
+    assert not (output / lost).exists()
+
+    assert exit_code("merge") == 1
+    assert exit_code("generate", "--task", f"0/{LANES}") == 0
+    assert (output / lost).read_bytes() == (small / lost).read_bytes()
+    assert reads["receipts"] <= 2 * SHARDS_A_LANE + 2
     assert len(read_manifest(output)["shards"]) == LANES * SHARDS_A_LANE
+
+    (output / "manifest.json").unlink()
+    assert exit_code("merge") == 0
+    assert reads["receipts"] == reads["shards"] == 0
     shutil.rmtree(output)

@@ -4,15 +4,15 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
 from distcap.format.names import LaneId, ShardId
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import ShardLimits
 from distcap.format.shard.sample import Sample
-from hypothesis import given
-from hypothesis import strategies as st
-
-from distcap.runtime.cuts import SampleSizes, cut_shards, shard_limits
-from distcap.runtime.slices import lanes_of, share_of
+from distcap.runtime.plan.cuts import SampleSizes, cut_shards, shard_limits
+from distcap.runtime.plan.slices import lanes_of, share_of
 
 counts = st.integers(1, 1100)
 

@@ -7,11 +7,9 @@ import signal
 import threading
 from functools import partial
 
+from distcap.runtime import journal, rank, stages
 from distcap.storage import s3
 from distcap.storage.local import LocalFolder
-
-from distcap.runtime import journal, stages
-from distcap.runtime.engine import Engine
 from tests.support.waiting import wait_until
 
 LEAST_PART_BYTES = 5 * 2**20
@@ -94,7 +92,7 @@ def die_after(step, occurrence=1, delay=0.0):
 
 def hold_the_model(shards, marker):
     """After that many shards and one batch, makes `marker`, and computes until `marker`.sent exists."""
-    load, started = Engine.load, itertools.count()
+    load, started = rank.load_engine, itertools.count()
 
     def held(capture, samples):
         batches = capture(samples)
@@ -104,5 +102,10 @@ def hold_the_model(shards, marker):
             wait_until(marker.with_suffix(".sent").exists)
         yield from batches
 
-    Engine.load = lambda *arguments: partial(held, load(*arguments))
+    def load_held(*arguments):
+        engine = load(*arguments)
+        engine.capture = partial(held, engine.capture)
+        return engine
+
+    rank.load_engine = load_held
     allow_for_a_busy_machine()

@@ -16,8 +16,8 @@ data:
   source: demo                  # Python's documentation; or a Hub dataset, file, folder, glob or URL
   max_tokens: 200k              # leave it out to read the whole source
   # column: text                # needed when more than one column could be the text
-  # keep: [label]               # columns to store beside each sequence
-  # validation_tokens: 10k      # a held-out split that shares no document with training
+  # keep: [label]               # columns to keep beside each sequence
+  # validation_tokens: 10k      # a held-out split with no document of the training split
 
 tokens:
   length: 128

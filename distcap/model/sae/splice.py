@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import Pinned
-from distcap.job.model_keys import CaptureKeys, HookKeys
+from distcap.job.model_keys import CaptureKeys, HookKeys, SpliceKeys
 from distcap.job.schema import Job
-from distcap.job.splice_keys import SpliceKeys
 from distcap.model.forward import one_line
 from distcap.model.rows.layout import OnDevices
 from distcap.model.rows.selection import TokenSelection

@@ -1,17 +1,20 @@
 """Settles which job a folder belongs to: the first to write its plan there."""
 
+import logging
 from typing import Any
 
 from distcap.errors import DistcapError
 from distcap.format.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.output.inventory import list_tars
-from distcap.format.output.rank_record import read_rank_records
-from distcap.format.plan.job_plan import Plan, read_plan
+from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
+from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.job.fingerprint import differences, is_job_of, stored_settings
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job, parse_job
 from distcap.storage.folder import Folder
 from distcap.storage.opening import open_folder
+
+_log = logging.getLogger(__name__)
 
 _ESTIMATE_MARGIN = 0.95
 
@@ -79,3 +82,31 @@ def withdraw(folder: Folder) -> None:
     folder.remove_tree(LOGS)
     folder.remove_tree(SHARDS)
     folder.remove(PLAN_PATH)
+
+
+def preview_plan(job: Job, *, write: bool) -> Plan:
+    """A plan that has shards or running ranks stands. Any other is made anew, and with `write` replaced."""
+    folder = output_folder(job)
+    found = find_plan(folder)
+    if found is not None and has_shards(folder) and (write or is_job_of(found.fingerprint, job)):
+        require_job(folder, found, job)
+        return found
+    from distcap.runtime.plan.planner import make_plan  # Slow to import.
+
+    plan, _ = make_plan(job)
+    if not write or plan == found:
+        return plan
+    require_room(folder, plan)
+    if found is not None and has_running_ranks(folder):
+        # They obey the plan that they read. Under two plans, lanes would lose and repeat documents.
+        busy = f"ranks of the plan in {folder.name} reported in the last {SILENCE_SECONDS // 60} minutes"
+        if found.fingerprint != plan.fingerprint:
+            raise DistcapError(f"{busy}. Stop them, or wait that long if they were killed, and try again.")
+        _log.warning("%s, so that plan stands, although the source, the model or distcap has changed", busy)
+        return found
+    # Looked at again: planning takes a while, and a rank may have published its first shard meanwhile.
+    if found is not None and not has_shards(folder):
+        withdraw(folder)
+    plan = claim(folder, plan)
+    require_job(folder, plan, job)
+    return plan

@@ -10,7 +10,7 @@ from distcap.format.plan.job_plan import Estimate, ShardLimits
 from distcap.format.shard import tar
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
-from distcap.runtime.cuts import SampleSizes
+from distcap.runtime.plan.cuts import SampleSizes
 
 _STATISTICS_BYTES_A_CHANNEL = 2 * (3 * 8 + 2 * 4)
 _RECEIPT_BYTES = 1000

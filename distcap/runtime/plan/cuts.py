@@ -62,14 +62,14 @@ def _array_bytes(member: str, data_bytes: int) -> int:
     return tar.stored_bytes(member, tar.NPY_HEADER_BYTES + data_bytes)
 
 
-class Cut(NamedTuple):
+class ShardSamples(NamedTuple):
     samples: list[Sample]
     bytes: int
 
 
 def cut_shards(
     samples: Iterable[Sample], cost_of: Callable[[Sample], int], limits: ShardLimits
-) -> Iterator[Cut]:
+) -> Iterator[ShardSamples]:
     """Cuts depend on nothing before a shard's first sample, so a lane can be opened at any of them."""
     held: list[Sample] = []
     size, tokens = len(tar.END_OF_ARCHIVE), 0
@@ -78,10 +78,10 @@ def cut_shards(
         if held and (
             size + cost > limits.bytes or tokens + length > limits.tokens or len(held) == limits.sequences
         ):
-            yield Cut(held, size)
+            yield ShardSamples(held, size)
             held, size, tokens = [], len(tar.END_OF_ARCHIVE), 0
         held.append(sample)
         size += cost
         tokens += length
     if held:
-        yield Cut(held, size)
+        yield ShardSamples(held, size)

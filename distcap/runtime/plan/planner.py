@@ -18,8 +18,8 @@ from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import DocSpan, Sample
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
-from distcap.runtime.cuts import shard_limits
-from distcap.runtime.estimate import estimate_job
+from distcap.runtime.plan.cuts import shard_limits
+from distcap.runtime.plan.estimate import estimate_job
 
 _ESTIMATE_SAMPLES = 64
 _TRIAL_SAMPLES = 4
