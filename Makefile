@@ -35,7 +35,7 @@ slurm: $(VENV)/.installed ## Submit a job as a SLURM array: CONFIG=job.yaml TASK
 		$(call quoted,CONFIG) $(value ARGS) -- $(value SBATCH)
 
 chaos: $(VENV)/.installed-dev ## Kill ranks at random for 100 rounds, on disk and on MinIO (the tests run a few)
-	DISTCAP_CHAOS_ROUNDS=100 $(BIN)/python -m pytest tests/cluster/test_chaos.py $(ARGS)
+	DISTCAP_CHAOS_ROUNDS=100 $(BIN)/python -m pytest tests/runtime/test_chaos.py $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the quick tests: ARGS are passed to pytest
 	$(PYTEST) -m "not slow and not interop" $(ARGS)

@@ -7,9 +7,9 @@ import functools
 import numpy as np
 import torch
 import transformers
+
 from distcap.format.plan.hooks import decode
 from distcap.format.shard.sample import Sample
-
 from distcap.job.schema import parse_job
 from distcap.model.capturer import Capturer
 from distcap.model.placement import LocalRank

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+
 from distcap.format.names import PLAN_PATH, LaneId, ShardId
 from distcap.format.output.inventory import LaneEnd
 from distcap.format.output.merge import merge

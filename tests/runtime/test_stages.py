@@ -89,8 +89,8 @@ def test_a_channel_is_bounded_in_bytes_but_admits_one_item_of_any_size():
     [
         "runtime.feed.cut_shards",
         "runtime.engine.TokensOnly.capture",
-        "store.shard_writer.ShardWriter.add",
-        "store.shard_writer.ShardWriter.commit",
+        "format.shard.writer.ShardWriter.add",
+        "format.shard.writer.ShardWriter.commit",
     ],
 )
 def test_an_error_in_any_stage_stops_all_three(stage, cases, on_disk, monkeypatch):

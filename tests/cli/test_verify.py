@@ -4,10 +4,10 @@ import tarfile
 from dataclasses import replace
 
 import pytest
-from distcap.storage.local import LocalFolder
 
 from distcap import DistcapError
 from distcap.model.capturer import Capturer
+from distcap.storage.local import LocalFolder
 from tests.support.commands import distcap
 from tests.support.jobs import read_manifest, shard_bytes
 

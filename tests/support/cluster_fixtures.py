@@ -1,3 +1,5 @@
+"""Fixtures that run ranks on disk or S3, and compare their files with those of one process."""
+
 import json
 from dataclasses import dataclass
 from functools import cache

@@ -1,3 +1,5 @@
+"""Fixtures for one small job: its settings, its file and its finished output."""
+
 import json
 
 import pytest
