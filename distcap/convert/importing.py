@@ -1,19 +1,23 @@
 """Turns HDF5 activation files into an ordinary output of one lane, with statistics."""
 
+import contextlib
+import glob
 import itertools
 import json
 import logging
+import math
+import os
+import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from distcap.convert import hdf5_files
 from distcap.convert.batching import in_batches
-from distcap.convert.hdf5_files import ActivationFile, find_files
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import JSON_MEMBER, LaneId, ShardId
 from distcap.format.output.inventory import LaneEnd, take_inventory
@@ -28,7 +32,7 @@ from distcap.format.shard.receipt import input_digest
 from distcap.format.shard.sample import DocSpan, Sample
 from distcap.format.shard.statistics import Moments, combined
 from distcap.format.shard.writer import ShardWriter
-from distcap.job.quantities import format_size
+from distcap.job.quantities import first_few, format_size
 from distcap.runtime.plan.claim import claim
 from distcap.runtime.plan.cuts import cut_shards
 from distcap.storage.folder import Folder
@@ -36,9 +40,30 @@ from distcap.storage.folder import Folder
 SHARD_BYTES = 256_000_000
 """A shard's samples stay in memory until it is committed."""
 
+BLOCK_VALUES = 2_000_000
 _SHARD_SAMPLES = 16_384
 _LANE = LaneId("train", 0)
 _log = logging.getLogger(__name__)
+
+
+class ActivationFile(NamedTuple):
+    path: str
+    dataset: str
+    samples: int
+    positions: int
+    channels: int
+    dtype: str
+
+    def blocks(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """`[samples, positions, channels]` as stored, each with the number of its first sample."""
+        with _opened(self.path) as file:
+            dataset = file[self.dataset]
+            step = max(1, BLOCK_VALUES // (self.positions * self.channels))
+            # Whole chunks where they are small, since each read of a compressed one unpacks all of it.
+            chunk = dataset.chunks[0] if dataset.chunks else 1
+            step = math.ceil(step / chunk) * chunk if chunk <= 8 * step else step
+            for first in range(0, self.samples, step):
+                yield first, dataset[first : first + step].reshape(-1, self.positions, self.channels)
 
 
 def import_files(
@@ -51,7 +76,7 @@ def import_files(
     """A rerun reads the files again, checks the shards that exist against them, and writes the rest."""
     if not is_hook_name(hook):
         raise DistcapError(f"--hook {hook!r}: use {HOOK_NAME_RULE}.")
-    files = find_files(patterns, dataset)
+    files = _find_files(patterns, dataset)
     plan = _plan(files, hook)
     if there := find_plan(folder):
         _require_same_import(folder, there, plan)
@@ -85,6 +110,65 @@ def import_files(
     if manifest is None:
         raise FailureError(f"{folder.name} has lost a shard meanwhile. Run the command again.")
     return manifest
+
+
+def _find_files(patterns: Sequence[str], dataset: str | None) -> list[ActivationFile]:
+    """In the order of their names, with 2 before 10, whether the shell or we expanded the glob."""
+    paths = {os.path.abspath(path) for pattern in patterns for path in _matches(pattern)}
+    files = [_described(path, dataset) for path in sorted(paths, key=_numerically)]
+    for file in files:
+        if file.channels != files[0].channels:
+            raise DistcapError(
+                f"{file.path} has {file.channels:,} channels, and {files[0].path} has {files[0].channels:,}. "
+                "Import one layer at a time; the channels must be the last axis."
+            )
+    return files
+
+
+def _matches(pattern: str) -> list[str]:
+    if "://" in pattern:
+        raise DistcapError(f"{pattern}: import reads local files. Copy them to a disk first.")
+    path = os.path.expanduser(pattern)
+    if os.path.isdir(path):
+        found = [os.path.join(path, n) for n in os.listdir(path) if n.lower().endswith((".h5", ".hdf5"))]
+    else:
+        found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    if not found:
+        raise DistcapError(f"{pattern} matches no HDF5 file. Check the path.")
+    return found
+
+
+def _numerically(path: str) -> tuple[list[int | str], str]:
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except OSError as error:
+        raise DistcapError(f"{path} cannot be read as HDF5 ({error}). Mend it, or leave it out.") from None
+
+
+def _described(path: str, asked: str | None) -> ActivationFile:
+    with _opened(path) as file:
+        found: list[str] = []
+        file.visit(lambda name: found.append(name) if isinstance(file[name], h5py.Dataset) else None)
+        name = asked if asked is not None else found[0] if len(found) == 1 else None
+        dataset = file.get(name) if name else None
+        if name is None or not isinstance(dataset, h5py.Dataset):
+            problem = f"has no dataset {asked!r}" if asked is not None else f"has {len(found)} datasets"
+            remedy = f"Name one with --dataset: {first_few(found, 10)}." if found else "Leave it out."
+            raise DistcapError(f"{path} {problem}. {remedy}")
+        shape, dtype = tuple(dataset.shape or ()), np.dtype(dataset.dtype)
+    if len(shape) not in (2, 3) or 0 in shape[1:] or dtype.kind not in "fiub":
+        raise DistcapError(
+            f"{path}: {name} is {dtype.name} of shape {list(shape)}. Import takes numbers of shape "
+            "[samples, positions, channels] or [samples, channels]."
+        )
+    return ActivationFile(path, name, shape[0], shape[1] if len(shape) == 3 else 1, shape[-1], dtype.name)
 
 
 def _plan(files: Sequence[ActivationFile], hook: str) -> Plan:
@@ -161,7 +245,7 @@ def _write_shard(folder: Folder, plan: Plan, shard: ShardId, samples: Sequence[S
     writer = ShardWriter(folder, plan, shard, None, plan.limits.bytes)
     try:
         statistics = combined([])
-        for batch in in_batches(samples, lambda sample: sample.input.size, hdf5_files.BLOCK_VALUES):
+        for batch in in_batches(samples, lambda sample: sample.input.size, BLOCK_VALUES):
             writer.add(
                 (s, {hook.members[0]: np.packbits(s.input, axis=-1) if hook.store == "sign" else s.input})
                 for s in batch

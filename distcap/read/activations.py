@@ -21,12 +21,11 @@ from distcap.read.arguments import (
     rank_and_world_size,
     reporting_out_of_memory,
 )
-from distcap.read.decoding import Normalize, RowDecoder, Stats, StoredHook, TopK
+from distcap.read.decoding import Decoded, Normalize, RowDecoder, Stats, StoredHook, TopK
 from distcap.read.origins import Origin, origin_of, read_column
 from distcap.read.rows import RowReader
 from distcap.read.sampler.batches import BatchOptions, BatchSampler
 from distcap.read.split import StoredSplit, describe_hooks, unknown_hook
-from distcap.read.windows import WindowDataset
 
 Location = str | os.PathLike[str]
 
@@ -209,14 +208,39 @@ class Activations:
         return next(iter(self._hooks.values()))
 
 
+class WindowDataset(Dataset[Any]):
+    """Item `i` is part `i % parts` of sequence `i // parts`. It can be forked or pickled into workers."""
+
+    def __init__(self, decoder: RowDecoder, parts: int, transform: Callable[[Decoded], Any] | None) -> None:
+        self._decoder, self._parts, self._transform = decoder, parts, transform
+        split, name = decoder.hook
+        if parts > 1 and 0 < split.rows(name) <= split.sequences:
+            raise DistcapError(
+                f"{split.name} holds one row of {name!r} for each sequence, so parts={parts} would leave "
+                "every window empty. Use parts=1, or arrays."
+            )
+        self._reader = RowReader(split, [name])
+
+    def __len__(self) -> int:
+        return self._reader.split.sequences * self._parts
+
+    def __getitem__(self, index: int) -> Any:
+        sequence, part = divmod(checked_index(len(self), index, "window"), self._parts)
+        rows = self._reader.rows_of(sequence)
+        size = len(rows) // self._parts
+        encoded = self._reader.read(rows.start + part * size + np.arange(size), self._reader.allocate(size))
+        window = self._decoder(list(encoded.values()), item_axes=(0, 1))
+        return self._transform(window) if self._transform else window
+
+
 def _require_same_samples(splits: Mapping[str, StoredSplit]) -> None:
     """Outputs read side by side must hold the same tokens, which their manifests alone tell."""
     (first_name, first), *others = splits.items()
     for name, other in others:
         if reason := _difference(first, other):
             sections = ("seed", "data", "tokens")
-            jobs = ({key: split.manifest.job.get(key) for key in sections} for split in (first, other))
-            keys = "; ".join(list(differences(*jobs))[:3])
+            there, here = ({key: s.manifest.job.get(key) for key in sections} for s in (first, other))
+            keys = "; ".join(list(differences(there, here))[:3])
             raise DistcapError(
                 f"{first_name!r} ({first.name}) and {name!r} ({other.name}) cannot be read side by side: "
                 f"{reason}{keys and f' ({keys})'}. Capture both with the same seed, data, tokens "

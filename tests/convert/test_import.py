@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from distcap import load
-from distcap.convert import hdf5_files, importing
+from distcap.convert import importing
 from tests.support.commands import distcap
 from tests.support.jobs import read_manifest, read_samples, shard_bytes
 
@@ -18,7 +18,7 @@ from tests.support.jobs import read_manifest, read_samples, shard_bytes
 def small_shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(importing, "SHARD_BYTES", 10_000)
-    monkeypatch.setattr(hdf5_files, "BLOCK_VALUES", 100)
+    monkeypatch.setattr(importing, "BLOCK_VALUES", 100)
 
 
 def save(path, shape, dtype="f4", name="acts", **options):

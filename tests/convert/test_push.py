@@ -4,15 +4,15 @@ import os
 
 import datasets
 import pytest
-from distcap.format.output.reader import Output
-from distcap.format.plan.data_plan import Source
-from distcap.format.plan.job_plan import read_plan
-from distcap.format.plan.model_plan import Pinned
 from huggingface_hub import DatasetCard
 from numpy.testing import assert_array_equal
 
 from distcap.convert import push
 from distcap.convert.card import dataset_card
+from distcap.format.output.reader import Output
+from distcap.format.plan.data_plan import Source
+from distcap.format.plan.job_plan import read_plan
+from distcap.format.plan.model_plan import Pinned
 from tests.support.commands import distcap
 from tests.support.hub_uploads import TOKEN, Repository, running_hub
 from tests.support.jobs import read_samples

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from distcap.format.output.reader import Output
 from numpy.testing import assert_allclose
 
 import distcap as package
+from distcap.format.output.reader import Output
 from distcap.inspection import report, summary
 from distcap.read.split import StoredSplit
 from tests.support.commands import distcap

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from distcap.format.shard.sample import Sample
 
 import distcap
 from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
 from tests.support.commands import launch
 from tests.support.jobs import read_samples
 from tests.support.outputs import noise, write_output

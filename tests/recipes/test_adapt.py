@@ -11,7 +11,6 @@ import peft
 import pytest
 import torch
 import transformers
-from distcap.storage.opening import open_folder
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -19,6 +18,7 @@ import distcap
 from distcap.model import predictions
 from distcap.recipes.adapt.sweep import Sweep
 from distcap.recipes.adapt.training import Training
+from distcap.storage.opening import open_folder
 from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples
 
