@@ -4,7 +4,7 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distcap.data.sources.files import RangeFile
@@ -40,34 +40,38 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith((_GZIP_MAGIC, *_ZSTD_MAGIC))
 
 
-class CompressedFile(io.RawIOBase):
-    """The file object that the decompressors take, made of the head and the blocks that follow it."""
-
-    def __init__(self, file: RangeFile, head: bytes, rest: Iterator[bytes]) -> None:
-        self._file = file
-        self._is_gzip = head.startswith(_GZIP_MAGIC)
-        self._block, self._rest = io.BytesIO(head), rest
-        self.consumed = 0
+class _BlockStream(io.RawIOBase):
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        self._block, self._rest, self._position = io.BytesIO(), filter(None, blocks), 0
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if not (count := self._block.readinto(buffer)):
             self._block = io.BytesIO(next(self._rest, b""))
             count = self._block.readinto(buffer)
-        self.consumed += count
+        self._position += count
         return count
 
-    def decompressed(self, block_size: int) -> Iterator[bytes]:
-        source = io.BufferedReader(self)
-        try:
-            with gzip.open(source) if self._is_gzip else zstd.open(source, options=_ZSTD_OPTIONS) as content:
-                while block := content.read(block_size):
-                    yield block
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            cause = "it ends too soon" if isinstance(error, EOFError) else error
-            raise self._file.damaged("compressed file", cause) from None
+
+def as_stream(blocks: Iterable[bytes]) -> io.BufferedReader:
+    """A file object, which takes the next block only when it needs it."""
+    return io.BufferedReader(_BlockStream(blocks), 1 << 16)
+
+
+def decompress(file: RangeFile, stream: io.BufferedReader, block_size: int) -> Iterator[bytes]:
+    is_gzip = stream.peek().startswith(_GZIP_MAGIC)
+    try:
+        with gzip.open(stream) if is_gzip else zstd.open(stream, options=_ZSTD_OPTIONS) as content:
+            while block := content.read(block_size):
+                yield block
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+        cause = "it ends too soon" if isinstance(error, EOFError) else error
+        raise file.damaged("compressed file", cause) from None
 
 
 def join_blocks(blocks: Iterator[bytes], size: int) -> bytes:

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterator
 
-from distcap.data.formats.blocks import skip_bytes
+from distcap.data.formats.blocks import as_stream, skip_bytes
 from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
 from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, RawRecord, warn_once
 from distcap.data.formats.tensors import FileTensor, tensors_of
@@ -31,7 +31,8 @@ class ChunkReader(PieceReader):
         tensors = tensors_of(self.file)
         try:
             itemsize, blocks = self._preprocessed(tensors) if keys.preprocess else self._unchanged(tensors)
-            for chunk in _chunks(blocks, keys.chunk):
+            stream = as_stream(blocks)
+            while chunk := stream.read(keys.chunk):
                 self.row += 1
                 yield {PLAIN_COLUMN: bytes_to_text(chunk, keys, keys.group or itemsize)}, len(chunk)
         except FloatingPointError:
@@ -80,15 +81,3 @@ def _blocks(tensors: list[FileTensor], skip: int) -> Iterator[bytes]:
         for start in range(skip - skip % tensor.itemsize, tensor.size, _BLOCK_BYTES):
             yield tensor.read(start, min(start + _BLOCK_BYTES, tensor.size))[max(0, skip - start) :]
         skip = max(0, skip - tensor.size)
-
-
-def _chunks(blocks: Iterator[bytes], size: int) -> Iterator[bytes]:
-    held = bytearray()
-    for block in blocks:
-        held += block
-        whole = len(held) - len(held) % size
-        for start in range(0, whole, size):
-            yield bytes(held[start : start + size])
-        del held[:whole]
-    if held:
-        yield bytes(held)

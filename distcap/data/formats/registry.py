@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import importlib
 
-from distcap.data.formats.blocks import CompressedFile, is_compressed, read_blocks
+from distcap.data.formats.blocks import as_stream, decompress, is_compressed, read_blocks
 from distcap.data.formats.reader import START, PieceReader, ReadOptions, ReadPosition
 from distcap.data.sources.files import RangeFile
 from distcap.data.sources.names import format_of
@@ -49,7 +49,7 @@ def detect_formats(source: Source, job: Job) -> Source:
 def _format_by_content(file: RangeFile) -> Format:
     head = file.read(0, _MAGIC_BYTES)
     if is_compressed(head):
-        head = next(CompressedFile(file, head, read_blocks(file, len(head))).decompressed(_MAGIC_BYTES), b"")
+        head = next(decompress(file, as_stream(read_blocks(file)), _MAGIC_BYTES), b"")
     head = head.removeprefix(codecs.BOM_UTF8)
     return next((format_ for magic, format_ in _MAGIC.items() if head.startswith(magic)), "text")
 

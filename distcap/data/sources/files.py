@@ -87,7 +87,7 @@ def unreadable(location: str, error: BaseException) -> DistcapError:
 
 def content_digest(path: str) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 class LocalFile(RangeFile):

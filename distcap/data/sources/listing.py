@@ -1,7 +1,6 @@
 """Resolves `data.source` to a list of pinned files."""
 
 import glob
-import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -93,9 +92,8 @@ def _files_source(job: Job) -> Source:
 
 
 def _common_folder(locations: list[str]) -> str:
-    first, last = (location.split("/")[:-1] for location in (min(locations), max(locations)))
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    return "".join(f"{part}/" for part, _ in shared)
+    prefix = os.path.commonprefix(locations)  # noqa: RUF071 (commonpath would drop a slash of "s3://")
+    return prefix[: prefix.rfind("/") + 1]
 
 
 def _host(location: str) -> str:

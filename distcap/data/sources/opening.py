@@ -2,6 +2,8 @@
 
 import functools
 import re
+from collections.abc import Callable
+from typing import Any
 
 from distcap.data.sources.demo import DEMO, DemoFile
 from distcap.data.sources.files import LocalFile, RangeFile
@@ -22,7 +24,7 @@ class SourceFiles:
         self.source = source
         self._job = job
         self._live = {redacted(given): given for given in job.data.source if "://" in given}
-        self._caches = functools.lru_cache(_CACHED_FILES)(lambda index: {})
+        self._caches: Callable[[int], dict[str, Any]] = functools.lru_cache(_CACHED_FILES)(lambda index: {})
 
     def open(self, index: int) -> RangeFile:
         file = self._open(index)

@@ -3,12 +3,15 @@
 import codecs
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator
+from typing import IO
 
 from distcap.data.formats.blocks import (
     FIRST_READ,
-    CompressedFile,
+    as_stream,
+    decompress,
     is_compressed,
     join_blocks,
     read_blocks,
@@ -52,7 +55,7 @@ def _may_be_western(raw: bytes) -> bool:
 class LineReader(PieceReader):
     """`at` counts bytes from the piece's first line, once decompressed and with UTF-16 turned into UTF-8."""
 
-    _compressed: CompressedFile | None = None
+    _compressed: IO[bytes] | None = None
     _produced = 0
     _is_seekable = True
 
@@ -64,8 +67,8 @@ class LineReader(PieceReader):
             blocks = self._from_next_line(blocks)
         head = join_blocks(blocks, min(FIRST_READ, (self.piece.end or self.piece.size) - self.byte) or 1)
         if not start and is_compressed(head):
-            self._is_seekable, self._compressed = False, CompressedFile(self.file, head, blocks)
-            blocks = self._compressed.decompressed(min(_DECOMPRESSED_BLOCK, self.file.largest_read))
+            self._is_seekable, self._compressed = False, as_stream(itertools.chain([head], blocks))
+            blocks = decompress(self.file, self._compressed, min(_DECOMPRESSED_BLOCK, self.file.largest_read))
             head = join_blocks(blocks, FIRST_READ)
         if not start:
             encoding = detect_encoding(head[:FIRST_READ]) or "utf-8"
@@ -143,34 +146,22 @@ class LineReader(PieceReader):
     def lines(self) -> Iterator[bytes | None]:
         """Each line that starts in the piece, without its break. None stands for one that is too large."""
         limit = self.options.data.max_doc_bytes
-        stop = None if self.piece.end is None else self.piece.end - self.byte
-        if stop is not None and self.at >= stop:
-            return
-        held: list[bytes] = []  # The start of a line that runs on into the next block.
-        size = 0
-        for block in self.blocks():
-            *whole, rest = block.split(b"\n")
-            for line in whole:
-                if size:
-                    line, size, held = b"".join([*held, line]), size + len(line), []
-                length, size = size or len(line), 0
-                self.at += length + 1
+        stop = math.inf if self.piece.end is None else self.piece.end - self.byte
+        stream = as_stream(self.blocks())
+        while self.at < stop and (line := stream.readline(limit + 1)):
+            size, end = len(line), line
+            while size > limit and not end.endswith(b"\n") and (end := stream.readline(FIRST_READ)):
+                size += len(end)
+            fits = size - end.endswith(b"\n") <= limit
+            # DOS editors end a file with Ctrl-Z.
+            line = line[:-1] if line.endswith(b"\n") else line.rstrip(b"\x1a")
+            if line or not fits or end.endswith(b"\n"):
+                self.at += size
                 self.line += 1
-                yield line.removesuffix(b"\r") if length <= limit else None
-                if stop is not None and self.at >= stop:
-                    return
-            size += len(rest)
-            held.append(rest)
-            if size > limit or not size:
-                held.clear()
-        last = b"".join(held).rstrip(b"\x1a")  # DOS editors end a file with Ctrl-Z.
-        if last or size > limit:
-            self.at += size
-            self.line += 1
-            yield last.removesuffix(b"\r") if size <= limit else None
+                yield line.removesuffix(b"\r") if fits else None
 
     def progress(self) -> float:
-        consumed = self._compressed.consumed if self._compressed else self.file.bytes_read
+        consumed = self._compressed.tell() if self._compressed else self.file.bytes_read
         ratio = 1 if self._is_seekable else consumed / max(1, self._produced)
         return self.at * ratio / max(1, self.piece.size)
 
