@@ -17,10 +17,11 @@ from distcap.convert.batching import in_batches
 from distcap.convert.card import dataset_card
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import MANIFEST_PATH, PLAN_PATH
-from distcap.format.output.inventory import list_lane_records, read_in_chunks, tar_checksum
+from distcap.format.output.inventory import list_lane_records, tar_checksum
 from distcap.format.output.reader import OnProgress, Output
 from distcap.format.plan.job_plan import read_plan
-from distcap.format.shard.receipt import ShardEntry, read_required
+from distcap.format.records import read_required
+from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.statistics import STATISTICS_PATH
 from distcap.storage.local import LocalFolder
 
@@ -134,7 +135,7 @@ def _checked_file(output: Output, entry: ShardEntry, spool: Path) -> Path:
         path, checksum = folder.root / entry.path, tar_checksum(folder, entry.path)
     else:
         path = spool / f"{entry.shard}.tar"
-        checksum = _copy(read_in_chunks(folder, entry.path), path)
+        checksum = _copy(folder.read_in_chunks(entry.path), path)
     if checksum != entry.xxh3_128:
         raise output.damaged(entry, "does not match its checksum")
     return path

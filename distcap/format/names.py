@@ -13,6 +13,7 @@ RECEIPTS = "receipts"
 LANE_RECORDS = "receipts/lanes"
 LOGS = "logs"
 DAMAGED = "damaged"
+PROBE_PATH = f"{SHARDS}/probe.tar"  # Staged like a shard, so the merge clears it if a rank dies holding it.
 
 TOKENS_MEMBER = "tokens.npy"
 POSITIONS_MEMBER = "positions.npy"

@@ -6,9 +6,12 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from distcap.errors import DistcapError, FailureError
+from distcap.storage.folder import Folder
 
 FORMAT = 1
 ALGORITHM = 1
+REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
+VERIFY = "Run `distcap verify` on the output."
 
 Split = Literal["train", "validation"]
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
@@ -16,7 +19,7 @@ Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
 class OutputRecord(BaseModel):
-    """Stored for good: a field added later needs a default, and none may change its meaning."""
+    """Must stay readable: a field added later needs a default, and none may change its meaning."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
@@ -37,6 +40,25 @@ class DamageError(FailureError):
 R = TypeVar("R", bound=OutputRecord)
 
 
+def damaged(folder: Folder, path: str, problem: str) -> DamageError:
+    return DamageError(problem, key=folder.where(path), remedy=REPAIR)
+
+
+def read_required(folder: Folder, path: str) -> bytes:
+    if (content := folder.read_if_present(path)) is None:
+        raise damaged(folder, path, "is missing")
+    return content
+
+
+def read_record(kind: type[R], folder: Folder, path: str) -> R:
+    return parse_record(kind, read_required(folder, path), folder.where(path))
+
+
+def find_record(kind: type[R], folder: Folder, path: str) -> R | None:
+    raw = folder.read_if_present(path)
+    return None if raw is None else parse_record(kind, raw, folder.where(path))
+
+
 def parse_record(kind: type[R], raw: bytes, where: str) -> R:
     try:
         return kind.model_validate_json(raw)
@@ -45,9 +67,7 @@ def parse_record(kind: type[R], raw: bytes, where: str) -> R:
         _refuse_newer(raw, where)
         field = ".".join(map(str, problem["loc"]))[:80]
         detail = f"{field}: {problem['msg']}" if field else problem["msg"]
-        raise DamageError(
-            f"is damaged ({detail})", key=where, remedy="Run `distcap verify` on the output."
-        ) from None
+        raise DamageError(f"is damaged ({detail})", key=where, remedy=VERIFY) from None
 
 
 def _refuse_newer(raw: bytes, where: str) -> None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError
 from distcap.format.output.reader import OnProgress, StoredSample
 from distcap.format.plan.hooks import HookRecord
-from distcap.format.shard.receipt import ShardEntry, read_statistics
+from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.statistics import read_statistics
 from distcap.read.split import StoredSplit, dense_rows, is_pair
 from distcap.storage.background import map_ahead
 

@@ -9,7 +9,7 @@ from distcap.job.fields import PositiveCount, Section, listed
 
 T = TypeVar("T")
 
-Group = Literal["attn", "mlp", "both", "pre-mlp", "gate", "up"]
+LoraGroup = Literal["attn", "mlp", "both", "pre-mlp", "gate", "up"]
 
 
 def _as_layers(value: object) -> list[str]:
@@ -27,7 +27,7 @@ def _each_once(items: list[T]) -> list[T]:
 class AdaptKeys(Section):
     layers: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_layers)] = Field(default=["*"])
     """The blocks that get adapters: `6`, `-1`, `0-3`, `*`, or a list of those."""
-    group: Group = "both"
+    group: LoraGroup = "both"
     """Which of their projections: `attn`, `mlp`, `both`, `pre-mlp` (gate and up), `gate` or `up`."""
     lora_ranks: Annotated[
         list[PositiveCount], Field(min_length=1), BeforeValidator(listed), AfterValidator(_each_once)

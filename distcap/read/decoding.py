@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
-from distcap.format.records import DamageError
-from distcap.format.shard.receipt import REPAIR
+from distcap.format.records import REPAIR, DamageError
 from distcap.format.shard.statistics import STATISTICS_PATH
 from distcap.read.split import StoredSplit, is_pair
 

@@ -16,8 +16,8 @@ from distcap.format.output.inventory import (
     take_inventory,
 )
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import DamageError
-from distcap.format.shard.receipt import REPAIR, Receipt, input_digest
+from distcap.format.records import REPAIR, DamageError
+from distcap.format.shard.receipt import Receipt, input_digest
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
 from distcap.runtime.identity import Identity

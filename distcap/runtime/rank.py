@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.names import PROBE_PATH
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
 from distcap.format.plan.job_plan import Plan, find_plan
@@ -55,7 +56,7 @@ class Rank:
             claim.require_job(folder, found, self._job)
             if manifest := manifest_of(folder, found):
                 return manifest
-        folder.require_writable()
+        folder.require_writable(PROBE_PATH)
         with self._journal.listening(), ExitStack() as on_exit:
             on_exit.callback(self._unload)
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from distcap.errors import DistcapError, FailureError
-from distcap.format.names import SHARDS
 from distcap.job.secrets import redacted
 from distcap.storage.retry import describe, retrying, s3_code
 
@@ -16,8 +15,8 @@ T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 STAGING = ".staging"
-PROBE = f"{SHARDS}/probe.tar"  # Named like a shard, so that the merge clears it if a rank dies holding it.
 
+_CHUNK_BYTES = 32 * 2**20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _S3_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 
@@ -28,7 +27,7 @@ class FileInfo(NamedTuple):
 
 
 class StagedFile(ABC):
-    """A file that is being written out of sight."""
+    """A file that is being written, and is not visible yet."""
 
     @abstractmethod
     def write(self, buffers: Sequence[Buffer]) -> None:
@@ -68,7 +67,7 @@ class Folder(ABC):
         """For messages."""
         return f"{self.name}/{path}" if path else self.name
 
-    def cleared(self, path: str) -> FailureError:
+    def staging_removed(self, path: str) -> FailureError:
         """For a staged file that vanished before it was published."""
         return FailureError(
             f"{self.where(path)} was removed while it was being written, perhaps by `distcap verify "
@@ -100,8 +99,11 @@ class Folder(ABC):
     @abstractmethod
     def move(self, path: str, target: str) -> None: ...
 
-    def clear_staging(self, suffix: str = "") -> int:
-        """Free what killed ranks left staged for paths that end in `suffix`, and count it."""
+    def clear_staging(self, subfolders: Sequence[str], suffix: str = "") -> int:
+        """Free what killed writers left staged for paths in `subfolders` that end in `suffix`, and count it.
+
+        On S3 an upload elsewhere may be another program's. Whatever is in .staging is ours.
+        """
         stale = [name for name in self.names(STAGING) if name.endswith(f"{suffix}.part")]
         for name in stale:
             self.remove(f"{STAGING}/{name}")
@@ -115,9 +117,9 @@ class Folder(ABC):
     def remove_tree(self, path: str) -> None:
         """Remove a folder and all that is in it, if it is there."""
 
-    def require_writable(self) -> None:
-        """Raise what the first write would, and leave nothing that could stand in another job's way."""
-        self.stage(PROBE, 0).discard()
+    def require_writable(self, path: str) -> None:
+        """Raise what a write to this path would, and leave nothing that could stand in another job's way."""
+        self.stage(path, 0).discard()
 
     def free_bytes(self) -> int | None:
         return None
@@ -127,6 +129,14 @@ class Folder(ABC):
             return self.read(path)
         except FileNotFoundError:
             return None
+
+    def read_in_chunks(self, path: str) -> Iterator[bytes]:
+        start = 0
+        while chunk := self.read(path, start, start + _CHUNK_BYTES):
+            yield chunk
+            if len(chunk) < _CHUNK_BYTES:
+                return
+            start += len(chunk)
 
     def create(self, path: str, content: bytes) -> bool:
         """Write a small file, whole, unless one is there. False if so."""
@@ -139,7 +149,7 @@ class Folder(ABC):
             staged.discard()
 
     def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
-        """Do something that is safe to repeat. Passing faults are retried; lasting ones name their cause."""
+        """Do something that is safe to repeat. Transient faults are retried; others name their cause."""
         with self.explaining(verb, path):
             return retrying(f"{verb} {self.where(path)}", action, self.retry_seconds)
 

@@ -140,7 +140,7 @@ class _LocalStagedFile(StagedFile):
             if isinstance(error, FileExistsError) or self._target.exists():
                 return False
             if isinstance(error, FileNotFoundError):
-                raise self._folder.cleared(self._path) from error
+                raise self._folder.staging_removed(self._path) from error
             if error.errno not in _UNSUPPORTED:
                 raise
             _warn_of_no_links(self._folder.name)

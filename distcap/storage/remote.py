@@ -4,14 +4,14 @@ import contextlib
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from fsspec import AbstractFileSystem
 
 from distcap.storage.filesystems import filesystem
-from distcap.storage.folder import STAGING, Buffer, FileInfo, Folder, StagedFile
+from distcap.storage.folder import STAGING, Buffer, FileInfo, Folder, StagedFile, T
 
 
 class RemoteFolder(Folder):
@@ -22,17 +22,19 @@ class RemoteFolder(Folder):
         self._url, self._options = url, dict(options)
         fs, root = filesystem(url, options)
         self.root = root.rstrip("/")
-        self._by_process = {os.getpid(): fs}
+        self._by_process: dict[tuple[int, str], Any] = {(os.getpid(), "fs"): fs}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_by_process": {}}
 
+    def _per_process(self, name: str, make: Callable[[], T]) -> T:
+        """A client that came through a fork is bound to an event loop that no longer runs."""
+        key = os.getpid(), name
+        return cast(T, self._by_process.get(key) or self._by_process.setdefault(key, make()))
+
     @property
     def fs(self) -> Any:
-        # A filesystem that came through a fork is bound to an event loop that no longer runs.
-        if os.getpid() not in self._by_process:
-            self._by_process[os.getpid()] = filesystem(self._url, self._options)[0]
-        return self._by_process[os.getpid()]
+        return self._per_process("fs", lambda: filesystem(self._url, self._options)[0])
 
     def full(self, path: str) -> str:
         return f"{self.root}/{path}" if path else self.root
@@ -40,11 +42,11 @@ class RemoteFolder(Folder):
     def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         if end is not None and end <= start:
             return b""
-        span = {} if (start, end) == (0, None) else {"start": start, "end": end}
-        return self.request("reading", path, lambda: self._fetch(self.full(path), span))
+        bounds = {} if (start, end) == (0, None) else {"start": start, "end": end}
+        return self.request("reading", path, lambda: self._fetch(self.full(path), bounds))
 
-    def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
-        return bytes(self.fs.cat_file(full_path, **span))
+    def _fetch(self, full_path: str, bounds: Mapping[str, Any]) -> bytes:
+        return bytes(self.fs.cat_file(full_path, **bounds))
 
     def entries(self, path: str, prefix: str = "") -> dict[str, FileInfo]:
         self.fs.invalidate_cache()

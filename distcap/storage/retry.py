@@ -1,4 +1,4 @@
-"""Retries requests that failed for a passing reason, with jittered back-off and a time limit."""
+"""Retries requests that failed for a transient reason, with jittered back-off and a time limit."""
 
 import errno
 import logging
@@ -19,11 +19,11 @@ DEFAULT_RETRY_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.25, max=30)
-_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
-_PASSING_S3_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "InternalError"}
-_PASSING_ERRNOS = {errno.ESTALE, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN}
+_TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_TRANSIENT_S3_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "InternalError"}
+_TRANSIENT_ERRNOS = {errno.ESTALE, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN}
 # By name, so that none of aiohttp, botocore and httpx has to be imported to recognise its errors.
-_PASSING_CLASSES = {
+_TRANSIENT_CLASSES = {
     "ClientConnectionError",
     "ClientPayloadError",
     "ConnectionError",
@@ -72,11 +72,11 @@ def is_transient(error: BaseException) -> bool:
         names = {kind.__name__ for kind in type(cause).__mro__}
         if any("SSL" in name and "Cert" in name for name in names):
             return False
-        if names & _PASSING_CLASSES or getattr(cause, "errno", None) in _PASSING_ERRNOS:
+        if names & _TRANSIENT_CLASSES or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS:
             return True
-        if _reply(cause)[0] in _PASSING_STATUSES:
+        if _reply(cause)[0] in _TRANSIENT_STATUSES:
             return True
-    return s3_code(error) in _PASSING_S3_CODES
+    return s3_code(error) in _TRANSIENT_S3_CODES
 
 
 def _retry_after(error: BaseException | None) -> float:

@@ -6,7 +6,6 @@ sends one part at a time, and creates a mistyped bucket.
 
 import contextlib
 import math
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import FailureError
-from distcap.storage.folder import PROBE, Buffer, FileInfo, StagedFile
+from distcap.storage.folder import Buffer, FileInfo, StagedFile
 from distcap.storage.remote import RemoteFolder
 from distcap.storage.retry import s3_code
 from distcap.storage.s3_connections import ConnectionPool
@@ -32,18 +31,9 @@ class S3Folder(RemoteFolder):
     exclusive = True
     commits_at_once = 16  # A small shard fills only a connection or two.
 
-    def __init__(self, url: str, options: Mapping[str, Any], retry_seconds: float) -> None:
-        super().__init__(url, options, retry_seconds)
-        self._pools: dict[int, ConnectionPool] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_pools": {}}
-
     @property
     def connections(self) -> ConnectionPool:
-        if os.getpid() not in self._pools:
-            self._pools.setdefault(os.getpid(), ConnectionPool(self._url, self._options, self.fs))
-        return self._pools[os.getpid()]
+        return self._per_process("connections", lambda: ConnectionPool(self._url, self._options, self.fs))
 
     def address(self, path: str) -> dict[str, str]:
         bucket, _, key = self.full(path).partition("/")
@@ -54,9 +44,9 @@ class S3Folder(RemoteFolder):
         fs = fs or self.connections.any_client()
         return self.request(verb, path, partial(fs.call_s3, method, **arguments))
 
-    def _fetch(self, full_path: str, span: Mapping[str, Any]) -> bytes:
+    def _fetch(self, full_path: str, bounds: Mapping[str, Any]) -> bytes:
         try:
-            return super()._fetch(full_path, span)
+            return super()._fetch(full_path, bounds)
         except OSError as error:
             if s3_code(error) == "InvalidRange":
                 return b""
@@ -99,8 +89,8 @@ class S3Folder(RemoteFolder):
     def stage(self, path: str, expected_bytes: int) -> StagedFile:
         return _Upload(self, path, expected_bytes)
 
-    def require_writable(self) -> None:
-        self.abort_upload(PROBE, self.begin_upload(PROBE))
+    def require_writable(self, path: str) -> None:
+        self.abort_upload(path, self.begin_upload(path))
 
     def begin_upload(self, path: str) -> str:
         return str(self.call("writing", path, "create_multipart_upload")["UploadId"])
@@ -121,9 +111,9 @@ class S3Folder(RemoteFolder):
         self.request("writing", target, lambda: self.fs.cp_file(self.full(path), self.full(target)))
         self.remove(path)
 
-    def clear_staging(self, suffix: str = "") -> int:
+    def clear_staging(self, subfolders: Sequence[str], suffix: str = "") -> int:
         root = self._key_prefix("")
-        ours = (f"{root}shards/", f"{root}receipts/")
+        ours = tuple(f"{root}{name}/" for name in subfolders)
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
         # The whole bucket's, since MinIO takes a prefix here to be a complete key.
         uploads = [
@@ -193,7 +183,7 @@ class _Upload(StagedFile):
             # The job's merge has cleared the upload under a rank that came too late; publish will say so.
             if self._discarded or self._folder.exists(self._path):
                 return "cleared"
-            raise self._folder.cleared(self._path) from error
+            raise self._folder.staging_removed(self._path) from error
         if len(body) == self._part_bytes:
             self._folder.connections.recycle(body)
         return str(reply["ETag"])
@@ -225,11 +215,11 @@ class _Upload(StagedFile):
                 )
                 self._completed = True
         except Exception as error:
-            # Stores word a lost race differently, and so does a retry after our own reply went missing.
+            # Servers differ in how they report a lost race, or a retry whose first try had succeeded.
             if s3_code(error) in ("PreconditionFailed", "NoSuchUpload") and self._folder.exists(self._path):
                 return False
             if s3_code(error) == "NoSuchUpload":
-                raise self._folder.cleared(self._path) from error
+                raise self._folder.staging_removed(self._path) from error
             raise
         return True
 

@@ -67,7 +67,7 @@ def test_a_reply_that_never_comes_is_given_up_on_and_asked_for_again(cases, on_s
     on_s3.assert_holds(cases("tokens"))
 
 
-def test_a_store_that_asks_for_a_pause_gets_it(cases, on_s3, proxy):
+def test_storage_that_asks_for_a_pause_gets_it(cases, on_s3, proxy):
     refusals = iter([429])
     proxy.fault = lambda method, path: next(refusals, None)
     result = generate(cases("tokens"), on_s3)
@@ -76,7 +76,7 @@ def test_a_store_that_asks_for_a_pause_gets_it(cases, on_s3, proxy):
 
 
 @pytest.mark.parametrize("fault", [503, "cut"])
-def test_when_the_store_stays_down_the_rank_exits_1_and_later_resumes(fault, cases, on_s3, proxy):
+def test_when_the_storage_stays_down_the_rank_exits_1_and_later_resumes(fault, cases, on_s3, proxy):
     case, down = cases("small"), threading.Event()
 
     def go_down(method, path):

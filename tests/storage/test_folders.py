@@ -10,9 +10,9 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from distcap.storage.opening import open_folder
 
 from distcap.errors import DistcapError, FailureError
+from distcap.storage.opening import open_folder
 
 PART = 5 * 2**20  # The least that S3 takes.
 SIZES = {"small": 1000, "multipart": 2 * PART + 17}
@@ -47,7 +47,7 @@ def test_what_is_not_there_is_not_an_error_to_ask_about(folder):
     assert (folder.names(""), folder.entries("a")) == ([], {})
     folder.remove("a")
     folder.remove_tree("a")
-    assert folder.clear_staging() == 0
+    assert folder.clear_staging(["shards"]) == 0
     with pytest.raises(FileNotFoundError):
         folder.read("a")
 
@@ -64,8 +64,8 @@ def test_a_listing_shows_one_level_and_what_another_client_has_just_written(fold
 
 
 def test_checking_that_it_can_be_written_leaves_nothing(folder):
-    folder.require_writable()
-    assert (folder.names("shards"), folder.clear_staging()) == ([], 0)
+    folder.require_writable("shards/probe.tar")
+    assert (folder.names("shards"), folder.clear_staging(["shards"])) == ([], 0)
 
 
 @pytest.mark.parametrize("second", [b"second", b""])
@@ -94,7 +94,7 @@ def test_a_staged_file_is_out_of_sight_until_it_is_published_whole(folder, size)
     assert file.publish()
     file.discard()
     assert folder.read("shards/a.tar") == content
-    assert folder.clear_staging() == 0
+    assert folder.clear_staging(["shards"]) == 0
 
 
 def test_more_buffers_than_one_system_call_takes_are_written_in_order(folder):
@@ -119,14 +119,14 @@ def test_a_discarded_file_is_never_published_by_a_thread_that_goes_on(folder, si
             step()
     file.discard()
     assert folder.names("shards") == []
-    assert folder.clear_staging() == 0
+    assert folder.clear_staging(["shards"]) == 0
 
 
 def test_a_rank_whose_staging_the_merge_has_cleared_just_loses_the_race(folder):
     late = staged(folder, "shards/a.tar", bytes(SIZES["multipart"]))
     folder.create("shards/a.tar", b"first")
-    assert folder.clear_staging(".json") == 0
-    assert folder.clear_staging(".tar") == 1
+    assert folder.clear_staging(["shards"], ".json") == 0
+    assert folder.clear_staging(["shards"], ".tar") == 1
     assert not late.publish()
     assert folder.read("shards/a.tar") == b"first"
 
@@ -134,7 +134,7 @@ def test_a_rank_whose_staging_the_merge_has_cleared_just_loses_the_race(folder):
 @EXCLUSIVE
 def test_a_rank_whose_staging_a_repair_has_cleared_says_so(folder):
     file = staged(folder, "shards/a.tar", bytes(SIZES["multipart"]))
-    folder.clear_staging()
+    folder.clear_staging(["shards"])
     with pytest.raises(FailureError, match="removed while it was being written"):
         file.publish()
 
@@ -158,7 +158,7 @@ def test_of_racing_publishers_exactly_one_wins(folder, size, races):
             assert won.count(True) == 1
             assert folder.read(path) == contents[won.index(True)]
     assert folder.exclusive
-    assert folder.clear_staging() == 0
+    assert folder.clear_staging(["shards"]) == 0
 
 
 @EXCLUSIVE

@@ -5,9 +5,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from distcap.storage.opening import open_folder
 
 from distcap.errors import FailureError
+from distcap.storage.opening import open_folder
 from tests.support.commands import distcap
 from tests.support.steps import LEAST_PART_BYTES
 from tests.support.waiting import wait_until
@@ -34,6 +34,7 @@ def held(proxy, monkeypatch):
     parts.release.set()
 
 
+@pytest.mark.slow
 def test_one_file_fills_every_connection_from_several_threads_and_arrives_in_order(on_s3, held, monkeypatch):
     from botocore.auth import S3SigV4Auth
 
@@ -88,7 +89,9 @@ def test_eight_small_shards_are_uploaded_at_once(cases, on_s3, proxy):
             arrived.append(path)
             if len(arrived) >= 8:
                 eight.set()
-            return None if eight.wait(60) else 403
+            if not eight.wait(60):
+                return 403
+        return None
 
     proxy.fault = hold
     result = distcap("generate", case.file, f"output={on_s3.url}")

@@ -1,7 +1,7 @@
 """Finds out which shards are finished, from listings alone wherever that settles it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,11 +9,15 @@ import xxhash
 
 from distcap.format.names import LANE_RECORDS, SHARDS, LaneId, ShardId, parse_receipt_name, parse_shard_name
 from distcap.format.plan.data_plan import LaneCounts
-from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
-from distcap.format.shard.receipt import REPAIR, Receipt, read_receipt
+from distcap.format.records import (
+    Natural,
+    VersionedRecord,
+    damaged,
+    find_record,
+)
+from distcap.format.shard.receipt import Receipt, read_receipt
 from distcap.storage.folder import FileInfo, Folder
 
-_CHUNK_BYTES = 32 * 2**20
 _MOST_MISSING = 100_000  # A damaged record or a stray name can put a lane's end anywhere.
 
 
@@ -59,15 +63,11 @@ class LaneInventory:
             actual = tar_checksum(self.folder, shard.path)
             candidates = [checksum for checksum in candidates if checksum == actual]
         if not candidates:
-            raise DamageError(
-                "has no receipt that matches it", key=self.folder.where(shard.path), remedy=REPAIR
-            )
+            raise damaged(self.folder, shard.path, "has no receipt that matches it")
         receipt = read_receipt(self.folder, shard, candidates[0])
         if (size := self.tars[number].size) != receipt.shard.bytes:
-            where = self.folder.where(shard.path)
-            raise DamageError(
-                f"has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}", key=where, remedy=REPAIR
-            )
+            problem = f"has {size:,} bytes, but its receipt says {receipt.shard.bytes:,}"
+            raise damaged(self.folder, shard.path, problem)
         return receipt
 
 
@@ -92,8 +92,7 @@ def list_checksums(folder: Folder, lane: LaneId) -> dict[int, list[str]]:
 
 
 def read_lane_end(folder: Folder, lane: LaneId) -> LaneEnd | None:
-    raw = folder.read_if_present(lane.end_path)
-    return None if raw is None else parse_record(LaneEnd, raw, folder.where(lane.end_path))
+    return find_record(LaneEnd, folder, lane.end_path)
 
 
 def take_inventory(folder: Folder, lane: LaneId, tars: Mapping[int, FileInfo] | None = None) -> LaneInventory:
@@ -105,17 +104,8 @@ def take_inventory(folder: Folder, lane: LaneId, tars: Mapping[int, FileInfo] | 
     return LaneInventory(folder, lane, tars, checksums, read_lane_end(folder, lane))
 
 
-def read_in_chunks(folder: Folder, path: str) -> Iterator[bytes]:
-    start = 0
-    while chunk := folder.read(path, start, start + _CHUNK_BYTES):
-        yield chunk
-        if len(chunk) < _CHUNK_BYTES:
-            return
-        start += len(chunk)
-
-
 def tar_checksum(folder: Folder, path: str) -> str:
     checksum = xxhash.xxh3_128()
-    for chunk in read_in_chunks(folder, path):
+    for chunk in folder.read_in_chunks(path):
         checksum.update(chunk)
     return checksum.hexdigest()

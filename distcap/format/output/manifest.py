@@ -9,7 +9,7 @@ from distcap.format.plan.data_plan import TokenPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.job_plan import StoredJob
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, parse_record
+from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record
 from distcap.format.shard.receipt import ShardEntry
 from distcap.job.model_keys import Positions
 from distcap.storage.folder import Folder
@@ -65,5 +65,4 @@ class Manifest(VersionedRecord):
 
 
 def find_manifest(folder: Folder) -> Manifest | None:
-    raw = folder.read_if_present(MANIFEST_PATH)
-    return None if raw is None else parse_record(Manifest, raw, folder.where(MANIFEST_PATH))
+    return find_record(Manifest, folder, MANIFEST_PATH)

@@ -1,28 +1,36 @@
 """Merges the lanes into the manifest. Any process may do it, at any time, and all get the same result."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from statistics import median, stdev
 
 from distcap.errors import DistcapError
-from distcap.format.names import MANIFEST_PATH, SHARDS, LaneId
+from distcap.format.names import MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
 from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
-from distcap.format.output.measures import measure
 from distcap.format.output.summary import (
-    FoldedLane,
     LaneSummary,
-    fold_lane,
+    SummarisedLane,
     read_summary,
     require_same_job,
+    summarise_lane,
     write_summary,
 )
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import DamageError, Split
-from distcap.format.shard.receipt import REPAIR
-from distcap.format.shard.statistics import STATISTICS_PATH, Statistics, combined, statistics_archive
+from distcap.format.records import Split, damaged
+from distcap.format.shard.statistics import (
+    STATISTICS_PATH,
+    Statistics,
+    all_rows,
+    combined,
+    statistics_archive,
+)
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import Folder
+
+_LARGEST_EXPONENT = 700
 
 _log = logging.getLogger(__name__)
 
@@ -51,8 +59,8 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
     records = list_lane_records(folder)
     if any(lane.summary_path not in records for lane in plan.lanes):
         return None
-    folded = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
-    manifest, statistics = assemble(plan, folded)
+    summarised = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
+    manifest, statistics = assemble(plan, summarised)
     if not manifest.shards:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
         raise DistcapError(
@@ -70,13 +78,13 @@ def _require_shards(folder: Folder, manifest: Manifest) -> None:
     listed = {f"{SHARDS}/{name}" for name in folder.names(SHARDS)}
     for entry in manifest.shards:
         if entry.path not in listed and not folder.exists(entry.path):
-            raise DamageError("was written, but is gone", key=folder.where(entry.path), remedy=REPAIR)
+            raise damaged(folder, entry.path, "was written, but is gone")
 
 
 def clear_leftovers(folder: Folder, suffix: str = "") -> int:
-    """Many bucket policies do not allow listing uploads, and the output is sound without it."""
+    """Many bucket policies do not allow listing uploads, and the output is valid without it."""
     try:
-        return folder.clear_staging(suffix)
+        return folder.clear_staging((SHARDS, RECEIPTS), suffix)
     except DistcapError as error:
         _log.warning("could not look for uploads that killed ranks left behind: %s", error)
         return 0
@@ -86,21 +94,21 @@ def assemble_so_far(folder: Folder, plan: Plan) -> tuple[Manifest, dict[Split, S
     """What the manifest would be if the job ended with the shards that are finished now. Writes nothing."""
     records, tars = list_lane_records(folder), list_tars(folder)
 
-    def fold(lane: LaneId) -> FoldedLane:
+    def summarise(lane: LaneId) -> SummarisedLane:
         if lane.summary_path in records:
             return read_summary(folder, plan, lane)
-        return fold_lane(plan, take_inventory(folder, lane, tars[lane]))
+        return summarise_lane(plan, take_inventory(folder, lane, tars[lane]))
 
-    manifest, statistics = assemble(plan, map(fold, plan.lanes))
+    manifest, statistics = assemble(plan, map(summarise, plan.lanes))
     # Budgets and source bytes are accounted for only at a lane's end.
     return manifest.model_copy(update={"shortfall": {}, "measures": {}}), statistics
 
 
-def assemble(plan: Plan, folded: Iterable[FoldedLane]) -> tuple[Manifest, dict[Split, Statistics]]:
+def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest, dict[Split, Statistics]]:
     summaries: dict[Split, list[LaneSummary]] = {split: [] for split in plan.splits}
     statistics: dict[Split, Statistics] = {split: {} for split in plan.splits}
     dropped: Counter[str] = Counter(empty=0)
-    for lane, summary, part in folded:
+    for lane, summary, part in summarised:
         summaries[lane.split].append(summary)
         statistics[lane.split] = combined([statistics[lane.split], part])
         dropped.update(summary.counts.dropped)
@@ -117,7 +125,10 @@ def assemble(plan: Plan, folded: Iterable[FoldedLane]) -> tuple[Manifest, dict[S
         dropped=dict(sorted(dropped.items())),
         truncated=sum(summary.counts.truncated for summary in everything),
         shortfall={split: shortfall for split, shortfall in shortfalls.items() if shortfall},
-        measures={split: measure(plan, lanes, statistics[split]) for split, lanes in summaries.items()},
+        measures={
+            split: _loss_measures(plan, lanes, statistics[split]) | _gzip_measures(lanes)
+            for split, lanes in summaries.items()
+        },
         shards=[entry for summary in everything for entry in summary.shards],
     )
     return manifest, statistics
@@ -146,3 +157,32 @@ def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortf
         return None
     exhausted = all(lane.counts.exhausted for lane in lanes)
     return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)
+
+
+def _gzip_measures(lanes: Sequence[LaneSummary]) -> dict[str, float]:
+    ratios = [ratio for lane in lanes for ratio in lane.gzip_ratios]
+    if not ratios:
+        return {}
+    spread = {"gzip_ratio_std": stdev(ratios)} if len(ratios) > 1 else {}
+    return {"gzip_ratio_median": median(ratios)} | spread
+
+
+def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statistics) -> dict[str, float]:
+    unscored = sum(lane.first_rows for lane in lanes)
+    measures: dict[str, float] = {}
+    for name, hook in plan.hooks.items():
+        moments = all_rows(statistics, name) if hook.site in ("loss", "base_loss", "kl") else None
+        if moments is None or hook.store == "sign" or moments.count == unscored:
+            continue
+        nats = float(moments.mean[0]) * moments.count
+        mean = measures[f"mean_{hook.site}"] = nats / (moments.count - unscored)
+        if hook.site == "loss":
+            measures["perplexity"] = math.exp(min(mean, _LARGEST_EXPONENT))
+            source_bytes = sum(lane.counts.source_bytes for lane in lanes)
+            # Only these positions score every token that stands for a byte of the source.
+            if source_bytes and plan.positions in ("all", "content"):
+                bits = nats / math.log(2) + sum(lane.counts.lost_bits for lane in lanes)
+                measures["bits_per_byte"] = bits / source_bytes
+    if "mean_loss" in measures and "mean_base_loss" in measures:
+        measures["cross_entropy_increase"] = measures["mean_loss"] - measures["mean_base_loss"]
+    return measures

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from distcap.format.names import LOGS
-from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
+from distcap.format.records import DamageError, Natural, VersionedRecord, read_record
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import Folder
 
@@ -51,8 +51,8 @@ def read_rank_records(folder: Folder, latest: int = _RECENT_LAUNCHES) -> list[Ra
     def read(name: str) -> RankRecord | None:
         path = f"{LOGS}/{name}"
         try:
-            return parse_record(RankRecord, folder.read(path), folder.where(path))
-        except (DamageError, FileNotFoundError):
+            return read_record(RankRecord, folder, path)
+        except DamageError:
             _log.warning("%s is no rank's record, and is left out", folder.where(path))
             return None
 

@@ -14,8 +14,8 @@ from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.output.manifest import Manifest, find_manifest
 from distcap.format.output.merge import assemble_so_far
 from distcap.format.plan.job_plan import read_plan
-from distcap.format.records import DamageError
-from distcap.format.shard.receipt import REPAIR, Receipt, ShardEntry, read_receipt, read_required
+from distcap.format.records import REPAIR, DamageError, damaged, read_required
+from distcap.format.shard.receipt import Receipt, ShardEntry, read_receipt
 from distcap.format.shard.sample import DocSpan, SampleJson
 from distcap.format.shard.statistics import STATISTICS_PATH, statistics_archive
 from distcap.storage.byte_ranges import coalesce
@@ -25,7 +25,7 @@ from distcap.storage.retry import DEFAULT_RETRY_SECONDS
 
 GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
 _REQUEST_BYTES = 16_000_000
-_SPAN_FIELDS = DocSpan.__required_keys__
+_DOC_FIELDS = DocSpan.__required_keys__
 
 
 OnProgress = Callable[[int, int], None]
@@ -81,9 +81,7 @@ class Output:
             with np.load(io.BytesIO(self._archive)) as archive:
                 return {key.removeprefix(prefix): archive[key] for key in archive if key.startswith(prefix)}
         except (zipfile.BadZipFile, ValueError, EOFError, MemoryError) as error:
-            raise DamageError(
-                f"is damaged ({error})", key=self.folder.where(STATISTICS_PATH), remedy=REPAIR
-            ) from None
+            raise damaged(self.folder, STATISTICS_PATH, f"is damaged ({error})") from None
 
     def receipt(self, entry: ShardEntry) -> Receipt:
         """Read anew on each call, and checked against the manifest."""
@@ -103,7 +101,7 @@ class Output:
         )
 
     def damaged(self, entry: ShardEntry, state: str) -> DamageError:
-        return DamageError(state, key=self.folder.where(entry.path), remedy=REPAIR)
+        return damaged(self.folder, entry.path, state)
 
     def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
         """Exactly these bytes of a shard."""
@@ -122,14 +120,14 @@ class Output:
         which: Sequence[int] | None = None,
         receipt: Receipt | None = None,
     ) -> Iterator[StoredSample]:
-        """A shard's samples, or those at the rising places `which`. Other hooks' bytes are not fetched."""
+        """A shard's samples, or those at the rising indices `which`. Other hooks' bytes are not fetched."""
         receipt = receipt or self.receipt(entry)
         which = range(entry.sequences) if which is None else which
         layout = {member.name: member for hook in hooks for member in self.manifest.hooks[hook].layout}
         wanted = {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER, *layout}
         indexes = {name: index for name, index in receipt.members.items() if name in wanted}
-        spans = [(index.offsets[i], index.sizes[i]) for i in which for index in indexes.values()]
-        contents = self._read_spans(entry, spans)
+        ranges = [(index.offsets[i], index.sizes[i]) for i in which for index in indexes.values()]
+        contents = self._read_ranges(entry, ranges)
         for i in which:
             raw = {name: next(contents) for name in indexes}
             try:
@@ -137,18 +135,18 @@ class Output:
                 members = {
                     n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
                 }
-                notes = json.loads(bytes(raw[JSON_MEMBER]))
-                if not all(doc.keys() >= _SPAN_FIELDS for doc in notes["docs"]):
+                sample_json = json.loads(bytes(raw[JSON_MEMBER]))
+                if not all(doc.keys() >= _DOC_FIELDS for doc in sample_json["docs"]):
                     raise ValueError("a document's span lacks a field")
             except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
                 raise self.damaged(entry, "is damaged") from None
             yield StoredSample(
-                receipt.ordinals[i], notes, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
+                receipt.ordinals[i], sample_json, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
             )
 
-    def _read_spans(self, entry: ShardEntry, spans: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
+    def _read_ranges(self, entry: ShardEntry, ranges: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
         """Each (offset, size), with near neighbours fetched in one request."""
-        for start, end, covered in coalesce(spans, GAP_BYTES, _REQUEST_BYTES):
+        for start, end, covered in coalesce(ranges, GAP_BYTES, _REQUEST_BYTES):
             content = memoryview(self.read(entry, start, end))
-            for offset, size in spans[covered]:
+            for offset, size in ranges[covered]:
                 yield content[offset - start : offset - start + size]

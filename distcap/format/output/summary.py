@@ -1,4 +1,4 @@
-"""Folds a lane's receipts into its summary, so that the final merge reads one record for each lane."""
+"""Summarises a lane's receipts, so that the final merge reads one record for each lane."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,9 +7,14 @@ from distcap.format.names import LaneId, ShardId
 from distcap.format.output.inventory import LaneInventory
 from distcap.format.plan.data_plan import LaneCounts
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import DamageError, Natural, VersionedRecord, parse_record
-from distcap.format.shard.receipt import REPAIR, Receipt, ShardEntry, read_required, read_statistics
-from distcap.format.shard.statistics import Statistics, combined, pack_statistics
+from distcap.format.records import (
+    Natural,
+    VersionedRecord,
+    damaged,
+    read_record,
+)
+from distcap.format.shard.receipt import Receipt, ShardEntry
+from distcap.format.shard.statistics import Statistics, combined, pack_statistics, read_statistics
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import Folder
 
@@ -22,13 +27,13 @@ class LaneSummary(VersionedRecord):
     gzip_ratios: list[float]
 
 
-class FoldedLane(NamedTuple):
+class SummarisedLane(NamedTuple):
     lane: LaneId
     summary: LaneSummary
     statistics: Statistics
 
 
-def fold_lane(plan: Plan, inventory: LaneInventory) -> FoldedLane:
+def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
     """Of the shards that are finished so far."""
     folder, lane = inventory.folder, inventory.lane
     shards: list[ShardEntry] = []
@@ -57,7 +62,7 @@ def fold_lane(plan: Plan, inventory: LaneInventory) -> FoldedLane:
         first_rows=first_rows,
         gzip_ratios=gzip_ratios,
     )
-    return FoldedLane(lane, summary, statistics)
+    return SummarisedLane(lane, summary, statistics)
 
 
 def write_summary(plan: Plan, inventory: LaneInventory) -> None:
@@ -65,24 +70,19 @@ def write_summary(plan: Plan, inventory: LaneInventory) -> None:
     assert end is not None and inventory.complete
     require_same_job(folder, plan, lane.end_path, end.fingerprint)
     if len(inventory.tars) > end.shards:
-        stray = folder.where(ShardId(lane, max(inventory.tars)).path)
-        raise DamageError("lies past the end of its lane", key=stray, remedy=REPAIR)
-    folded = fold_lane(plan, inventory)
+        raise damaged(folder, ShardId(lane, max(inventory.tars)).path, "lies past the end of its lane")
+    summarised = summarise_lane(plan, inventory)
     if plan.hooks:
-        folder.create(lane.statistics_path, pack_statistics(folded.statistics))
-    folder.create(lane.summary_path, folded.summary.to_bytes())
+        folder.create(lane.statistics_path, pack_statistics(summarised.statistics))
+    folder.create(lane.summary_path, summarised.summary.to_bytes())
 
 
-def read_summary(folder: Folder, plan: Plan, lane: LaneId) -> FoldedLane:
-    summary = parse_record(
-        LaneSummary, read_required(folder, lane.summary_path), folder.where(lane.summary_path)
-    )
+def read_summary(folder: Folder, plan: Plan, lane: LaneId) -> SummarisedLane:
+    summary = read_record(LaneSummary, folder, lane.summary_path)
     require_same_job(folder, plan, lane.summary_path, summary.fingerprint)
-    return FoldedLane(lane, summary, read_statistics(folder, lane.statistics_path) if plan.hooks else {})
+    return SummarisedLane(lane, summary, read_statistics(folder, lane.statistics_path) if plan.hooks else {})
 
 
 def require_same_job(folder: Folder, plan: Plan, path: str, fingerprint: str) -> None:
     if fingerprint != plan.fingerprint:
-        raise DamageError(
-            "was written by another job than the folder's plan", key=folder.where(path), remedy=REPAIR
-        )
+        raise damaged(folder, path, "was written by another job than the folder's plan")

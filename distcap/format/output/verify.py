@@ -1,4 +1,4 @@
-"""Checks every shard and record of an output, and lists all that is wrong with it."""
+"""Checks every shard and record of an output, and sets the damaged ones aside for a rerun to replace."""
 
 import io
 import time
@@ -20,12 +20,12 @@ from distcap.format.output.inventory import (
 from distcap.format.output.manifest import find_manifest
 from distcap.format.output.merge import assemble, clear_leftovers
 from distcap.format.output.reader import OnProgress
-from distcap.format.output.summary import FoldedLane, read_summary, require_same_job
+from distcap.format.output.summary import SummarisedLane, read_summary, require_same_job
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import DamageError
-from distcap.format.shard.check import tar_fault
-from distcap.format.shard.receipt import ShardEntry, read_required, read_statistics
-from distcap.format.shard.statistics import STATISTICS_PATH
+from distcap.format.records import DamageError, read_required
+from distcap.format.shard.check import check_tar
+from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.statistics import STATISTICS_PATH, read_statistics
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import FileInfo, Folder
 
@@ -38,57 +38,57 @@ class Problem(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class Verification:
     complete: bool = False
     sound: list[ShardEntry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
-def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verdict:
+def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verification:
     """A shard that is not there is damage only if a summary or the manifest says that it was.
 
     `progress` is told how many shards are sound so far, and of how many.
     """
-    verdict = Verdict()
-    # Records before shards: beside live ranks, whatever they promise is then sure to be listed.
-    promised = _verify_records(folder, plan, verdict)
+    report = Verification()
+    # Records before shards: beside live ranks, every shard that they name is then sure to be listed.
+    recorded = _verify_records(folder, plan, report)
     tars = list_tars(folder)
     count = sum(map(len, tars.values()))
     for lane in plan.lanes:
-        for entry in _verify_lane(folder, plan, lane, tars.pop(lane, {}), promised, verdict):
-            verdict.sound.append(entry)
-            progress(len(verdict.sound), count)
-    verdict.problems += [Problem(path, "is missing") for path in promised]
+        for entry in _verify_lane(folder, plan, lane, tars.pop(lane, {}), recorded, report):
+            report.sound.append(entry)
+            progress(len(report.sound), count)
+    report.problems += [Problem(path, "is missing") for path in recorded]
     strays = [ShardId(lane, number).path for lane, numbers in tars.items() for number in numbers]
     strays += [f"{SHARDS}/{name}" for name in folder.names(SHARDS) if not parse_shard_name(name)]
-    verdict.problems += [Problem(path, "is not one of this job's shards") for path in strays]
-    verdict.problems.sort()
-    return verdict
+    report.problems += [Problem(path, "is not one of this job's shards") for path in strays]
+    report.problems.sort()
+    return report
 
 
-def _verify_records(folder: Folder, plan: Plan, verdict: Verdict) -> dict[str, ShardEntry]:
-    """The shards that the summaries and the manifest promise, by path."""
+def _verify_records(folder: Folder, plan: Plan, report: Verification) -> dict[str, ShardEntry]:
+    """The shards that the summaries and the manifest name, by path."""
     manifest = None
-    with _noting(verdict, folder, MANIFEST_PATH):
+    with _catching_damage(report, folder, MANIFEST_PATH):
         manifest = find_manifest(folder)
     records, lost = list_lane_records(folder), []
 
-    def summaries() -> Iterator[FoldedLane]:
+    def summaries() -> Iterator[SummarisedLane]:
         for lane in plan.lanes:
             if manifest or lane.summary_path in records:
                 lost.append(lane)
-                with _noting(verdict, folder, lane.summary_path):
+                with _catching_damage(report, folder, lane.summary_path):
                     yield read_summary(folder, plan, lane)
                     lost.pop()
 
     expected, _ = assemble(plan, summaries())
     if manifest is not None:
-        verdict.complete = True
-        with _noting(verdict, folder, STATISTICS_PATH):
+        report.complete = True
+        with _catching_damage(report, folder, STATISTICS_PATH):
             _check_archive(folder)
         # Without the figures that another version may round differently.
         if not lost and manifest.model_copy(update={"measures": expected.measures}) != expected:
-            verdict.problems.append(Problem(MANIFEST_PATH, "is not what the plan and the receipts add up to"))
+            report.problems.append(Problem(MANIFEST_PATH, "is not what the plan and the receipts add up to"))
     return {entry.path: entry for entry in (manifest.shards if manifest else []) + expected.shards}
 
 
@@ -97,17 +97,17 @@ def _verify_lane(
     plan: Plan,
     lane: LaneId,
     tars: Mapping[int, FileInfo],
-    promised: dict[str, ShardEntry],
-    verdict: Verdict,
+    recorded: dict[str, ShardEntry],
+    report: Verification,
 ) -> Iterator[ShardEntry]:
-    """Yields the sound shards, and notes the others in the verdict."""
+    """Yields the sound shards, and notes the others in the report."""
     end = None
-    with _noting(verdict, folder, lane.end_path):
+    with _catching_damage(report, folder, lane.end_path):
         if found := read_lane_end(folder, lane):
             require_same_job(folder, plan, lane.end_path, found.fingerprint)
             if max(tars, default=-1) >= found.shards:
-                # Which of the two is wrong is not known. Repair withdraws both, and the rerun settles it.
-                verdict.problems.append(Problem(lane.end_path, "ends the lane before its last shard"))
+                # Which of the two is wrong is not known. Repair removes both, and the rerun settles it.
+                report.problems.append(Problem(lane.end_path, "ends the lane before its last shard"))
             end = found
     inventory = LaneInventory(folder, lane, tars, list_checksums(folder, lane), end)
     numbers = sorted(tars)
@@ -115,11 +115,11 @@ def _verify_lane(
         numbers, map_ahead(partial(_verify_shard, plan, inventory), numbers, _SHARDS_AT_ONCE), strict=True
     ):
         path = ShardId(lane, number).path
-        listed = promised.pop(path, None)
+        listed = recorded.pop(path, None)
         if isinstance(result, str):
-            verdict.problems.append(Problem(path, result))
+            report.problems.append(Problem(path, result))
         elif listed and listed != result:
-            verdict.problems.append(Problem(lane.summary_path, f"is wrong about {path}"))
+            report.problems.append(Problem(lane.summary_path, f"is wrong about {path}"))
         else:
             yield result
 
@@ -135,8 +135,8 @@ def _verify_shard(plan: Plan, inventory: LaneInventory, number: int) -> ShardEnt
         if plan.hooks:
             read_statistics(folder, shard.statistics_path(receipt.shard.xxh3_128))
     except DamageError as error:
-        return _briefly(error, folder, shard.path)
-    return tar_fault(folder, plan, receipt) or receipt.shard
+        return _short_problem(error, folder, shard.path)
+    return check_tar(folder, plan, receipt) or receipt.shard
 
 
 def _check_archive(folder: Folder) -> None:
@@ -149,14 +149,14 @@ def _check_archive(folder: Folder) -> None:
 
 
 @contextmanager
-def _noting(verdict: Verdict, folder: Folder, path: str) -> Iterator[None]:
+def _catching_damage(report: Verification, folder: Folder, path: str) -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        verdict.problems.append(Problem(path, _briefly(error, folder, path)))
+        report.problems.append(Problem(path, _short_problem(error, folder, path)))
 
 
-def _briefly(error: DamageError, folder: Folder, path: str) -> str:
+def _short_problem(error: DamageError, folder: Folder, path: str) -> str:
     """Without the path and the advice, which the list gives once."""
     if error.key in ("", folder.where(path)):
         return error.problem
@@ -164,9 +164,9 @@ def _briefly(error: DamageError, folder: Folder, path: str) -> str:
 
 
 def repair_output(folder: Folder, plan: Plan, problems: Sequence[Problem]) -> int:
-    """Returns how many stale temporary files and uploads were cleared.
+    """Not safe beside live ranks. Returns how many stale temporary files and uploads were cleared.
 
-    Promises are withdrawn before what they promise, so that a repair which is cut off can be repeated.
+    Delete the manifest and summaries before moving shards, so that an interrupted repair can be repeated.
     """
     paths = sorted({problem.path for problem in problems})
     shards = [shard for path in paths if (shard := parse_shard_name(path.removeprefix(f"{SHARDS}/")))]

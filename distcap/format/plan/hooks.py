@@ -96,7 +96,7 @@ Hooks = Annotated[dict[HookName, HookRecord], AfterValidator(_named_after_their_
 
 
 def decode(hook: HookRecord, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Dense `[rows, width]` from a hook's members: float32, or bool for `sign`. May share their memory."""
+    """Dense `[rows, width]` from a hook's members: float32, or bool for `sign`. May be a view of them."""
     first = arrays[0]
     if hook.store == "bfloat16":
         return (first.astype(np.uint32) << 16).view(np.float32)

@@ -14,10 +14,10 @@ from distcap.job.model_keys import Positions
 from distcap.job.quantities import first_few
 from distcap.storage.folder import STAGING, Folder
 
-_HARMLESS = {STAGING, ".DS_Store", "lost+found"}
+_IGNORED_NAMES = {STAGING, ".DS_Store", "lost+found"}
 
 Limit = Annotated[int, Field(ge=1, lt=2**62)]
-SpeltIds = Annotated[str, Field(pattern=r"^([0-9]{1,9}( [0-9]{1,9})*)?$")]
+IdsAsText = Annotated[str, Field(pattern=r"^([0-9]{1,9}( [0-9]{1,9})*)?$")]
 
 
 class _Data(OutputRecord):
@@ -28,7 +28,7 @@ class _Data(OutputRecord):
 
 
 class _Sections(OutputRecord):
-    """Only what readers go by. The job's own schema would refuse a key that a later version adds."""
+    """Only the keys that readers use. The job's own schema would refuse one that a later version adds."""
 
     model: dict[str, Any] | None = None
     data: _Data = Field(default_factory=_Data)
@@ -69,9 +69,9 @@ class Estimate(OutputRecord):
 class TrialSequence(OutputRecord):
     """Kept here so that every rank checks its kernels on the same input, without reading the same lane."""
 
-    tokens: SpeltIds
+    tokens: IdsAsText
     """Ids between spaces, which keeps job.json readable."""
-    positions: SpeltIds | None
+    positions: IdsAsText | None
     docs: list[dict[str, Any]]
 
 
@@ -118,7 +118,7 @@ def find_plan(folder: Folder) -> Plan | None:
     """The folder's plan, or None if the folder is free to take. Somebody else's files are refused."""
     raw = folder.read_if_present(PLAN_PATH)
     if raw is None:
-        others = sorted(set(folder.names("")) - _HARMLESS)
+        others = sorted(set(folder.names("")) - _IGNORED_NAMES)
         if not others:
             return None
         if ADAPT_PLAN_PATH in others:

@@ -6,37 +6,36 @@ import numpy as np
 import xxhash
 
 from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
-from distcap.format.output.inventory import read_in_chunks
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard import tar
 from distcap.format.shard.receipt import Receipt
 from distcap.storage.folder import Folder
 
 
-def tar_fault(folder: Folder, plan: Plan, receipt: Receipt) -> str | None:
-    """The checksum vouches for the bytes, and the headers for the receipt, which readers go by."""
-    frames = _frames(plan, receipt)
-    fault = None if frames else "has a receipt whose members do not add up"
+def check_tar(folder: Folder, plan: Plan, receipt: Receipt) -> str | None:
+    """What is wrong, if anything. The checksum checks the bytes; the headers check the receipt's offsets."""
+    headers = _expected_headers(plan, receipt)
+    fault = None if headers else "has a receipt whose members do not add up"
     checksum, start, window = xxhash.xxh3_128(), 0, b""
-    for chunk in read_in_chunks(folder, receipt.shard.path):
+    for chunk in folder.read_in_chunks(receipt.shard.path):
         checksum.update(chunk)
         window += chunk
-        while frames and frames[0][0] + len(frames[0][1]) <= start + len(window):
-            offset, expected = frames.popleft()
+        while headers and headers[0][0] + len(headers[0][1]) <= start + len(window):
+            offset, expected = headers.popleft()
             if not window.startswith(expected, offset - start):
                 fault = fault or f"has another member at byte {offset:,} than its receipt says"
-        done = min(len(window), frames[0][0] - start) if frames else len(window)
+        done = min(len(window), headers[0][0] - start) if headers else len(window)
         start, window = start + done, window[done:]
     return "does not match its checksum" if checksum.hexdigest() != receipt.shard.xxh3_128 else fault
 
 
-def _frames(plan: Plan, receipt: Receipt) -> deque[tuple[int, bytes]]:
+def _expected_headers(plan: Plan, receipt: Receipt) -> deque[tuple[int, bytes]]:
     """The headers that the tar must hold, by offset. Empty if the receipt's members do not tile it."""
     entry = receipt.shard
     layout = {member.name: member for hook in plan.hooks.values() for member in hook.layout}
     if set(receipt.members) - {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER} != set(layout):
         return deque()
-    frames: deque[tuple[int, bytes]] = deque()
+    headers: deque[tuple[int, bytes]] = deque()
     at = 0
     for place, ordinal in enumerate(receipt.ordinals):
         for name, index in receipt.members.items():
@@ -48,7 +47,7 @@ def _frames(plan: Plan, receipt: Receipt) -> deque[tuple[int, bytes]]:
             header = tar.member_header(f"{entry.shard.lane.key(ordinal)}.{name}", len(inner) + size) + inner
             if at + len(header) != index.offsets[place]:
                 return deque()
-            frames.append((at, header))
+            headers.append((at, header))
             at += len(header) + size + len(tar.padding(len(inner) + size))
-    frames.append((at, tar.END_OF_ARCHIVE))
-    return frames if at + len(tar.END_OF_ARCHIVE) == entry.bytes else deque()
+    headers.append((at, tar.END_OF_ARCHIVE))
+    return headers if at + len(tar.END_OF_ARCHIVE) == entry.bytes else deque()

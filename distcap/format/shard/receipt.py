@@ -10,18 +10,15 @@ from pydantic import Field, model_validator
 from distcap.format.names import JSON_MEMBER, SHARD_NAME_PATTERN, SHARDS, LaneId, ShardId, parse_shard_name
 from distcap.format.records import (
     Checksum,
-    DamageError,
     Natural,
     OutputRecord,
     Split,
     VersionedRecord,
-    parse_record,
+    damaged,
+    read_record,
 )
 from distcap.format.shard.sample import Sample
-from distcap.format.shard.statistics import Statistics, unpack_statistics
 from distcap.storage.folder import Folder
-
-REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
 
 ShardPath = Annotated[str, Field(pattern=f"^{SHARDS}/{SHARD_NAME_PATTERN}$")]
 
@@ -109,20 +106,9 @@ def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
     return f"{total % 2**64:016x}"
 
 
-def read_required(folder: Folder, path: str) -> bytes:
-    content = folder.read_if_present(path)
-    if content is None:
-        raise DamageError("is missing", key=folder.where(path), remedy=REPAIR)
-    return content
-
-
 def read_receipt(folder: Folder, shard: ShardId, checksum: str) -> Receipt:
     path = shard.receipt_path(checksum)
-    receipt = parse_record(Receipt, read_required(folder, path), folder.where(path))
+    receipt = read_record(Receipt, folder, path)
     if (receipt.shard.path, receipt.shard.xxh3_128) != (shard.path, checksum):
-        raise DamageError("describes another shard", key=folder.where(path), remedy=REPAIR)
+        raise damaged(folder, path, "describes another shard")
     return receipt
-
-
-def read_statistics(folder: Folder, path: str) -> Statistics:
-    return unpack_statistics(read_required(folder, path), folder.where(path))

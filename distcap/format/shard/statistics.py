@@ -10,7 +10,8 @@ import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
-from distcap.format.records import DamageError, Split
+from distcap.format.records import VERIFY, DamageError, Split, read_required
+from distcap.storage.folder import Folder
 
 STATISTICS_PATH = "stats.npz"
 
@@ -95,7 +96,8 @@ def _checksum(arrays: Mapping[str, NDArray[Any]]) -> NDArray[np.uint8]:
     return np.frombuffer(checksum.digest(), np.uint8)
 
 
-def unpack_statistics(raw: bytes, where: str) -> Statistics:
+def read_statistics(folder: Folder, path: str) -> Statistics:
+    raw = read_required(folder, path)
     statistics: Statistics = {}
     try:
         arrays = safetensors.numpy.load(raw)
@@ -110,9 +112,7 @@ def unpack_statistics(raw: bytes, where: str) -> Statistics:
             )
             statistics[hook, cast(Group, group)] = moments
     except (safetensors.SafetensorError, LookupError, ValueError) as error:
-        raise DamageError(
-            f"is damaged ({error})", key=where, remedy="Run `distcap verify` on the output."
-        ) from None
+        raise DamageError(f"is damaged ({error})", key=folder.where(path), remedy=VERIFY) from None
     return statistics
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from distcap.errors import DistcapError, reported_under
-from distcap.job.adapt_keys import AdaptKeys, Group
+from distcap.job.adapt_keys import AdaptKeys, LoraGroup
 from distcap.model.sites.choosing import layers_named
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Block
@@ -24,7 +24,7 @@ Targets = dict[str, set[int] | None]
 # Each site is a projection's output, or for attn_z and mlp_hidden its input.
 _ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_z")
 _MLP = ("mlp_gate", "mlp_up", "mlp_hidden")
-_SITES: dict[Group, tuple[str, ...]] = {
+_SITES: dict[LoraGroup, tuple[str, ...]] = {
     "attn": _ATTENTION,
     "mlp": _MLP,
     "both": _ATTENTION + _MLP,
@@ -54,7 +54,7 @@ def _layers(specs: list[str], blueprint: Blueprint) -> list[int]:
         return sorted({layer for spec in specs for layer in layers_named(spec, spec, blocks, blueprint.name)})
 
 
-def _points(block: Block, group: Group, model: str) -> Iterator[Point]:
+def _points(block: Block, group: LoraGroup, model: str) -> Iterator[Point]:
     for site in _SITES[group]:
         found = block.sites[site]
         if site == "mlp_up" and isinstance(found, str):

@@ -11,7 +11,7 @@ from torch import Tensor
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import ADAPT_PLAN_PATH
 from distcap.format.plan.job_plan import find_plan
-from distcap.format.records import DamageError, R, parse_record
+from distcap.format.records import DamageError, R, find_record
 from distcap.format.tensor_headers import read_safetensors_header
 from distcap.job.fingerprint import differences
 from distcap.job.schema import Job
@@ -96,9 +96,8 @@ class AdaptOutput:
             ) from None
 
     def _record(self, kind: type[R], path: str) -> R | None:
-        raw = self.folder.read_if_present(path)
         try:
-            return None if raw is None else parse_record(kind, raw, self.folder.where(path))
+            return find_record(kind, self.folder, path)
         except DamageError:
             raise FailureError(
                 f"{self.folder.where(path)} is damaged. Restore it, or choose a new output."
