@@ -14,7 +14,7 @@ SMALL_SOURCE = 64_000_000
 WINDOW = 16_000_000
 MAX_LANES = 1024
 
-_WHOLE_WINDOW = 512_000_000  # Bounds the memory of a small source that unpacks to a great balanced_lanes.
+_WHOLE_WINDOW = 512_000_000  # Bounds the memory of a small source that unpacks to a great deal.
 _ORDERED_WINDOW = 256_000
 _SMALLEST_PIECE = 4_000_000
 _PIECES_A_LANE = 4

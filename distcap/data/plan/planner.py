@@ -9,9 +9,8 @@ from distcap.data.formats.registry import detect_formats, split_files
 from distcap.data.plan import partition
 from distcap.data.plan.conflicts import check_keys, check_kind, check_source
 from distcap.data.plan.detection import find_column
-from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, estimate_source, measure
+from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, SourceProfile, estimate_source, measure
 from distcap.data.plan.replay import output_location, plan_replay
-from distcap.data.plan.source_profile import SourceProfile
 from distcap.data.plan.tokens import plan_tokens
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
@@ -74,9 +73,8 @@ def _fractions(job: Job, whole: Amounts, unit: int) -> dict[Split, float]:
 
     data = job.data
     held_out = part(data.validation_tokens, whole.tokens, unit)
-    wanted = 1.0
-    if data.max_tokens or data.max_docs:
-        wanted = part(data.max_docs or 0, whole.docs, 1) + part(data.max_tokens or 0, whole.tokens, unit)
+    wanted = part(data.max_tokens, whole.tokens, unit) if data.max_tokens else 1.0
+    wanted = part(data.max_docs, whole.docs, 1) if data.max_docs else wanted
     train: dict[Split, float] = {"train": min(wanted, 1 - held_out)}
     return train | {"validation": held_out} if data.validation_tokens else train
 
@@ -106,7 +104,7 @@ def _lane_pieces(
 def _exact_volumes(
     job: Job, plan: DataPlan, tokenizer: Tokenizer | None, profile: SourceProfile
 ) -> dict[Split, Volume]:
-    """The exact volumes, from a dry run of every lane."""
+    """From reading every lane to its end."""
     lanes = Lanes(job, plan, tokenizer)
     volumes: dict[Split, Volume] = {}
     dropped: collections.Counter[str] = collections.Counter()

@@ -14,31 +14,15 @@ from distcap.job.data_keys import ChatKeys
 
 Message = dict[str, Any]
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-}
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _PLACEHOLDER = "\ue000\U000f0000"
-_DATE = datetime(2024, 7, 26)
-_NAMES = {
-    "a": "Fri",
-    "A": "Friday",
-    "b": "Jul",
-    "B": "July",
-    "p": "AM",
-    "-d": "26",
-    "-m": "7",
-    "Z": "",
-    "z": "",
-}
-_DIRECTIVES = _NAMES | {letter: _DATE.strftime(f"%{letter}") for letter in "deFHIjmMSTwyY"}
-# A macro in the template hides the function of the same name that tells the real date.
-_FIXED_DATE = "{%- macro strftime_now(format) -%}{{ format" + "".join(
-    f" | replace('%{letter}', '{text}')" for letter, text in _DIRECTIVES.items()
-) + " }}{%- endmacro %}"  # fmt: skip
+# Spelt out where strftime would depend on the locale, the platform or the time zone.
+_DATE = {"a": "Fri", "A": "Friday", "b": "Jul", "B": "July", "p": "AM", "-d": "26", "-m": "7"}
+_DATE |= {"Z": "", "z": ""} | {code: datetime(2024, 7, 26).strftime(f"%{code}") for code in "deFHIjmMSTwyY"}
+# A macro hides transformers' function of that name, which tells the real date. Passing a function
+# would not do: transformers turns a template's variables into plain data.
+_REPLACEMENTS = "".join(f" | replace('%{code}', '{text}')" for code, text in _DATE.items())
+_FIXED_DATE = "{%- macro strftime_now(format) -%}{{ format" + _REPLACEMENTS + " }}{%- endmacro %}"
 
 
 def is_chat(value: Any) -> bool:
@@ -79,10 +63,8 @@ def _message(given: Message) -> Message:
 
 def chat_from_turns(turns: list[str], keys: ChatKeys) -> list[Message]:
     """The conversation that plain columns stand for: the user's turn, and perhaps the assistant's."""
-    roles = ("user", "assistant")
-    return _with_system(
-        [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)], keys
-    )
+    pairs = zip(("user", "assistant"), turns, strict=False)
+    return _with_system([{"role": role, "content": turn} for role, turn in pairs], keys)
 
 
 def _with_system(messages: list[Message], keys: ChatKeys) -> list[Message]:
@@ -94,15 +76,12 @@ def _with_system(messages: list[Message], keys: ChatKeys) -> list[Message]:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, keys: ChatKeys) -> None:
         self._tokenizer, self._keys = tokenizer, keys
-        self._options = dict(keys.kwargs)
-        template = tokenizer.get_chat_template(
-            self._options.pop("chat_template", None), self._options.get("tools")
-        )
+        template = tokenizer.get_chat_template(keys.kwargs.get("chat_template"), keys.kwargs.get("tools"))
         self._has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", template))
         if "strftime_now" in template:
             # The line break that follows a block is trimmed, so one that starts the template survives.
             template = f"{_FIXED_DATE}\n{template}"
-        self._options["chat_template"] = template
+        self._options = keys.kwargs | {"chat_template": template}
 
     def _apply(self, messages: list[Message], **options: Any) -> Any:
         prompt = self._keys.generation_prompt

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Generator, Iterator
 
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.replay import Replay
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.shuffle import LaneShuffler
@@ -45,7 +44,6 @@ class Lanes:
         self._replay = Replay(job, plan) if plan.kind == "sequences" else None
         if self._replay is None:
             self._files = SourceFiles(job, plan.source)
-            self._parser = RecordParser(job, plan.kind, plan.column, plan.tokens)
             self._tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
 
     def open(self, split: Split, lane: int, cursor: Cursor | None = None) -> LaneReader:
@@ -72,9 +70,9 @@ class Lanes:
 
     def _samples(self, lane: int, builder: SequenceBuilder) -> Iterator[Sample]:
         job, plan = self._job, self._plan
-        key = (job.seed, lane) if job.data.shuffle else None
-        shuffler = LaneShuffler(self._files, plan.lanes[lane].pieces, self._parser, plan.window, key)
-        with contextlib.closing(shuffler.entries(builder.position)) as entries:
+        with contextlib.closing(
+            LaneShuffler(job, plan, lane, self._files).entries(builder.position)
+        ) as entries:
             yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
 
 

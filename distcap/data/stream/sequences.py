@@ -79,7 +79,7 @@ class SequenceBuilder:
                 separate = self.position.separator_due and ids[0] != separator
                 if filled == 0 and bos is not None and (separator if separate else ids[offset]) != bos:
                     tokens[0], filled = bos, 1
-                if separate:
+                if separate and separator is not None:
                     tokens[filled], filled = separator, filled + 1
                 if count := min(length - filled, len(ids) - offset):
                     tokens[filled : filled + count] = ids[offset : offset + count]

@@ -1,6 +1,6 @@
 """Interleaves a lane's pieces and shuffles their documents in windows, from any place in the lane."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from distcap.data.formats.registry import open_piece
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, RecordParser
 from distcap.data.stream.state import LanePosition
-from distcap.format.plan.data_plan import Piece
+from distcap.format.plan.data_plan import DataPlan
 from distcap.hashing import hashes
+from distcap.job.schema import Job
 
 INTERLEAVE = 16
 
@@ -23,17 +24,11 @@ class _OpenPiece(NamedTuple):
 
 
 class LaneShuffler:
-    def __init__(
-        self,
-        files: SourceFiles,
-        pieces: Sequence[Piece],
-        parser: RecordParser,
-        size: int,
-        key: tuple[int, int] | None,
-    ) -> None:
-        """`size` is a window's bytes. `key` is the seed and the lane, or None to keep the source's order."""
-        self._files, self._pieces, self._parser, self._size, self._key = files, pieces, parser, size, key
-        self._slots = 1 if key is None else INTERLEAVE
+    def __init__(self, job: Job, plan: DataPlan, lane: int, files: SourceFiles) -> None:
+        self._files, self._pieces, self._window_bytes = files, plan.lanes[lane].pieces, plan.window
+        self._parser = RecordParser(job, plan.kind, plan.column, plan.tokens)
+        self._key = (job.seed, lane) if job.data.shuffle else None
+        self._slots = INTERLEAVE if job.data.shuffle else 1
 
     def entries(self, start: LanePosition) -> Generator[LaneEntry, None, None]:
         if start.at_end:
@@ -63,8 +58,8 @@ class LaneShuffler:
 
     def _read(self) -> list[Document | DropReason]:
         items: list[Document | DropReason] = []
-        filled, quota = 0, self._size // self._slots
-        while filled < self._size and not self._is_exhausted():
+        filled, quota = 0, self._window_bytes // self._slots
+        while filled < self._window_bytes and not self._is_exhausted():
             while len(self._active) < self._slots and self._next < len(self._pieces):
                 self._active.append(self._open(self._next, START))
                 self._next += 1

@@ -2,11 +2,11 @@
 
 import itertools
 
-from distcap.format.plan.data_plan import Piece
 from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.data.plan import partition
+from distcap.format.plan.data_plan import Piece
 
 PIECES = st.lists(st.integers(0, 10**12), min_size=1, max_size=40).map(
     lambda sizes: [Piece(index // 3, size, index) for index, size in enumerate(sizes)]

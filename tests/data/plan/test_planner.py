@@ -9,13 +9,13 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from distcap.format.plan.model_plan import ModelPlan
 
-from distcap.data.plan import estimate, planner, source_profile
+from distcap.data.plan import estimate, planner
 from distcap.data.plan.estimate import measure
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
+from distcap.format.plan.model_plan import ModelPlan
 from distcap.job.schema import parse_job
 from tests.data.conftest import save_byte_tokenizer
 from tests.support.jobs import WORDS, make_texts
@@ -189,8 +189,8 @@ def varied(tmp_path_factory):
     ],
 )
 def test_volumes_from_a_sample_are_within_five_percent(planned, varied, monkeypatch, name, mode, data):
-    monkeypatch.setattr(source_profile, "_READ_WHOLE_LOCALLY", 0)
-    monkeypatch.setattr(source_profile, "_SMALLEST_SAMPLE", 600_000)
+    monkeypatch.setattr(estimate, "_READ_WHOLE_LOCALLY", 0)
+    monkeypatch.setattr(estimate, "_SMALLEST_SAMPLE", 600_000)
     for module in (estimate, planner):
         monkeypatch.setattr(module, "TOKENISED_BYTES", 20_000)
     job = planned(varied / name, {"mode": mode, "length": 64}, positions="content", **data)
