@@ -26,8 +26,7 @@ def peak_memory(folder):
     # GPT-2's checkpoint is in float32, and SmolLM2's is converted from bfloat16.
     for name, layer in ((GPT2, 6), (SMOL, 14)):
         print(f"\nPeak memory: {name} resid_post.{layer}, float32", flush=True)
-        vocabulary = transformers.AutoConfig.from_pretrained(name).vocab_size
-        config = transformers.GPT2Config(vocab_size=vocabulary, n_embd=8, n_layer=2, n_head=2)
+        config = transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2)
         transformers.GPT2LMHeadModel(config).save_pretrained(folder / "tiny")
         tiny, real = (
             peak(str(folder / "tiny"), 0, f"tiny-{layer}", tokenizer=name),

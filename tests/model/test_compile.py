@@ -34,12 +34,12 @@ def assert_plain_rows(capturer, model, samples, layer, hooks):
         assert max(worst_error(members[f"{hook}.npy"], expected[hook]) for hook in hooks) < 1e-4
 
 
-def assert_compiled_once(folder, model, hooks, run):
+def assert_compiled_once(folder, model, hooks, run, batches=(SAMPLES, SAMPLES[1:2], SAMPLES[2:4])):
     with started(job_for(folder, hooks, run=run | {"compile": True}), SAMPLES) as (capturer, _):
         assert "compiled blocks" in capturer.description
-        assert_plain_rows(capturer, model, SAMPLES, 1, hooks)
         compiled = graphs()
-        assert_plain_rows(capturer, model, [token_sample(s.length + 5) for s in SAMPLES], 1, hooks)
+        for samples in batches:
+            assert_plain_rows(capturer, model, samples, 1, hooks)
     assert graphs() == compiled > 0
 
 
@@ -58,7 +58,7 @@ def test_compiled_blocks_give_the_models_rows_and_other_lengths_compile_nothing(
     ],
 )
 def test_blocks_compile_without_the_other_tunings_and_under_a_device_map(family, name, run):
-    assert_compiled_once(*family(name), ["mlp_out.1", "resid_post.1"], run)
+    assert_compiled_once(*family(name), ["mlp_out.1", "resid_post.1"], run, [SAMPLES[2:4], SAMPLES[4:5] * 3])
 
 
 @pytest.mark.slow

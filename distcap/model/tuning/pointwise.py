@@ -54,12 +54,11 @@ def fuse_activations(subject: Subject, undo: ExitStack) -> bool:
     return bool(slow)
 
 
-def _rms_norm(norm: Any, epsilon: float, adds_one: bool, x: Tensor) -> Tensor:
+def _rms_norm(plain: Callable[..., Tensor], norm: Any, epsilon: float, adds_one: bool, x: Tensor) -> Tensor:
     """With `adds_one` the gain is 1 + weight, as in Gemma. That sum is never rounded to 16 bits."""
     weight = norm.weight  # An offloaded one is there only during the call.
     if x.dtype != weight.dtype or torch.compiler.is_compiling():
-        plain: Tensor = type(norm).forward(norm, x)
-        return plain
+        return plain(norm, x)
     return (_cpu_rms_norm if x.is_cpu else _kernel_rms_norm)(x, weight, epsilon, adds_one)
 
 
@@ -107,5 +106,5 @@ def fuse_norms(subject: Subject, undo: ExitStack) -> bool:
     norms = [module for _, block in loaded_blocks(subject) for module in block.modules() if is_norm(module)]
     forms = {norm: form for norm in norms if (form := _rms_form(norm))}
     for norm, form in forms.items():
-        patch_forward(undo, norm, partial(_rms_norm, norm, *form))
+        patch_forward(undo, norm, partial(_rms_norm, type(norm).forward, norm, *form))
     return bool(forms)

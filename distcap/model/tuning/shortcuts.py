@@ -10,7 +10,7 @@ from distcap.model.rows.selection import TokenSelection
 from distcap.model.sites.points import is_within
 from distcap.model.sites.structure import is_causal
 from distcap.model.subject import Subject
-from distcap.model.tuning.patching import loaded_blocks, patch
+from distcap.model.tuning.patching import forward_of, loaded_blocks, patch, patch_forward
 
 
 def drop_mask(subject: Subject, undo: ExitStack) -> bool:
@@ -47,7 +47,7 @@ def narrow_last_mlp(subject: Subject, undo: ExitStack) -> bool:
         if inside or hook.site in ("loss", None):
             return False
     mlp = subject.model.get_submodule(path)
-    whole: Callable[[Tensor], Tensor] = mlp.forward
+    whole: Callable[[Tensor], Tensor] = forward_of(mlp)
 
     def narrowed(x: Tensor) -> Tensor:
         if not isinstance(subject.selection, TokenSelection):
@@ -59,5 +59,5 @@ def narrow_last_mlp(subject: Subject, undo: ExitStack) -> bool:
         )
         return full.view(*x.shape[:-1], -1)
 
-    patch(undo, mlp, "forward", narrowed)
+    patch_forward(undo, mlp, narrowed)
     return True
