@@ -182,4 +182,4 @@ def _shortened(doc: Document) -> Document:
     if not isinstance(doc.content, str) or len(doc.content) <= _LONGEST_TEXT:
         return doc
     size = doc.size * _LONGEST_TEXT // len(doc.content)
-    return doc._replace(content=doc.content[:_LONGEST_TEXT], size=size)
+    return doc.with_content(doc.content[:_LONGEST_TEXT], size)

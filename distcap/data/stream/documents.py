@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,8 @@ RECORD_BYTES = 200
 _IDS = re.compile(r"\[?\s*-?\d{1,18}([\s,]+-?\d{1,18})*+[\s,]*\]?", re.ASCII)
 
 
-class Document(NamedTuple):
+@dataclass(slots=True)
+class Document:
     content: Any
     """Text, a list of messages, token ids or an array."""
     size: int
@@ -37,6 +39,9 @@ class Document(NamedTuple):
     line: int
     assistant: NDArray[np.bool_] | None = None
     """Which token ids are the assistant's, where the job asks."""
+
+    def with_content(self, content: Any, size: int, assistant: NDArray[np.bool_] | None = None) -> "Document":
+        return Document(content, size, self.columns, self.file, self.byte, self.row, self.line, assistant)
 
     def origin(self) -> str:
         return _origin(self.file, self.byte, self.row, self.line)
@@ -54,7 +59,8 @@ class Document(NamedTuple):
         }
 
 
-class LaneEntry(NamedTuple):
+@dataclass(slots=True)
+class LaneEntry:
     """A document or a dropped record, and its place in the lane."""
 
     window: WindowStart

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from distcap.format.plan.data_plan import DataPlan, LaneCounts
@@ -15,6 +16,7 @@ WindowStart = Sequence[Any]
 # Receipts hold a cursor as one list of these values, so neither order may change.
 _POSITION = ("window", "entry", "offset", "separator_due", "at_end")
 _COUNTS = ("ordinal", "tokens", "finished_docs", "docs", "last_doc", "truncated", "source_bytes", "dropped")
+_position_values, _count_values = attrgetter(*_POSITION), attrgetter(*_COUNTS)
 
 
 class LanePosition(NamedTuple):
@@ -33,7 +35,7 @@ class LanePosition(NamedTuple):
         return cls(**dict(zip(_POSITION, cursor["lane"], strict=False))) if cursor else cls()
 
     def cursor_values(self) -> list[Any]:
-        return [getattr(self, name) for name in _POSITION]
+        return list(_position_values(self))
 
 
 class ReplayPosition(NamedTuple):
@@ -76,7 +78,7 @@ class RunningCounts:
         return cls(**dict(zip(_COUNTS, cursor["lane"][len(_POSITION) :], strict=True))) if cursor else cls()
 
     def cursor(self, position: LanePosition | ReplayPosition) -> Cursor:
-        return {"lane": position.cursor_values() + [getattr(self, name) for name in _COUNTS]}
+        return {"lane": [*position.cursor_values(), *_count_values(self)]}
 
     def drop(self, reason: str) -> None:
         self.dropped = self.dropped | {reason: self.dropped.get(reason, 0) + 1}  # Cursors hold the old one.

@@ -30,8 +30,9 @@ def tokenised(
     while batch := _take(entries, target):
         docs = [entry.item for entry in batch if not isinstance(entry.item, str)]
         encoded = iter(encode(docs, job, tokenizer) if docs else [])
-        for window, number, is_last, item in batch:
-            yield LaneEntry(window, number, is_last, item if isinstance(item, str) else next(encoded))
+        for entry in batch:
+            entry.item = entry.item if isinstance(entry.item, str) else next(encoded)
+            yield entry
         target = min(_LARGEST_BATCH, target + target // 2)
 
 
@@ -46,7 +47,7 @@ def _take(entries: Iterator[LaneEntry], target: int) -> list[LaneEntry]:
 
 
 def _of_ids(docs: list[Document], job: Job, tokenizer: Tokenizer) -> list[Document | DropReason]:
-    return [doc._replace(size=0) for doc in docs]  # They stand for no known text.
+    return [doc.with_content(doc.content, 0) for doc in docs]  # They stand for no known text.
 
 
 def _of_texts(docs: list[Document], job: Job, tokenizer: Tokenizer) -> list[Document | DropReason]:
@@ -74,7 +75,7 @@ def _of_chats(docs: list[Document], job: Job, tokenizer: Tokenizer) -> list[Docu
 def _rendered(doc: Document, template: ChatTemplate, job: Job) -> Document | DropReason:
     try:
         text = template.render(doc.content)
-        return doc._replace(content=text, size=len(text.encode()))
+        return doc.with_content(text, len(text.encode()))
     except (Malformed, UnicodeEncodeError) as problem:
         return bad_row(doc.origin(), problem, job)
 
@@ -82,4 +83,4 @@ def _rendered(doc: Document, template: ChatTemplate, job: Job) -> Document | Dro
 def _with_ids(
     doc: Document, ids: list[int], assistant: NDArray[np.bool_] | None = None
 ) -> Document | DropReason:
-    return doc._replace(content=np.fromiter(ids, np.int32, len(ids)), assistant=assistant) if ids else "empty"
+    return doc.with_content(np.fromiter(ids, np.int32, len(ids)), doc.size, assistant) if ids else "empty"
