@@ -9,14 +9,14 @@ import time
 from pathlib import Path
 
 import psutil
-from distcap.format.output.rank_record import read_rank_records
-from distcap.storage.opening import open_folder
 
 import distcap
 from benchmarks.capture import GPT2, job
 from benchmarks.race import ROUNDS, judge
 from benchmarks.texts import write_texts
+from distcap.format.output.rank_record import read_rank_records
 from distcap.job.overrides import overridden
+from distcap.storage.opening import open_folder
 from tests.support.huge_job import lay_out_huge_job
 from tests.support.jobs import save_tiny_model
 

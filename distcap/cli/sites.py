@@ -16,10 +16,10 @@ def sites(
     """List a model's sites, module paths and widths. Loads no weights."""
     from distcap.job.overrides import overridden
     from distcap.job.schema import parse_job
+    from distcap.model.loading.loader import is_loader
+    from distcap.model.loading.traced_model import trace_model
     from distcap.model.planning import pin_model
     from distcap.model.sites.listing import list_modules, list_sites
-    from distcap.model.weights.blueprint import draw_blueprint
-    from distcap.model.weights.loader import is_loader
 
     settings = {
         "model": {"loader" if is_loader(model) else "name": model},
@@ -29,12 +29,12 @@ def sites(
         "capture": {"hooks": ["resid_post.0"]},
     }
     job = parse_job(overridden(settings, overrides or []))
-    blueprint = draw_blueprint(job, pin_model(job))
-    if blueprint.structure is not None:
-        present, refused = list_sites(blueprint.structure)
+    traced = trace_model(job, pin_model(job))
+    if traced.structure is not None:
+        present, refused = list_sites(traced.structure)
         say_table(present, ["site", "layers", "width", "module", "side"])
         say()
         if refused:
             say_table(refused, ["refused", "layers", "because"])
             say()
-    say_table(list_modules(blueprint.module, blueprint.structure), ["module", "type", "input", "output"])
+    say_table(list_modules(traced.module, traced.structure), ["module", "type", "input", "output"])

@@ -14,7 +14,8 @@ from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
-from distcap.model.batching import (
+from distcap.model.capture.batch import Batch, Captured
+from distcap.model.capture.batching import (
     GPU_PADDING,
     Limits,
     Size,
@@ -23,18 +24,17 @@ from distcap.model.batching import (
     cpu_batch_tokens,
     gpu_batch_tokens,
 )
-from distcap.model.devices import place, threads_asked, usable_cores
-from distcap.model.forward import model_failure
-from distcap.model.placement import LocalRank, beside_the_writer
-from distcap.model.rows.batch import Batch, Captured
-from distcap.model.rows.layout import prefix_key
-from distcap.model.rows.stacks import StackEncoder
-from distcap.model.rows.transfer import CopyStream, Transfer
-from distcap.model.subject import Subject
-from distcap.model.trial import Trial
-from distcap.model.tuning.catalogue import tunings_for
-from distcap.model.tuning.heap import keep_large_blocks
-from distcap.model.weights.skeleton import DTYPES, text_config
+from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.capture.inputs.layout import prefix_key
+from distcap.model.capture.stacks import StackEncoder
+from distcap.model.capture.transfer import CopyStream, Transfer
+from distcap.model.checks.trial import Trial
+from distcap.model.kernels.catalogue import optimisations_for
+from distcap.model.kernels.heap import keep_large_blocks
+from distcap.model.loading.devices import place, threads_asked, usable_cores
+from distcap.model.loading.meta_model import DTYPES, text_config
+from distcap.model.loading.placement import LocalRank, beside_the_writer
+from distcap.model.sites.forward import model_failure
 
 __all__ = ["Batch", "Captured", "Capturer"]
 
@@ -47,7 +47,7 @@ class Capturer:
     def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord], local: LocalRank) -> None:
         self._job, self._hooks = job, hooks
         self._streams: dict[torch.device, CopyStream] = {}
-        self._tunings: list[str] = []
+        self._optimisations: list[str] = []
         self._threads = threads_asked(job.run) or usable_cores(local)
         placement = place(job.run, local)
         with ExitStack() as undo:
@@ -56,58 +56,54 @@ class Capturer:
             if placement.device.type == "cuda":
                 # Or this rank would open a context on GPU 0 as well.
                 undo.enter_context(torch.cuda.device(placement.device))
-            self.subject = Subject(job, model, hooks, placement)
+            self.hooked = HookedModel(job, model, hooks, placement)
             if not threads_asked(job.run) and job.capture.positions not in ("last", "mean"):
-                weights = sum(weight.numel() for weight in self.subject.model.parameters())
+                weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
                 torch.set_num_threads(self._threads)
-            self.subject.batch_tokens = self._batch_tokens()
+            self.hooked.batch_tokens = self._batch_tokens()
             self._undo = undo.pop_all()
 
     @property
     def description(self) -> str:
         threads = f"{self._threads} thread{'s' if self._threads > 1 else ''}"
-        spread = dict.fromkeys(map(str, getattr(self.subject.model, "hf_device_map", {}).values()))
-        devices = " + ".join(f"cuda:{to}" if to.isdigit() else to for to in spread) or str(
-            self.subject.device
-        )
-        text = (
-            f"{devices}, {self.subject.plan.dtype}, {threads}, {self.subject.batch_tokens:,} tokens a batch"
-        )
-        return f"{text}; {', '.join(self._tunings)}" if self._tunings else text
+        spread = dict.fromkeys(map(str, getattr(self.hooked.model, "hf_device_map", {}).values()))
+        devices = " + ".join(f"cuda:{to}" if to.isdigit() else to for to in spread) or str(self.hooked.device)
+        text = f"{devices}, {self.hooked.plan.dtype}, {threads}, {self.hooked.batch_tokens:,} tokens a batch"
+        return f"{text}; {', '.join(self._optimisations)}" if self._optimisations else text
 
     def trial(self, samples: Sequence[Sample]) -> None:
         """Check the hooks on the job's first samples, and switch on the optimisations that change no row."""
-        with self.subject.splice.smoothed() if self.subject.splice else nullcontext():
-            self._check_and_tune(samples)
+        with self.hooked.splice.smoothed() if self.hooked.splice else nullcontext():
+            self._check_and_optimise(samples)
         next(self.capture(samples)).wait()
 
-    def _check_and_tune(self, samples: Sequence[Sample]) -> None:
+    def _check_and_optimise(self, samples: Sequence[Sample]) -> None:
         try:
-            trial = Trial(self.subject, samples)
+            trial = Trial(self.hooked, samples)
             trial.check_sums()
         except DistcapError:
             raise
         except Exception as error:
             raise self._failure(samples[0], error) from error
-        self.subject.can_pad = trial.batching == "padded"
+        self.hooked.can_pad = trial.batching == "padded"
         if trial.batching == "single":
-            self.subject.batch_tokens = 1
+            self.hooked.batch_tokens = 1
         if self._job.run.optimize:
             keep_large_blocks(self._undo)
-        self._tunings = trial.keep_sound(tunings_for(self._job.run), self._undo)
+        self._optimisations = trial.keep_correct(optimisations_for(self._job.run), self._undo)
 
     def _limits(self) -> Limits:
-        subject = self.subject
-        tokens, captured = subject.batch_tokens, batch_bytes(self._row_bytes)
-        if subject.unpadded:
+        hooked = self.hooked
+        tokens, captured = hooked.batch_tokens, batch_bytes(self._row_bytes)
+        if hooked.unpadded:
             # A shared prefix's rows are gathered for each sequence, in memory that is sized by `tokens`.
             return Limits(tokens, min(captured, 4 * tokens * self._row_bytes), padding=None)
-        if not subject.can_pad:
+        if not hooked.can_pad:
             return Limits(tokens, captured, padding=0)
-        if subject.device.type != "cuda":
+        if hooked.device.type != "cuda":
             return Limits(tokens, captured)
-        longest = self._rotary_switch or subject.plan.context or tokens
+        longest = self._rotary_switch or hooked.plan.context or tokens
         return Limits(tokens, captured, GPU_PADDING, round_up_to=longest)
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
@@ -119,18 +115,18 @@ class Capturer:
                 yield batch
                 del batch  # The writer frees its memory, not the next pass.
                 continue
-            tokens = min(self.subject.batch_tokens, sum(sizes[index].tokens for index in indices))
-            self.subject.batch_tokens = max(1, tokens // 2)
-            _log.warning("Out of memory: going on with %d tokens a batch.", self.subject.batch_tokens)
+            tokens = min(self.hooked.batch_tokens, sum(sizes[index].tokens for index in indices))
+            self.hooked.batch_tokens = max(1, tokens // 2)
+            _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
             left = sorted([*indices, *(index for rest in pending for index in rest)])
             smaller = batches([sizes[index] for index in left], self._limits())
             pending = deque([left[number] for number in numbers] for numbers in smaller)
 
     def close(self) -> None:
         self._undo.close()
-        subject = vars(self).pop("subject", None)
-        if subject is not None and (subject.device.type != "cpu" or self._job.run.device_map):
-            del subject
+        hooked = vars(self).pop("hooked", None)
+        if hooked is not None and (hooked.device.type != "cpu" or self._job.run.device_map):
+            del hooked
             _free_memory()  # Also removes the offload folder.
 
     def _attempt(self, indices: list[int], samples: list[Sample]) -> Batch | None:
@@ -152,20 +148,18 @@ class Capturer:
 
     def _failure(self, first: Sample, error: Exception) -> FailureError:
         return FailureError(
-            model_failure(self.subject.name, f"a batch that starts with {first.origin()}", error)
+            model_failure(self.hooked.name, f"a batch that starts with {first.origin()}", error)
         )
 
     def _forward(self, indices: list[int], samples: list[Sample]) -> Batch:
-        subject, transfer = self.subject, Transfer(self._streams)
-        length = 0 if subject.unpadded else self._limits().padded_length(max(s.length for s in samples))
-        selection = subject.select(samples, length)
+        hooked, transfer = self.hooked, Transfer(self._streams)
+        length = 0 if hooked.unpadded else self._limits().padded_length(max(s.length for s in samples))
+        selection = hooked.select(samples, length)
         # Off the CPU, as much as one layer's widest activation, which the batch leaves room for.
-        elements = (
-            _CPU_STACK_ELEMENTS if subject.device.type == "cpu" else subject.batch_tokens * self._widest
-        )
+        elements = _CPU_STACK_ELEMENTS if hooked.device.type == "cpu" else hooked.batch_tokens * self._widest
         encoder = StackEncoder(self._hooks, selection, transfer, elements)
-        subject.run(selection, encoder.add)
-        return Batch(indices, selection, self._hooks, encoder.finish(), transfer, subject.plan.dtype)
+        hooked.run(selection, encoder.add)
+        return Batch(indices, selection, self._hooks, encoder.finish(), transfer, hooked.plan.dtype)
 
     def _size(self, sample: Sample) -> Size:
         if not sample.has_tokens:
@@ -174,7 +168,7 @@ class Capturer:
         rows = 1 if self._job.capture.positions == "mean" else sample.length
         rows = rows if sample.positions is None else len(sample.positions)
         kind = "long" if 0 < self._rotary_switch < sample.length else ""
-        key = prefix_key(sample) if self.subject.shares_prefixes else None
+        key = prefix_key(sample) if self.hooked.shares_prefixes else None
         return Size(sample.length, rows * self._row_bytes, kind, key)
 
     @cached_property
@@ -184,12 +178,12 @@ class Capturer:
     @cached_property
     def _rotary_switch(self) -> int:
         """LongRoPE rotates a whole batch differently once its longest sequence is longer than this."""
-        rotary = getattr(text_config(self.subject.model), "rope_parameters", None) or {}
+        rotary = getattr(text_config(self.hooked.model), "rope_parameters", None) or {}
         return int(rotary["original_max_position_embeddings"]) if rotary.get("rope_type") == "longrope" else 0
 
     @cached_property
     def _widest(self) -> int:
-        structure = self.subject.structure
+        structure = self.hooked.structure
         widths = [hook.width for hook in self._hooks.values() if hook.site != "logits"]
         if structure is not None and structure.blocks:
             points = structure.blocks[0].sites.values()
@@ -199,16 +193,16 @@ class Capturer:
     def _batch_tokens(self) -> int:
         if self._job.run.batch_tokens != "auto":
             return self._job.run.batch_tokens
-        subject, widest = self.subject, self._widest
-        if subject.device.type != "cuda":
+        hooked, widest = self.hooked, self._widest
+        if hooked.device.type != "cuda":
             return cpu_batch_tokens(widest, self._threads)
-        weights: Counter[torch.device] = Counter({subject.device: 0})
-        for weight in subject.model.parameters():
+        weights: Counter[torch.device] = Counter({hooked.device: 0})
+        for weight in hooked.model.parameters():
             weights[weight.device] += weight.nbytes
-        weights[subject.device] += subject.splice.nbytes if subject.splice else 0
+        weights[hooked.device] += hooked.splice.nbytes if hooked.splice else 0
         gpus = [device for device in weights if device.type == "cuda"]
         room = min(torch.cuda.get_device_properties(gpu).total_memory - weights[gpu] for gpu in gpus)
-        return gpu_batch_tokens(widest, DTYPES[subject.plan.dtype].itemsize, room)
+        return gpu_batch_tokens(widest, DTYPES[hooked.plan.dtype].itemsize, room)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -12,27 +12,27 @@ from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
-from distcap.model.forward import call_model, model_failure
-from distcap.model.rows.selection import stacked_arrays
-from distcap.model.sae.comparison import COMPARED
-from distcap.model.sae.splice import Splice, pin_splice
-from distcap.model.sites.choosing import Hook, choose_hooks, refuse
-from distcap.model.sites.points import is_within_any
-from distcap.model.sites.structure import SPLICE_SITES
-from distcap.model.sites.trace import Trace
-from distcap.model.subject import array_dtype, unneeded_modules
-from distcap.model.weights.adapters import adapter_config
-from distcap.model.weights.blueprint import Blueprint, draw_blueprint, model_keys
-from distcap.model.weights.loader import call_loader, weights_digest
-from distcap.model.weights.pinning import hub_options, pin
-from distcap.model.weights.skeleton import (
+from distcap.model.capture.hooked_model import array_dtype, unneeded_modules
+from distcap.model.capture.inputs.adapter import stacked_arrays
+from distcap.model.loading.adapters import adapter_config
+from distcap.model.loading.loader import call_loader, weights_digest
+from distcap.model.loading.meta_model import (
     DTYPES,
-    build_skeleton,
+    build_meta_model,
     checkpoint_dtype,
     context_of,
     dtype_name,
     vocab_size_of,
 )
+from distcap.model.loading.pinning import hub_options, pin
+from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
+from distcap.model.sae.comparison import COMPARED
+from distcap.model.sae.splice import Splice, pin_splice
+from distcap.model.sites.choosing import Hook, choose_hooks, refuse
+from distcap.model.sites.forward import call_model, model_failure
+from distcap.model.sites.points import is_within_any
+from distcap.model.sites.structure import SPLICE_SITES
+from distcap.model.sites.trace import Trace
 
 
 class HookPlan(NamedTuple):
@@ -53,7 +53,7 @@ def pin_model(job: Job) -> ModelPlan:
         dtype = own_dtype if keys.dtype == "auto" else keys.dtype
     else:
         pinned = pin("model.name", keys.name or "", keys.revision, "config.json", options, seconds)
-        module = build_skeleton(keys, pinned)
+        module = build_meta_model(keys, pinned)
         dtype = checkpoint_dtype(module, keys, pinned) if keys.dtype == "auto" else keys.dtype
     adapter = None
     if keys.adapter is not None:
@@ -66,17 +66,17 @@ def pin_model(job: Job) -> ModelPlan:
 
 
 def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
-    blueprint = draw_blueprint(job, model)
-    hooks = choose_hooks(job.capture, blueprint.module, blueprint.structure, blueprint.name)
-    trace = blueprint.structure.trace if blueprint.structure else _trace_arrays(job, blueprint, example)
+    traced = trace_model(job, model)
+    hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
+    trace = traced.structure.trace if traced.structure else _trace_arrays(job, traced, example)
     records = {}
     for name, hook in hooks.items():
         _check_fires_once(name, hook, trace)
-        if blueprint.structure is None:
+        if traced.structure is None:
             rows, width = _array_shape(name, hook, trace)
             rows = 1 if job.capture.positions == "mean" else rows
         else:
-            rows, width = None, _token_width(name, hook, blueprint)
+            rows, width = None, _token_width(name, hook, traced)
         records[name] = HookRecord.named(
             name,
             module=hook.point.module,
@@ -91,13 +91,13 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     if len(set(members)) < len(members):
         twice = next(member for member in members if members.count(member) > 1)
         refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
-    weight_bytes = _weight_bytes(job, blueprint, unneeded_modules(job, blueprint, hooks))
-    return HookPlan(records, weight_bytes + _checked_splice_bytes(job, blueprint, hooks))
+    weight_bytes = _weight_bytes(job, traced, unneeded_modules(job, traced, hooks))
+    return HookPlan(records, weight_bytes + _checked_splice_bytes(job, traced, hooks))
 
 
-def _checked_splice_bytes(job: Job, blueprint: Blueprint, hooks: dict[str, Hook]) -> int:
-    if blueprint.plan.splice is not None:
-        splice = Splice(job, blueprint, torch.device("meta"))
+def _checked_splice_bytes(job: Job, traced: TracedModel, hooks: dict[str, Hook]) -> int:
+    if traced.plan.splice is not None:
+        splice = Splice(job, traced, torch.device("meta"))
         splice.require_effect_on(hooks)
         splice.warn_of_other_rows()
         return splice.nbytes
@@ -107,19 +107,19 @@ def _checked_splice_bytes(job: Job, blueprint: Blueprint, hooks: dict[str, Hook]
     return 0
 
 
-def _trace_arrays(job: Job, blueprint: Blueprint, example: Sample) -> Trace:
+def _trace_arrays(job: Job, traced: TracedModel, example: Sample) -> Trace:
     if job.capture.positions not in ("all", "mean"):
         raise DistcapError(f"capture.positions: {job.capture.positions} needs tokens. Use all or mean.")
-    weight = next((weight for weight in blueprint.module.parameters()), torch.empty(0))
-    # A skeleton computes in float32, whatever the job's dtype.
-    dtype = torch.float32 if weight.is_meta else array_dtype(job, blueprint.plan)
+    weight = next((weight for weight in traced.module.parameters()), torch.empty(0))
+    # A meta_model computes in float32, whatever the job's dtype.
+    dtype = torch.float32 if weight.is_meta else array_dtype(job, traced.plan)
     batch = stacked_arrays([example, example], dtype).to("cpu" if weight.is_meta else weight.device)
     try:
-        return Trace.of(blueprint.module, lambda: call_model(blueprint.module, {"input": batch}))
+        return Trace.of(traced.module, lambda: call_model(traced.module, {"input": batch}))
     except Exception as error:
         given = f"a batch of {example.input.dtype} arrays of shape {list(example.input.shape)}"
         advice = "Arrays are passed as stored; convert them in the module's forward."
-        raise DistcapError(f"{model_failure(blueprint.name, given, error)} {advice}") from error
+        raise DistcapError(f"{model_failure(traced.name, given, error)} {advice}") from error
 
 
 def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
@@ -141,8 +141,8 @@ def _array_shape(name: str, hook: Hook, trace: Trace) -> tuple[int, int]:
     return math.prod(shape[1:]) // width, width
 
 
-def _token_width(name: str, hook: Hook, blueprint: Blueprint) -> int:
-    structure = blueprint.structure
+def _token_width(name: str, hook: Hook, traced: TracedModel) -> int:
+    structure = traced.structure
     assert structure is not None
     width = structure.site_width(hook.site, hook.point)
     if width is None:
@@ -170,10 +170,8 @@ def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: Model
     return model.dtype if store == "auto" else store
 
 
-def _weight_bytes(job: Job, blueprint: Blueprint, unneeded: list[str]) -> int:
-    kept = [
-        weight for path, weight in blueprint.module.named_parameters() if not is_within_any(path, unneeded)
-    ]
+def _weight_bytes(job: Job, traced: TracedModel, unneeded: list[str]) -> int:
+    kept = [weight for path, weight in traced.module.named_parameters() if not is_within_any(path, unneeded)]
     if model_keys(job).loader is not None:
         return sum(weight.nbytes for weight in kept)
-    return sum(weight.numel() for weight in kept) * DTYPES[blueprint.plan.dtype].itemsize
+    return sum(weight.numel() for weight in kept) * DTYPES[traced.plan.dtype].itemsize

@@ -11,7 +11,7 @@ from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
 from distcap.job.schema import Job
-from distcap.model.placement import LocalRank
+from distcap.model.loading.placement import LocalRank
 
 
 class PendingRows(Protocol):

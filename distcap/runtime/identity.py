@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from distcap.errors import DistcapError
 from distcap.job.launcher import launcher_rank, number_in, started_by_launcher, started_by_srun
-from distcap.model.placement import LocalRank
+from distcap.model.loading.placement import LocalRank
 
 
 @dataclass(frozen=True)

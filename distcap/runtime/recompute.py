@@ -17,7 +17,7 @@ from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
-from distcap.model.plain import PlainModel
+from distcap.model.checks.plain import PlainModel
 from distcap.runtime.plan.claim import require_job
 from distcap.storage.folder import Folder
 

@@ -8,9 +8,9 @@ import json
 from pathlib import Path
 
 import pytest
-from distcap.format.plan.data_plan import DataPlan
 
 from distcap.data.stream.lanes import Lanes
+from distcap.format.plan.data_plan import DataPlan
 from distcap.job.schema import parse_job
 
 PROJECT = Path(__file__).with_name("format-1")

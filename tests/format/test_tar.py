@@ -3,9 +3,10 @@ import tarfile
 
 import numpy as np
 import pytest
-from distcap.format.shard import tar
 from hypothesis import given
 from hypothesis import strategies as st
+
+from distcap.format.shard import tar
 
 
 @given(st.text("abcxyz0189._-", min_size=1, max_size=230), st.binary(max_size=1500))

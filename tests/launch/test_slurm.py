@@ -198,7 +198,7 @@ def test_more_tasks_than_an_array_may_have_give_one_process_shards(slurm, home, 
 # The node's two GPUs are make-believe, so this counts those that CUDA would show.
 WHERE_A_RANK_GOES = """
 import os
-from distcap.model.placement import cores_of, gpus_of
+from distcap.model.loading.placement import cores_of, gpus_of
 from distcap.runtime.identity import identify
 
 local, visible = identify(os.environ).local, os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")

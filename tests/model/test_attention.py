@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcap.model.rows.layout import PaddedLayout, UnpaddedLayout
-from distcap.model.tuning import tiled_attention, varlen_attention
-from distcap.model.tuning.tiled_attention import Scoring, TiledAttention
-from distcap.model.tuning.varlen_attention import VarlenAttention
+from distcap.model.capture.inputs.layout import PaddedLayout, UnpaddedLayout
+from distcap.model.kernels import tiled_attention, varlen_attention
+from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
+from distcap.model.kernels.varlen_attention import VarlenAttention
 from tests.support.models import token_sample
 
 SINKS = torch.linspace(-2, 3, 6)

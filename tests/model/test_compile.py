@@ -74,7 +74,7 @@ def test_blocks_share_their_graphs_and_a_later_hook_still_fires(family, run):
             counts.append(graphs())
             if layer:
                 point = Point("model.layers.1.mlp.up_proj", "output")
-                with attach(capturer.subject.model, point, seen.append):
+                with attach(capturer.hooked.model, point, seen.append):
                     members_from(capturer, SAMPLES[:1])
     assert counts[0] == counts[1] > 0
     assert worst_error(seen[0][0].numpy(), plain_sites(model, SAMPLES[0].input, 1)["mlp_up.1"]) < 1e-4
@@ -85,7 +85,7 @@ def test_blocks_share_their_graphs_and_a_later_hook_still_fires(family, run):
 def test_a_pass_stops_inside_a_compiled_block(family):
     with started(job_for(family("Llama")[0], ["attn_q.0"], run={"compile": True}), SAMPLES) as (capturer, _):
         assert "compiled blocks" in capturer.description
-        with attach(capturer.subject.model, Point("model.layers.0.mlp", "input"), pytest.fail):
+        with attach(capturer.hooked.model, Point("model.layers.0.mlp", "input"), pytest.fail):
             assert_plain_rows(capturer, family("Llama")[1], SAMPLES, 0, ["attn_q.0"])
 
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from distcap.errors import DistcapError
 from distcap.job.run_keys import RunKeys
-from distcap.model import devices
-from distcap.model.devices import Placement, place, threads_asked, usable_cores, warn_of_offload
-from distcap.model.placement import LocalRank, cores_of, gpus_of, memory_budgets
+from distcap.model.loading import devices
+from distcap.model.loading.devices import Placement, place, threads_asked, usable_cores, warn_of_offload
+from distcap.model.loading.placement import LocalRank, cores_of, gpus_of, memory_budgets
 from distcap.runtime.identity import identify
 
 

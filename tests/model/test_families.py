@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from distcap.errors import DistcapError
-from distcap.model import predictions
+from distcap.model.capture import predictions
+from distcap.model.loading.traced_model import trace_model
 from distcap.model.planning import pin_model
 from distcap.model.sites.choosing import choose_hooks
 from distcap.model.sites.points import attach
 from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES
-from distcap.model.weights.blueprint import draw_blueprint
 from tests.support.models import (
     FAMILIES,
     job_for,
@@ -42,7 +42,7 @@ def test_each_site_equals_its_value_by_hand_or_is_refused(family, name, caplog):
     with started(job, SAMPLES) as (capturer, _):
         assert any(batch.padding for batch in capturer.capture(SAMPLES)) == ("loss" not in there)
         stored = members_from(capturer, SAMPLES)
-        structure = capturer.subject.structure
+        structure = capturer.hooked.structure
     assert not [record for record in caplog.records if record.name.startswith("distcap")], (
         "something fell back"
     )
@@ -76,7 +76,7 @@ def test_mean_loss_is_transformers_own(family, name, monkeypatch):
     folder, model = family(name)
     with started(job_for(folder, ["loss"], store="sign"), SAMPLES[:1]) as (capturer, _):
         sizes = []
-        capturer.subject.model.lm_head.register_forward_hook(
+        capturer.hooked.model.lm_head.register_forward_hook(
             lambda _, __, logits: sizes.append(logits.numel())
         )
         [members] = members_from(capturer, SAMPLES[:1])
@@ -93,7 +93,7 @@ def test_mean_loss_is_transformers_own(family, name, monkeypatch):
 def test_a_site_can_be_replaced(family, name, site):
     folder, model = family(name)
     job = job_for(folder, [f"{site}.1"])
-    point = draw_blueprint(job, pin_model(job)).structure.blocks[1].sites[site]
+    point = trace_model(job, pin_model(job)).structure.blocks[1].sites[site]
     before, seen = expected_sites(model), []
     with attach(model, point, seen.append), attach(model, point, lambda x: 2 * x, first=True):
         after = plain_sites(model, SAMPLES[0].input, 1)

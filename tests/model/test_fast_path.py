@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from distcap.errors import DistcapError, FailureError
-from distcap.model.batching import WINDOW_BYTES, Limits, Size, batches, gpu_batch_tokens
-from distcap.model.rows import transfer
-from distcap.model.rows.encoding import encode
-from distcap.model.tuning import catalogue, linear
+from distcap.model.capture import transfer
+from distcap.model.capture.batching import WINDOW_BYTES, Limits, Size, batches, gpu_batch_tokens
+from distcap.model.capture.encoding import encode
+from distcap.model.kernels import catalogue, linear
 from tests.support.models import (
     captured,
     job_for,
@@ -105,7 +105,7 @@ def test_the_trial_refuses_a_residual_that_does_not_add_up(family):
         capturer,
         _,
     ):
-        capturer.subject.model.model.layers[1].register_forward_hook(lambda _, __, output: output * 1.01)
+        capturer.hooked.model.model.layers[1].register_forward_hook(lambda _, __, output: output * 1.01)
         with pytest.raises(DistcapError, match="is not resid_post"):
             capturer.trial(SAMPLES)
 
@@ -119,7 +119,7 @@ def test_out_of_memory_halves_the_batch(family):
 
     with started(job_for(family("Llama")[0], ["resid_post.0", "resid_post.1"]), SAMPLES) as (capturer, _):
         expected = members_from(capturer, SAMPLES)
-        capturer.subject.model.model.layers[1].register_forward_pre_hook(allocate)
+        capturer.hooked.model.model.layers[1].register_forward_pre_hook(allocate)
         for found, whole in zip(members_from(capturer, SAMPLES), expected, strict=True):
             assert all(worst_error(found[name], whole[name]) < 1e-5 for name in whole)
         room[0] = 49
@@ -148,10 +148,10 @@ def test_a_pass_stays_on_its_device_and_reads_no_value_back(family, name, positi
         sent.add(tensor.device.type)
         return torch.empty_like(tensor, device="cpu").numpy()
 
-    for tuning in ("packed weights", "fused norms"):
-        monkeypatch.delitem(catalogue.TUNINGS, tuning)
+    for optimisation in ("packed weights", "fused norms"):
+        monkeypatch.delitem(catalogue.OPTIMISATIONS, optimisation)
     with started(job_for(family(name)[0], hooks, positions=positions), samples) as (capturer, _):
-        capturer.subject.device = capturer.subject.model.to("meta").device
+        capturer.hooked.device = capturer.hooked.model.to("meta").device
         monkeypatch.setattr(transfer.Transfer, "send", send)
         with Watch():
             [batch] = capturer.capture(samples)
@@ -167,7 +167,7 @@ def test_a_token_that_changes_experts_does_not_stop_batching(family, name, rows,
             output[-1, :rows] *= -1
 
     with started(job_for(family(name)[0], ["mlp_out.1"], run={"optimize": False}), SAMPLES) as (capturer, _):
-        capturer.subject.model.model.layers[1].mlp.register_forward_hook(reroute)
+        capturer.hooked.model.model.layers[1].mlp.register_forward_hook(reroute)
         capturer.trial(SAMPLES)
         assert (len(next(capturer.capture(SAMPLES)).indices) > 1) == batched
 

@@ -5,7 +5,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.gptj import modeling_gptj
 from transformers.models.llama import modeling_llama
 
-from distcap.model.tuning import rotary
+from distcap.model.kernels import rotary
 from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
 

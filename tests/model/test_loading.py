@@ -13,13 +13,13 @@ from huggingface_hub import errors
 from transformers import modeling_utils
 
 from distcap.errors import DistcapError
-from distcap.model import cpu
+from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capturer import Capturer
-from distcap.model.devices import Placement
-from distcap.model.placement import LocalRank, beside_the_writer
+from distcap.model.kernels import cpu
+from distcap.model.loading import checkpoint
+from distcap.model.loading.devices import Placement
+from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.planning import pin_model, plan_hooks
-from distcap.model.subject import Subject
-from distcap.model.weights import checkpoint
 from tests.support.commands import distcap
 from tests.support.models import (
     captured,
@@ -45,7 +45,7 @@ def test_only_a_job_that_writes_much_for_its_model_leaves_the_writer_a_core():
 def test_no_parameter_of_a_later_block_is_held():
     job = job_for(SMOL, ["resid_post.2"], run={"optimize": False})
     with started(job, SAMPLES) as (capturer, _):
-        held = dict(capturer.subject.model.named_parameters())
+        held = dict(capturer.hooked.model.named_parameters())
     assert {name.split(".")[2] for name in held if ".layers." in name} == {"0", "1", "2"}
     planned = plan_hooks(job, pin_model(job), SAMPLES[0]).weight_bytes
     assert planned == sum(weight.nbytes for weight in held.values()) == 2 * (49152 * 576 + 3 * 3_540_096)
@@ -54,7 +54,7 @@ def test_no_parameter_of_a_later_block_is_held():
 @pytest.mark.parametrize(("name", "absent"), [("Llama", "lm_head"), ("Gemma 3, multimodal", "vision_tower")])
 def test_heads_and_towers_are_not_loaded(family, name, absent):
     with started(job_for(family(name)[0], ["final_norm"]), SAMPLES) as (capturer, _):
-        assert not [path for path, _ in capturer.subject.model.named_parameters() if absent in path]
+        assert not [path for path, _ in capturer.hooked.model.named_parameters() if absent in path]
 
 
 @pytest.mark.parametrize("hooks", [["resid_post.1", "attn_q.0"], ["loss", "mlp_out.2"]])
@@ -178,7 +178,7 @@ def test_batches_go_where_a_map_has_put_the_whole_model(family):
     job = job_for(folder, ["resid_post.1"])
     plan = pin_model(job)
     placement = Placement(torch.device("meta"), "auto", {"cpu": 10**9})
-    rows = Subject(job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, placement).float_rows(SAMPLES[:1])
+    rows = HookedModel(job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, placement).float_rows(SAMPLES[:1])
     expected = plain_sites(model, SAMPLES[0].input, 1)["resid_post.1"]
     assert worst_error(rows["resid_post.1"].values.numpy(), expected) < 1e-4
 
@@ -203,7 +203,7 @@ def test_attention_and_kwargs_reach_the_model(family):
         "dtype": "bfloat16",
     }
     with started(job_for(keys, ["resid_post.0"]), SAMPLES) as (capturer, hooks):
-        config = capturer.subject.model.config
+        config = capturer.hooked.model.config
     assert (config._attn_implementation, config.rms_norm_eps) == ("eager", 0.5)
     assert hooks["resid_post.0"].store == "bfloat16"
 
@@ -244,7 +244,7 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
     def refuse(*args, **kwargs):
         raise error.__new__(error)
 
-    monkeypatch.setattr("distcap.model.weights.pinning.hf_hub_download", refuse)
+    monkeypatch.setattr("distcap.model.loading.pinning.hf_hub_download", refuse)
     with pytest.raises(DistcapError, match=message):
         pin_model(job_for("someone/model", ["resid_post.0"]))
 

@@ -11,8 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm, Qwen3NextRMSNormGated
 
-from distcap.model import cpu
-from distcap.model.tuning import linear, pointwise
+from distcap.model.kernels import cpu, linear, pointwise
 from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
 SAMPLES = [token_sample(64, number) for number in range(2)]
@@ -46,7 +45,7 @@ def test_either_library_gives_the_models_rows_and_leaves_its_weights(family, mon
     with started(job_for(folder, hooks), SAMPLES) as (capturer, _):
         assert ("packed weights" in capturer.description) == onednn
         assert_plain_rows(capturer, model, hooks)
-        ours = capturer.subject.model
+        ours = capturer.hooked.model
     torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
@@ -61,7 +60,7 @@ def test_a_cpu_without_16_bit_kernels_multiplies_in_float32(
     for module in (cpu, linear):
         monkeypatch.setattr(module, "has_kernels", lambda dtype: dtype == torch.float32)
     monkeypatch.setattr(cpu, "is_onednn_faster", lambda *_: onednn)
-    monkeypatch.setattr(linear, "_WIDENED_ELEMENTS", 1000)
+    monkeypatch.setattr(linear, "_UPCAST_ELEMENTS", 1000)
     (folder, model), hooks = family(name), ["resid_post.1", "loss"]
     with started(job_for({"name": folder, "dtype": dtype}, hooks, store="float32"), SAMPLES) as (capturer, _):
         assert_plain_rows(capturer, model, hooks, tolerance)

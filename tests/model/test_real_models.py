@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import distcap
-from distcap.model.plain import PlainModel
+from distcap.model.checks.plain import PlainModel
 from distcap.model.planning import pin_model
 from examples import dna
 from tests.support import commands

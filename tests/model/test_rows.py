@@ -9,7 +9,7 @@ import torch
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import decode
 from distcap.format.shard.statistics import combined
-from distcap.model.plain import PlainModel
+from distcap.model.checks.plain import PlainModel
 from distcap.model.planning import pin_model, plan_hooks
 from tests.model import networks
 from tests.support.models import captured, job_for, members_from, started, token_sample, worst_error

@@ -10,9 +10,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcap.model.batching import GPU_PADDING, Limits, Size, batch_bytes, batches
-from distcap.model.rows.layout import UnpaddedLayout, prefix_key
-from distcap.model.tuning import attention, catalogue
+from distcap.model.capture.batching import GPU_PADDING, Limits, Size, batch_bytes, batches
+from distcap.model.capture.inputs.layout import UnpaddedLayout, prefix_key
+from distcap.model.kernels import attention, catalogue
 from tests.support.dispatch import count_pass
 from tests.support.models import (
     FAMILIES,
@@ -45,7 +45,7 @@ def chats(positions=None):
 
 def computed_tokens(capturer):
     counts = []
-    embedding = capturer.subject.model.get_input_embeddings()
+    embedding = capturer.hooked.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
     return counts
 
@@ -140,10 +140,10 @@ def test_a_faint_leak_between_tokens_keeps_batches_padded(family):
 
     samples = chats()
     with started(job_for(family("Llama")[0], ["resid_post.1"], run={"optimize": False}), samples) as (c, _):
-        subject = c.subject
-        subject.model.model.layers[0].mlp.register_forward_hook(leak)
-        assert attention.use_causal_attention(subject, c._undo)
-        assert not attention.unpad_batches(subject, c._undo)
+        hooked = c.hooked
+        hooked.model.model.layers[0].mlp.register_forward_hook(leak)
+        assert attention.use_causal_attention(hooked, c._undo)
+        assert not attention.unpad_batches(hooked, c._undo)
 
 
 def test_an_attention_that_the_job_chose_is_kept(family):
@@ -211,7 +211,7 @@ def test_an_all_layer_pass_takes_few_operations_of_ours_and_few_copies(tmp_path,
     save_family("Llama", tmp_path, num_hidden_layers=28, max_position_embeddings=512)
     samples = [token_sample(n, n, slice(1, None)) for n in (512, 97, 512, 340, 61, 512, 288, 178)]
     job = job_for(tmp_path, ["mlp_in.*", {"site": "mlp_gate.*", "store": "sign"}], positions="content")
-    monkeypatch.delitem(catalogue.TUNINGS, "packed weights")
+    monkeypatch.delitem(catalogue.OPTIMISATIONS, "packed weights")
     with started(job, samples) as (capturer, _):
         counts = count_pass(capturer, samples)
     assert counts.passes == 1 and counts.copies <= 12

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import distcap
-from distcap.model import predictions
+from distcap.model.capture import predictions
 from distcap.recipes.adapt.sweep import Sweep
 from distcap.recipes.adapt.training import Training
 from distcap.storage.opening import open_folder

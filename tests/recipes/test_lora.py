@@ -4,10 +4,10 @@ import torch
 from distcap.errors import DistcapError
 from distcap.job.adapt_keys import AdaptKeys
 from distcap.job.schema import parse_job
-from distcap.model.devices import Placement
+from distcap.model.loading.devices import Placement
+from distcap.model.loading.traced_model import trace_model
+from distcap.model.loading.weights import load_model
 from distcap.model.planning import pin_model
-from distcap.model.weights.blueprint import draw_blueprint
-from distcap.model.weights.loading import load_model
 from distcap.recipes.adapt.lora import Lora, choose_targets
 
 PROJECTIONS = {
@@ -37,26 +37,26 @@ GROUPS = {
 
 def job_and_blueprint(folder):
     job = parse_job({"output": ".", "model": {"name": folder}, "data": {"source": "demo"}, "adapt": {}})
-    return job, draw_blueprint(job, pin_model(job))
+    return job, trace_model(job, pin_model(job))
 
 
 @pytest.mark.parametrize("family", PROJECTIONS)
 def test_each_group_names_the_familys_own_projections(tiny, family):
-    _, blueprint = job_and_blueprint(tiny(family))
+    _, traced = job_and_blueprint(tiny(family))
     blocks = "transformer.h" if family == "gpt2" else "model.layers"
     for group, parts in GROUPS.items():
         names = [name for part in parts.split() for name in PROJECTIONS[family][part].split()]
         expected = {f"{blocks}.{layer}.{name}" for layer in (0, 2) for name in names}
-        assert set(choose_targets(AdaptKeys(group=group, layers=[0, -1]), blueprint)) == expected
+        assert set(choose_targets(AdaptKeys(group=group, layers=[0, -1]), traced)) == expected
 
 
 @pytest.mark.parametrize(
     ("group", "moving"), [("gate", [True, False]), ("up", [False, True]), ("pre-mlp", [True, True])]
 )
 def test_in_a_fused_projection_only_the_groups_half_moves(tiny, group, moving):
-    job, blueprint = job_and_blueprint(tiny("phi3"))
-    model = load_model(job, blueprint, Placement(torch.device("cpu")))
-    lora = Lora(model, choose_targets(AdaptKeys(group=group, layers="1"), blueprint), 2, 0, None)
+    job, traced = job_and_blueprint(tiny("phi3"))
+    model = load_model(job, traced, Placement(torch.device("cpu")))
+    lora = Lora(model, choose_targets(AdaptKeys(group=group, layers="1"), traced), 2, 0, None)
     optimizer, tokens = torch.optim.AdamW(lora.weights.values()), torch.arange(20)[None]
     for _ in range(2):
         model(tokens, labels=tokens).loss.backward()
@@ -66,7 +66,7 @@ def test_in_a_fused_projection_only_the_groups_half_moves(tiny, group, moving):
 
 
 def test_experts_are_refused_and_their_attention_is_not(tiny):
-    _, blueprint = job_and_blueprint(tiny("mixtral"))
-    assert len(choose_targets(AdaptKeys(group="attn", layers="0-1"), blueprint)) == 8
+    _, traced = job_and_blueprint(tiny("mixtral"))
+    assert len(choose_targets(AdaptKeys(group="attn", layers="0-1"), traced)) == 8
     with pytest.raises(DistcapError, match=r"adapt\.group: both .* mixture of experts"):
-        choose_targets(AdaptKeys(), blueprint)
+        choose_targets(AdaptKeys(), traced)

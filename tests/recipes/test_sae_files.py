@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import errors
 
 from distcap.errors import DistcapError
+from distcap.model.loading import pinning
 from distcap.model.sae import autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
-from distcap.model.weights import pinning
 from tests.recipes.saes import WIDTH, random_weights, reconstruction, save_saelens, save_sparsify
 
 ROWS = np.random.default_rng(1).normal(size=(20, WIDTH)).astype(np.float32)

@@ -8,7 +8,7 @@ import transformers
 from torch.nn import functional
 
 import distcap
-from distcap.model import predictions
+from distcap.model.capture import predictions
 from tests.recipes.saes import random_weights, reconstruction, save_identity, save_saelens
 from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples

@@ -1,7 +1,7 @@
 import pytest
 
 from distcap.errors import DistcapError
-from distcap.model.placement import LocalRank
+from distcap.model.loading.placement import LocalRank
 from distcap.runtime.identity import identify
 
 BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}

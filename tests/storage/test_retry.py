@@ -2,6 +2,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+
 from distcap.storage.retry import retrying
 
 

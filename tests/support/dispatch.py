@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distcap.model.rows.transfer import Transfer
+from distcap.model.capture.transfer import Transfer
 
 
 @dataclass
@@ -23,7 +23,7 @@ def _is_ours():
     frame = sys._getframe(2)
     while frame and not (name := frame.f_globals["__name__"]).startswith(("distcap.", "transformers.")):
         frame = frame.f_back
-    return not name.startswith(("transformers.", "distcap.model.tuning."))
+    return not name.startswith(("transformers.", "distcap.model.kernels."))
 
 
 def count_pass(capturer, samples):

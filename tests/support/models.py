@@ -12,7 +12,7 @@ from distcap.format.plan.hooks import decode
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import parse_job
 from distcap.model.capturer import Capturer
-from distcap.model.placement import LocalRank
+from distcap.model.loading.placement import LocalRank
 from distcap.model.planning import pin_model, plan_hooks
 
 VOCABULARY = 97

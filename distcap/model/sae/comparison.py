@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from distcap.model.predictions import log_probabilities
-from distcap.model.rows.selection import TokenSelection
+from distcap.model.capture.inputs.adapter import TokenSelection
+from distcap.model.capture.predictions import log_probabilities
 from distcap.model.sites.structure import Head
 
 COMPARED = ("loss", "base_loss", "kl")

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.secrets import redacted
+from distcap.model.loading.pinning import AbsentFileError, fetch, file_digest
 from distcap.model.sae.formats import GEMMA_SCOPE_FILE, SAELENS_FILE, SETTINGS_FILE, SPARSIFY_FILE
-from distcap.model.weights.pinning import AbsentFileError, fetch, file_digest
 from distcap.storage.hub_cache import commit_of
 
 _KEY = "model.splice.sae"

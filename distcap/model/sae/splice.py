@@ -13,18 +13,18 @@ from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import CaptureKeys, HookKeys, SpliceKeys
 from distcap.job.schema import Job
-from distcap.model.forward import one_line
-from distcap.model.rows.layout import OnDevices
-from distcap.model.rows.selection import TokenSelection
+from distcap.model.capture.inputs.adapter import TokenSelection
+from distcap.model.capture.inputs.layout import OnDevices
+from distcap.model.loading.loader import call_loader, weights_digest
+from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sae.autoencoder import Autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook, choose_hooks
+from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import Point, attach, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
-from distcap.model.weights.blueprint import Blueprint, model_keys
-from distcap.model.weights.loader import call_loader, weights_digest
 
 _log = logging.getLogger(__name__)
 
@@ -46,13 +46,13 @@ def pin_splice(job: Job) -> Pinned:
     return Pinned(name=keys.loader, revision=None, files=weights_digest(module))
 
 
-def sites_named(key: str, spec: str, blueprint: Blueprint) -> dict[str, Hook]:
+def sites_named(key: str, spec: str, traced: TracedModel) -> dict[str, Hook]:
     """A site as `capture.hooks` would find it, with refusals that name `key`."""
-    if blueprint.structure is None:
+    if traced.structure is None:
         raise DistcapError(f"{key}: sites need tokens, and data.kind is arrays. Remove it.")
     with reported_under(key):
         capture = CaptureKeys(hooks=[HookKeys(site=spec)])
-        return choose_hooks(capture, blueprint.module, blueprint.structure, blueprint.name)
+        return choose_hooks(capture, traced.module, traced.structure, traced.name)
 
 
 class _StandIn(nn.Module):
@@ -63,11 +63,11 @@ class _StandIn(nn.Module):
 class Splice:
     """It leaves nothing on the model between passes. On the meta device it only checks, without weights."""
 
-    def __init__(self, job: Job, blueprint: Blueprint, device: torch.device) -> None:
-        self._keys, self._blueprint = _keys(job), blueprint
+    def __init__(self, job: Job, traced: TracedModel, device: torch.device) -> None:
+        self._keys, self._traced = _keys(job), traced
         self.site, self.point = self._find_site()
-        assert blueprint.structure is not None and blueprint.plan.splice is not None
-        self._width = blueprint.structure.width(self.point) or _refuse_site(f"{self.site} has no rows")
+        assert traced.structure is not None and traced.plan.splice is not None
+        self._width = traced.structure.width(self.point) or _refuse_site(f"{self.site} has no rows")
         self.module = (
             self._from_loader(job) if self._keys.loader else self._from_files(job, device.type == "meta")
         )
@@ -81,8 +81,8 @@ class Splice:
             self._probe()
 
     def require_effect_on(self, hooks: Mapping[str, Hook]) -> None:
-        assert self._blueprint.structure is not None
-        step_of = self._blueprint.structure.trace.step_of
+        assert self._traced.structure is not None
+        step_of = self._traced.structure.trace.step_of
         if all(step_of(hook.point) < step_of(self.point) for hook in hooks.values()):
             raise DistcapError(
                 f"model.splice: every hook comes before {self.site}, so the splice would change nothing. "
@@ -142,7 +142,7 @@ class Splice:
         return given[0]
 
     def _find_site(self) -> tuple[str, Point]:
-        hooks = sites_named("model.splice.site", self._keys.site, self._blueprint)
+        hooks = sites_named("model.splice.site", self._keys.site, self._traced)
         name, hook = next(iter(hooks.items()))
         if len(hooks) > 1:
             _refuse_site(f"{self._keys.site!r} names {len(hooks)} layers")
@@ -151,20 +151,20 @@ class Splice:
         return name, hook.point
 
     def _from_files(self, job: Job, shapes_only: bool) -> nn.Module:
-        assert self._blueprint.plan.splice is not None
-        files = pinned_files(self._blueprint.plan.splice, job.run.retry_seconds)
+        assert self._traced.plan.splice is not None
+        files = pinned_files(self._traced.plan.splice, job.run.retry_seconds)
         sae = read_autoencoder(files, shapes_only=shapes_only)
         if sae.width != self._width:
             raise DistcapError(
                 f"model.splice: {self._keys.sae} takes rows that are {sae.width:,} wide, but {self.site} of "
-                f"{self._blueprint.name} is {self._width:,} wide. Check the site and the model."
+                f"{self._traced.name} is {self._width:,} wide. Check the site and the model."
             )
         return sae
 
     def _from_loader(self, job: Job) -> nn.Module:
-        assert self._blueprint.plan.splice is not None
+        assert self._traced.plan.splice is not None
         module = call_loader(_LOADER, self._keys.loader or "", self._keys.kwargs, job.seed)
-        if weights_digest(module) != self._blueprint.plan.splice.files:
+        if weights_digest(module) != self._traced.plan.splice.files:
             raise DistcapError(
                 f"{_LOADER}: the weights from {self._keys.loader} are not those that the job was planned "
                 "with. Put them back, or choose a new output."

@@ -3,7 +3,7 @@
 from itertools import combinations
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, share_of
+from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, columns_of
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, View
 
@@ -41,7 +41,7 @@ def _product(flow: BlockFlow) -> tuple[list[View], Value | None]:
 
 
 def _operand_sites(flow: BlockFlow, operands: list[View]) -> dict[str, Found]:
-    shares = []
+    parts = []
     for operand in operands:
         sources = flow.sources(operand)
         if len(sources) != 1:
@@ -49,9 +49,9 @@ def _operand_sites(flow: BlockFlow, operands: list[View]) -> dict[str, Found]:
                 _OPERANDS, "its queries, keys and values do not each come from one projection"
             )
         [(projection, views)] = sources.items()
-        shares.append((projection, columns_in(views)))
-    if any(one is other and ours & theirs for (one, ours), (other, theirs) in combinations(shares, 2)):
+        parts.append((projection, columns_in(views)))
+    if any(one is other and ours & theirs for (one, ours), (other, theirs) in combinations(parts, 2)):
         return dict.fromkeys(
             _OPERANDS, "its queries, keys and values cannot be told apart in their projection"
         )
-    return {site: share_of(*share) for site, share in zip(_OPERANDS, shares, strict=True)}
+    return {site: columns_of(*part) for site, part in zip(_OPERANDS, parts, strict=True)}

@@ -55,7 +55,7 @@ class BlockFlow:
         return None
 
 
-def share_of(projection: Call, columns: Iterable[int]) -> Point:
+def columns_of(projection: Call, columns: Iterable[int]) -> Point:
     """Some columns of a projection's output."""
     point, chosen = Point(projection.path, "output"), tuple(sorted(columns))
     return point if len(chosen) == projection.outputs[0].shape[-1] else replace(point, columns=chosen)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, is_norm, share_of
+from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, columns_of, is_norm
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, upstream
 
@@ -57,11 +57,11 @@ def _nonlinearity(flow: BlockFlow, ups: list[Call], down: Call) -> dict[str, Fou
         if given.shape[-1] != hidden or next(call.module.children(), None) is not None:
             continue
         columns = columns_in([given])
-        sites |= {"mlp_gate": share_of(gate, columns), "mlp_act": Point(call.path, "output")}
+        sites |= {"mlp_gate": columns_of(gate, columns), "mlp_act": Point(call.path, "output")}
         others = [Point(up.path, "output") for up in ups if up is not gate]
         if gated:
             rest = set(range(gate.outputs[0].shape[-1])) - columns
-            sites["mlp_up"] = others[0] if others else share_of(gate, rest)
+            sites["mlp_up"] = others[0] if others else columns_of(gate, rest)
         return sites
     return dict.fromkeys(_INNER[:3], "its MLP's nonlinearity is not a module of its own") | sites
 

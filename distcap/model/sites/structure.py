@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from distcap.errors import DistcapError
-from distcap.model.forward import call_model, model_failure
 from distcap.model.sites.attention import find_attention
 from distcap.model.sites.block_flow import PROJECTIONS, BlockFlow, Found, is_norm
+from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.mlp import find_mlp
 from distcap.model.sites.points import Point, is_within
 from distcap.model.sites.residual import find_residual

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distcap.model.sites.hollow import run_hollow
+from distcap.model.sites.meta_dispatch import run_with_meta_weights
 from distcap.model.sites.points import Point, input_tensors, output_tensors
 
 
@@ -100,7 +100,7 @@ class Trace(TorchDispatchMode):
         tensors = [tensor for item in given for tensor in output_tensors(item)]
         self._step += 1
         inputs = [self._view(tensor) for tensor in tensors]
-        result = run_hollow(func, args, kwargs, tensors)
+        result = run_with_meta_weights(func, args, kwargs, tensors)
         op = func.overloadpacket.__name__.rstrip("_")
         constants = tuple(item for item in given if not output_tensors(item))
         for tensor in output_tensors(result):

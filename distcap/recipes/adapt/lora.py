@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from distcap.errors import DistcapError, reported_under
 from distcap.job.adapt_keys import AdaptKeys, LoraGroup
+from distcap.model.loading.traced_model import TracedModel
 from distcap.model.sites.choosing import layers_named
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Block
-from distcap.model.weights.blueprint import Blueprint
 
 Targets = dict[str, set[int] | None]
 """By module path: the columns of its output that may change, or None for all."""
@@ -35,11 +35,11 @@ _SITES: dict[LoraGroup, tuple[str, ...]] = {
 _SAVED_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
-def choose_targets(keys: AdaptKeys, blueprint: Blueprint) -> Targets:
-    assert blueprint.structure is not None
+def choose_targets(keys: AdaptKeys, traced: TracedModel) -> Targets:
+    assert traced.structure is not None
     targets: Targets = {}
-    for layer in _layers(keys.layers, blueprint):
-        for point in _points(blueprint.structure.blocks[layer], keys.group, blueprint.name):
+    for layer in _layers(keys.layers, traced):
+        for point in _points(traced.structure.blocks[layer], keys.group, traced.name):
             columns = targets.get(point.module, set())
             targets[point.module] = (
                 None if columns is None or not point.columns else columns | {*point.columns}
@@ -47,11 +47,11 @@ def choose_targets(keys: AdaptKeys, blueprint: Blueprint) -> Targets:
     return targets
 
 
-def _layers(specs: list[str], blueprint: Blueprint) -> list[int]:
-    assert blueprint.structure is not None
-    blocks = len(blueprint.structure.blocks)
+def _layers(specs: list[str], traced: TracedModel) -> list[int]:
+    assert traced.structure is not None
+    blocks = len(traced.structure.blocks)
     with reported_under("adapt.layers"):
-        return sorted({layer for spec in specs for layer in layers_named(spec, spec, blocks, blueprint.name)})
+        return sorted({layer for spec in specs for layer in layers_named(spec, spec, blocks, traced.name)})
 
 
 def _points(block: Block, group: LoraGroup, model: str) -> Iterator[Point]:

@@ -13,7 +13,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from distcap.errors import DistcapError, Stopped
 from distcap.job.launcher import launcher_rank, started_by_launcher
 from distcap.job.schema import Job
-from distcap.model.placement import LocalRank
+from distcap.model.loading.placement import LocalRank
 from distcap.runtime.signals import StopSignal
 from distcap.storage.folder import Folder
 from distcap.storage.local import LocalFolder

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from distcap.format.shard.sample import Sample
-from distcap.model.forward import run_to_hooks
-from distcap.model.rows.layout import PaddedLayout
-from distcap.model.rows.selection import TokenSelection
+from distcap.model.capture.inputs.adapter import TokenSelection
+from distcap.model.capture.inputs.layout import PaddedLayout
 from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
+from distcap.model.sites.forward import run_to_hooks
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import Head
 from distcap.recipes.adapt.lora import Lora

@@ -10,11 +10,11 @@ import torch
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
 from distcap.model.capturer import is_out_of_memory
-from distcap.model.devices import place, threads_asked, usable_cores
-from distcap.model.placement import LocalRank
+from distcap.model.loading.devices import place, threads_asked, usable_cores
+from distcap.model.loading.placement import LocalRank
+from distcap.model.loading.traced_model import trace_model
+from distcap.model.loading.weights import load_model
 from distcap.model.sae.splice import Splice
-from distcap.model.weights.blueprint import draw_blueprint
-from distcap.model.weights.loading import load_model
 from distcap.recipes.adapt.batches import TrainingBatches
 from distcap.recipes.adapt.lora import Lora, choose_targets
 from distcap.recipes.adapt.output import AdaptOutput, adapter_folder
@@ -34,20 +34,18 @@ class Sweep:
         assert job.adapt is not None
         self._job, self._keys, self._plan, self._output = job, job.adapt, plan, output
         check_launch(job, output.folder, local, os.environ)
-        placement, blueprint = place(job.run, local), draw_blueprint(job, plan.model)
-        if blueprint.structure is None or blueprint.structure.head is None:
-            raise DistcapError(
-                f"model.name: adapt needs a causal language model, and {blueprint.name} is none."
-            )
-        self._device, self._head = placement.device, blueprint.structure.head
+        placement, traced = place(job.run, local), trace_model(job, plan.model)
+        if traced.structure is None or traced.structure.head is None:
+            raise DistcapError(f"model.name: adapt needs a causal language model, and {traced.name} is none.")
+        self._device, self._head = placement.device, traced.structure.head
         self._threads = threads_asked(job.run) or usable_cores(local)
-        self._targets = choose_targets(job.adapt, blueprint)
+        self._targets = choose_targets(job.adapt, traced)
         self._batches = TrainingBatches(job, plan.data)
         self._batches.require_sequences("validation")
         self._batches.require_sequences("train")
-        self.splice = Splice(job, blueprint, self._device)
+        self.splice = Splice(job, traced, self._device)
         self.splice.warn_of_other_rows()
-        self.model = load_model(job, blueprint, placement)
+        self.model = load_model(job, traced, placement)
 
     def train(self, lora_ranks: Sequence[int], stop: StopSignal, announce: Announce) -> None:
         ranks = RankGroup(self._device, stop)

@@ -10,9 +10,9 @@ import time
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from distcap.storage import retry
 
 from distcap.errors import DistcapError, FailureError
+from distcap.storage import retry
 from tests.support.commands import launch
 from tests.support.hub import TOKEN, point_client_at, running_hub
 from tests.support.jobs import make_texts, read_samples

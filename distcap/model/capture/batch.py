@@ -1,0 +1,90 @@
+"""One batch's rows, on their way from the forward thread to the writer."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.errors import DistcapError
+from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.shard.statistics import Statistics, combined
+from distcap.model.capture.inputs.adapter import Selection
+from distcap.model.capture.moments import finished
+from distcap.model.capture.stacks import Sent
+from distcap.model.capture.transfer import Transfer
+
+
+class Captured(NamedTuple):
+    members: list[dict[str, NDArray[Any]]]
+    """For each of the batch's samples, by member name: C-contiguous `[rows, columns]`."""
+    statistics: Statistics
+
+
+class Batch:
+    def __init__(
+        self,
+        indices: list[int],
+        selection: Selection,
+        hooks: Mapping[str, HookRecord],
+        sent: Mapping[str, Sent],
+        transfer: Transfer,
+        compute_dtype: str,
+    ) -> None:
+        self.indices = indices
+        """Into the shard's samples."""
+        self.nbytes = transfer.nbytes
+        """The host memory that it holds."""
+        self.padding = selection.padding
+        """Computed positions that were padding."""
+        self._samples, self._hooks, self._sent = selection.samples, hooks, sent
+        self._counts = {name: selection.counts(len(arrays.members[0])) for name, arrays in sent.items()}
+        self._compute_dtype, self._waits = compute_dtype, transfer.waits()
+
+    def wait(self) -> Captured:
+        """On the writer's thread, in NumPy alone: torch would fight the forward pass for the cores."""
+        for wait in self._waits:
+            wait()
+        members: list[dict[str, NDArray[Any]]] = [{} for _ in self.indices]
+        statistics: Statistics = {}
+        for name, sent in self._sent.items():
+            hook, counts = self._hooks[name], self._counts[name]
+            self._check_finite(name, sent)
+            statistics |= combined(
+                {(name, group): finished(count, sums, hook.width)} for group, count, sums in sent.sums
+            )
+            for of_sample, count, end in zip(members, counts, accumulate(counts), strict=True):
+                for member, array in zip(hook.members, sent.members, strict=True):
+                    of_sample[member] = array[end - count : end]
+        return Captured(members, statistics)
+
+    def _check_finite(self, name: str, sent: Sent) -> None:
+        hook, counts, rows = self._hooks[name], self._counts[name], sent.extremes
+        if rows is None:
+            # The sums hold each channel's least and greatest value, so the rows need no look of their own.
+            if all(np.isfinite(sums).all() for *_, sums in sent.sums):
+                return
+            with np.errstate(invalid="ignore"):
+                rows = decode(hook, sent.members)
+        bad = np.flatnonzero(~np.isfinite(rows).all(axis=1))
+        if len(bad) == 0:
+            return
+        ends = np.cumsum(counts)
+        number, *others = np.unique(np.searchsorted(ends, bad, side="right")).tolist()
+        sample, row = self._samples[number], int(bad[0] - ends[number] + counts[number])
+        position = row if sample.positions is None else int(sample.positions[row])
+        # Attention can carry a NaN to a sequence that lies beside the one which made it.
+        spread = f" {len(others)} more of its batch are too; run.batch_tokens=1 shows which gave the value."
+        raise DistcapError(
+            f"{name} is not finite at position {position} of the sequence from {sample.origin(position)}. "
+            f"{self._remedy(hook, overflow=not np.isnan(rows[bad[0]]).any())}{spread if others else ''}"
+        )
+
+    def _remedy(self, hook: HookRecord, *, overflow: bool) -> str:
+        if self._compute_dtype == "float16":
+            return "float16 ends at 65,504: set model.dtype=bfloat16 or float32, and a store to match."
+        if hook.store == "float16" and overflow:
+            return "float16 ends at 65,504: store this hook as bfloat16 or float32 (capture.store)."
+        other_dtype = "" if self._compute_dtype == "float32" else ", or try model.dtype=float32"
+        return f"The model itself gave that value: check its weights and that input{other_dtype}."

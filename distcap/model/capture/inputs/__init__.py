@@ -1,0 +1,1 @@
+"""What goes into a model: an adapter for each kind of input."""

@@ -1,0 +1,1 @@
+"""Holds batching, optimisations and stored rows to what the plain model gives."""

@@ -1,0 +1,174 @@
+"""A few short passes at start-up, which hold batching and each optimisation to the plain model's rows."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
+from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.checks.rounding import rounding_allowances
+from distcap.model.kernels.catalogue import Optimisation
+from distcap.model.sites.forward import one_line
+from distcap.model.sites.points import Point
+from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
+from distcap.model.tolerance import excess, row_errors
+
+_log = logging.getLogger(__name__)
+
+_LENGTHS = (40, 23, 9)
+_REROUTED_FRACTION = 0.1
+"""Less than the shortest sequence's share of the rows, so that harm from padding still shows."""
+
+Batching = Literal["padded", "equal", "single"]
+
+
+class _Check(NamedTuple):
+    probes: list[Sample]
+    padded_to: int
+    expected: dict[str, Tensor]
+    """From the plain model, one probe a pass."""
+
+
+class Trial:
+    def __init__(self, hooked: HookedModel, samples: Sequence[Sample]) -> None:
+        self._hooked = hooked
+        firsts = [samples[number % len(samples)] for number in range(len(_LENGTHS))]
+        if hooked.structure is None:
+            equal = self._mixed = [s for s in firsts[:2] if s.input.shape == firsts[0].input.shape]
+        else:
+            tokens = [sample.input[:length] for sample, length in zip(firsts, _LENGTHS, strict=True)]
+            # The second starts as the first does, so that they can share a prefix.
+            shared = min(len(tokens[0]), len(tokens[1])) // 2
+            tokens[1] = np.concatenate([tokens[0][:shared], tokens[1][shared:][::-1]])
+            self._mixed = [_probe(sample, ids) for sample, ids in zip(firsts, tokens, strict=True)]
+            equal = [_probe(firsts[0], ids[: min(map(len, tokens))]) for ids in tokens[::2]]
+        self._checks: list[_Check] = []
+        self._allowances = rounding_allowances(hooked, self._mixed[:1])
+        self.batching = self._find_batching(equal)
+
+    def _find_batching(self, equal: list[Sample]) -> Batching:
+        """The freest way of batching that gives the rows of one sample a pass."""
+        # Sequences of one length lie in rows of their own, and so take other code than mixed ones.
+        in_rows = self._check(equal, equal[0].length)
+        ways: dict[Batching, list[_Check]] = {}
+        if self._hooked.can_pad:
+            ways["padded"] = [self._check(self._mixed), in_rows]
+        ways["equal"] = [in_rows]
+        for batching, self._checks in ways.items():
+            if (problem := self._problem()) is None:
+                return batching
+            _log.warning("With %s sequences a batch, %s; trying a plainer way.", batching, problem)
+        self._checks = [self._check(self._mixed[:1])]
+        if (problem := self._problem()) is None:
+            return "single"
+        raise DistcapError(
+            f"{self._hooked.name} gives other rows each time it sees the same input ({problem})",
+            remedy="Switch off its dropout or noise, or hook a module before that.",
+        )
+
+    def _check(self, probes: list[Sample], padded_to: int = 0) -> _Check:
+        alone = [self._hooked.float_rows([probe]) for probe in probes]
+        expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
+        return _Check(probes, padded_to, expected)
+
+    def _problem(self) -> str | None:
+        return next(filter(None, map(self._problem_in, self._checks)), None)
+
+    def _problem_in(self, check: _Check) -> str | None:
+        try:
+            found = self._hooked.float_rows(check.probes, check.padded_to)
+        except Exception as error:
+            return _does_not_run(error)
+        dtype, outliers = self._hooked.plan.dtype, _REROUTED_FRACTION if self._hooked.chooses else 0
+        for name, expected in check.expected.items():
+            if found[name].values.shape != expected.shape:
+                return f"{name} has another shape"
+            # Rows that are not finite are reported with their document, when they are captured.
+            if not expected.isfinite().all():
+                continue
+            if not found[name].values.isfinite().all():
+                return f"{name} gets values that are not finite"
+            errors = row_errors(found[name].values - expected, expected)
+            if problem := excess(errors, dtype, self._allowances[name], outliers=outliers):
+                return f"{name} differs from the plain model's by more than rounding ({problem})"
+        return None
+
+    def keep_correct(self, optimisations: dict[str, Optimisation], undo: ExitStack) -> list[str]:
+        """Apply those that change no row, and name them. Usually all do, and one pass shows it."""
+        applied, problem = self._attempt(optimisations, undo)
+        if problem is None:
+            return applied
+        kept = []
+        for name, optimisation in optimisations.items():
+            applied, problem = self._attempt({name: optimisation}, undo)
+            kept += applied
+            if problem is not None:
+                _log.warning("Going on without %s: %s.", name, problem)
+        return kept
+
+    def _attempt(
+        self, optimisations: dict[str, Optimisation], keep: ExitStack
+    ) -> tuple[list[str], str | None]:
+        with ExitStack() as undo:
+            try:
+                applied = [
+                    name for name, optimisation in optimisations.items() if optimisation(self._hooked, undo)
+                ]
+            except Exception as error:  # Some lean on private parts of torch.
+                return [], _does_not_run(error)
+            if problem := self._problem() if applied else None:
+                return [], problem
+            keep.push(undo.pop_all())
+        return applied, None
+
+    @torch.inference_mode()
+    def check_sums(self) -> None:
+        """The trace showed the sum in the model's code. This shows it in numbers, as loaded."""
+        hooked = self._hooked
+        layers = {hook.layer for hook in hooked.hooks.values() if hook.site in SUMMED_SITES}
+        points = {
+            f"{site}.{layer}": point
+            for layer, block in enumerate(hooked.structure.blocks if hooked.structure else [])
+            for site, point in block.sites.items()
+            if layer in layers and isinstance(point, Point) and site.endswith(("_pre", "_out", "_post"))
+        }
+        if not points:
+            return
+        seen: dict[str, Tensor] = {}
+
+        def keep(name: str, tensor: Tensor) -> None:
+            seen[name] = tensor.to("cpu", torch.float32, copy=True).flatten(end_dim=-2)
+
+        hooked.forward(hooked.select(self._mixed[:1]), points, keep)
+        for layer in layers:
+            names = [f"{site}.{layer}" for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
+            if all(name in seen for name in names):
+                *terms, total = (seen[name] for name in names)
+                stacked = torch.stack(terms)
+                rounding = 1e-4 if hooked.plan.dtype == "float32" else 2e-2
+                if (row_errors(stacked.sum(0) - total, stacked.abs().sum(0)) > rounding).any():
+                    raise DistcapError(
+                        f"capture.hooks: {hooked.name} has no {', '.join(SUMMED_SITES)} in block {layer}: "
+                        f"{NO_SUM}. `distcap sites {hooked.name}` lists the modules to hook instead."
+                    )
+
+
+def _does_not_run(error: Exception) -> str:
+    if isinstance(error, DistcapError):
+        return error.problem.rstrip(".")
+    said = one_line(error).partition(": ")[2]
+    return f"this model does not run that way with these versions of torch and transformers ({said})"
+
+
+def _probe(sample: Sample, tokens: NDArray[Any]) -> Sample:
+    """With sparse positions if the job's are."""
+    positions = None if sample.positions is None else np.arange(len(tokens), dtype=np.int32)[::-3][::-1]
+    return replace(sample, input=tokens, special=np.zeros(len(tokens), bool), positions=positions)

@@ -1,0 +1,246 @@
+"""Puts our attention into a causal model, and finds out whether its batches can then go without padding."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations import sdpa_attention
+
+from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
+from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.capture.inputs.adapter import TokenSelection
+from distcap.model.capture.inputs.layout import Layout, PaddedLayout, UnpaddedLayout
+from distcap.model.kernels.patching import loaded_blocks, patch
+from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
+from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels
+from distcap.model.loading.meta_model import DTYPES
+from distcap.model.loading.traced_model import model_keys
+from distcap.model.sites.forward import one_line
+from distcap.model.sites.points import Point, attach
+from distcap.model.sites.structure import TRACED_SHAPE, is_causal
+
+_log = logging.getLogger(__name__)
+
+Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+
+_NAME = "distcap"
+_PLAIN_TENSORS = {"position_ids", "cache_position"}
+_FAR = 2**24
+_attention: ContextVar[Attention] = ContextVar("attention")
+
+
+class _Unsuited(Exception):
+    """The model asks for something that our attention does not do."""
+
+
+@dataclass(frozen=True)
+class _CausalMask:
+    """Goes where the model's mask would, and so reaches just the layers that it is meant for."""
+
+    window: int | None
+    attention: Attention
+
+
+def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _CausalMask | None:
+    attention = _attention.get()
+    if isinstance(attention, _OwnValue):
+        # Far along a sequence, where chunks and other patterns show what the trial's lengths would not.
+        reach = local_size or _FAR
+        pairs = [(q, q - distance) for q in (_FAR, _FAR + 1) for distance in (-1, 0, reach - 1, reach)]
+        seen = [bool(mask_function(*map(torch.tensor, (0, 0, q, k)))) for q, k in pairs]
+        if seen != 2 * [False, True, True, local_size is None]:
+            return None  # Some models make masks that no layer uses.
+    return _CausalMask(local_size, attention)
+
+
+@torch.compiler.disable
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if unknown := {name for name, given in others.items() if isinstance(given, Tensor)} - _PLAIN_TENSORS:
+        raise _Unsuited(f"its attention takes {min(unknown)}")
+    if not isinstance(attention_mask, _CausalMask) or key.shape[2] != query.shape[2]:
+        raise _Unsuited("its attention is neither causal nor a sliding window")
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, s_aux)
+    return attention_mask.attention(query, key, value, scoring), None
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _mask)
+
+
+@contextmanager
+def _attending(
+    configs: list[PreTrainedConfig], kind: Callable[[Layout], Attention], layout: Layout
+) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(_attention.reset, _attention.set(kind(layout)))
+        for config in configs:
+            patch(undo, config, "_attn_implementation_internal", _NAME)
+        yield
+
+
+def _use(hooked: HookedModel, kind: Callable[[Layout], Attention], undo: ExitStack) -> None:
+    configs = (getattr(module, "config", None) for module in hooked.model.modules())
+    distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
+    patch(undo, hooked, "attending", partial(_attending, list(distinct.values()), kind))
+
+
+class _OwnValue:
+    """A stand-in under which each token attends only to itself, so that any other mixing shows."""
+
+    calls = 0
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        self.calls += 1
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+
+
+def _probe(tokens: Any) -> Sample:
+    return Sample(0, np.asarray(tokens, np.int32), {"docs": []}, np.zeros(len(tokens), bool))
+
+
+@torch.inference_mode()
+def _tensors(hooked: HookedModel, selection: TokenSelection, points: dict[str, Point]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+
+    def keep(name: str, tensor: Tensor) -> None:
+        found[name] = selection.flat(name, tensor).to("cpu", torch.float32, copy=True)
+
+    hooked.forward(selection, points, keep)
+    return found
+
+
+def _suits(hooked: HookedModel, what: str, check: Callable[[], None]) -> bool:
+    """Many models are simply of another kind, which is no cause for a warning."""
+    try:
+        check()
+    except Exception as error:
+        _log.info("No %s for %s: %s", what, hooked.name, one_line(error))
+        return False
+    return True
+
+
+def use_causal_attention(hooked: HookedModel, undo: ExitStack) -> bool:
+    chosen = model_keys(hooked.job).attention not in (None, "sdpa")
+    if chosen or hooked.structure is None or not (hooked.takes_mask and is_causal(hooked.model)):
+        return False
+
+    def check() -> None:
+        samples, stand_in = [_probe([0, 0])], _OwnValue()
+        with ExitStack() as stack:
+            _use(hooked, lambda _: stand_in, stack)
+            _tensors(hooked, TokenSelection(samples, PaddedLayout(samples), mean=False), hooked.points)
+        if not stand_in.calls:
+            raise _Unsuited("nothing before its hooks uses transformers' attention interface")
+
+    if not _suits(hooked, "tiled attention", check):
+        return False
+    _use(hooked, TiledAttention, undo)
+    return True
+
+
+def unpad_batches(hooked: HookedModel, undo: ExitStack) -> bool:
+    """The trial's tolerance could hide a little leakage between sequences, so these checks are exact."""
+    if hooked.attending is None or not hooked.can_pad:
+        return False
+
+    def check() -> None:
+        _require_given_positions(hooked)
+        _require_no_other_mixing(hooked)
+
+    if not _suits(hooked, "unpadded batches", check):
+        return False
+    patch(undo, hooked, "unpadded", True)
+    return True
+
+
+def _require_given_positions(hooked: HookedModel) -> None:
+    assert hooked.structure is not None
+    trace, blocks = hooked.structure.trace, [block for block, _ in loaded_blocks(hooked)]
+    calls = [trace.calls_of[block.path][0] for block in blocks]
+    counts = [
+        value.step for value in trace.values if value.op == "arange" and value.shape == TRACED_SHAPE[1:]
+    ]
+    if not blocks or any(call.spans(step) for call in calls for step in counts):
+        raise _Unsuited("its blocks count positions for themselves")
+    samples, entry = [_probe([0, 1])], {"resid_pre.0": Point(blocks[0].path, "input")}
+    [alone] = _tensors(hooked, TokenSelection(samples, PaddedLayout(samples), mean=False), entry).values()
+    # The second row is as long as a batch, which can be more than the model's context.
+    for many in (samples * 2, samples * (hooked.batch_tokens // 2 + 1)):
+        selection = TokenSelection(many, UnpaddedLayout(many, share=False), mean=False)
+        [rows] = _tensors(hooked, selection, entry).values()
+        rounding = max(1e-4, 2 * torch.finfo(DTYPES[hooked.plan.dtype]).eps) * float(alone.abs().max())
+        if not torch.allclose(rows[-2:], alone, rtol=0, atol=rounding):
+            raise _Unsuited("it does not take its positions from position_ids")
+
+
+def _require_no_other_mixing(hooked: HookedModel) -> None:
+    """A NaN in one token's row reaches every row that depends on it."""
+    samples = [_probe([0, 1, 0])] * 3
+    selection = TokenSelection(samples, UnpaddedLayout(samples, share=False), mean=False)
+    poisoned = torch.arange(9) == 4
+
+    def poison(rows: Tensor) -> Tensor:
+        return rows.masked_fill(poisoned.to(rows.device)[:, None], torch.nan)
+
+    with ExitStack() as stack:
+        _use(hooked, lambda _: _OwnValue(), stack)
+        stack.enter_context(attach(hooked.model, Point(loaded_blocks(hooked)[0][0].path, "input"), poison))
+        found = _tensors(hooked, selection, hooked.points)
+    if any(rows[~poisoned].isnan().any() for rows in found.values()):
+        raise _Unsuited("it also mixes tokens outside attention")
+
+
+def share_prefixes(hooked: HookedModel, undo: ExitStack) -> bool:
+    if hooked.unpadded:
+        patch(undo, hooked, "shares_prefixes", True)
+    return hooked.unpadded
+
+
+def use_varlen_kernels(hooked: HookedModel, undo: ExitStack) -> bool:
+    if hooked.attending is None or not has_varlen_kernels(hooked.device):
+        return False
+    # The trial's sequences are shorter than a real model's window, so windows have a trial of their own.
+    samples = [_probe(tokens) for tokens in (range(70), [*range(40), 0, 1, 2], [5])]
+    layout, generator = UnpaddedLayout(samples, share=True), torch.Generator().manual_seed(0)
+    like = {"device": hooked.device, "dtype": DTYPES[hooked.plan.dtype]}
+    shapes = [(1, heads, layout.tokens.size, 64) for heads in (4, 2, 2)]
+    q, k, v, sinks = (torch.randn(shape, generator=generator).to(**like) for shape in (*shapes, (4,)))
+    for scoring in (Scoring(0.125, 3), Scoring(0.125, 3, sinks=sinks)):
+        found, expected = (kind(layout)(q, k, v, scoring) for kind in (VarlenAttention, TiledAttention))
+        if not torch.allclose(found, expected, rtol=0.05, atol=0.05):
+            raise DistcapError("in this version of torch they treat sliding windows or sinks otherwise")
+    _use(hooked, VarlenAttention, undo)
+    return True
+
+
+def steer_sdpa(hooked: HookedModel, undo: ExitStack) -> bool:
+    """For a model that keeps its own attention on CUDA, such as an encoder."""
+    if hooked.device.type != "cuda" or hooked.attending is not None:
+        return False
+    # cuDNN builds a plan for each new shape, which can take longer than a whole batch.
+    undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if hooked.plan.dtype == "float32":
+        # In float32 only the quadratic kernel takes shared keys, so transformers must repeat them.
+        patch(undo, sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False)
+    return True

@@ -1,0 +1,142 @@
+"""On a CPU: linear layers through the faster library. oneDNN packs weights once, and fuses the activation."""
+
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.kernels.cpu import has_kernels, uses_onednn
+from distcap.model.kernels.heap import release_free_blocks
+from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
+from distcap.model.kernels.pointwise import activation_kind
+from distcap.model.sites.block_flow import PROJECTIONS
+from distcap.model.sites.points import Point
+from distcap.model.sites.structure import HEAD_SITES
+
+Fusion = tuple[str, str]
+"""oneDNN's names for an activation and its variant."""
+
+_FUSIONS = {
+    "gelu_tanh": ("gelu", "tanh"),
+    "gelu": ("gelu", "none"),
+    "silu": ("swish", ""),
+    "relu": ("relu", ""),
+}
+_UNFUSED = ("none", "")
+_TYPICAL_ROWS = 1024
+_UPCAST_ELEMENTS = 2**22
+"""Of a weight at a time. A whole head in float32 can outweigh the rest of a small model."""
+
+
+def _linear(weight: Tensor, bias: Tensor | None, fusion: Fusion, x: Tensor) -> Tensor:
+    product: Tensor = (_opaque_product if torch.compiler.is_compiling() else _product)(
+        x, weight, bias, *fusion
+    )
+    return product
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, variant: str) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], variant)
+    return product
+
+
+# The compiler knows oneDNN's operator, but only with weights that are constants of the graph.
+_opaque_product = torch.library.custom_op("distcap::product", _product, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]))
+
+
+def _weight(layer: Any) -> Tensor:
+    """`[outputs, inputs]`."""
+    weight: Tensor = layer.weight
+    return weight.t() if isinstance(layer, Conv1D) else weight
+
+
+def _plain_layers(hooked: HookedModel) -> list[Any]:
+    """The linear layers that a pass runs, and whose weights stay on the CPU."""
+    layers: list[Any] = [layer for _, block in loaded_blocks(hooked) for layer in block.modules()]
+    head = hooked.structure.head if hooked.structure else None
+    if head and any(hook.site in HEAD_SITES for hook in hooked.hooks.values()):
+        layers.append(hooked.model.get_submodule(head.path))
+    # The exact type: a subclass may be quantised, or do more than the product.
+    return [
+        layer
+        for layer in dict.fromkeys(layers)
+        if type(layer) in PROJECTIONS and has_own_forward(layer) and layer.weight.is_cpu
+    ]
+
+
+def _unwatched_activations(hooked: HookedModel) -> dict[nn.Module, nn.Module]:
+    """By the projection that feeds each, where no hook needs the tensor between the two."""
+    watched, pairs = watched_points(hooked), {}
+    for block, _ in loaded_blocks(hooked):
+        gate, act = block.sites["mlp_gate"], block.sites["mlp_act"]
+        if not (isinstance(gate, Point) and isinstance(act, Point)) or gate.columns is not None:
+            continue
+        if not {(gate.module, "output"), (act.module, "input")} & watched:
+            pairs[hooked.model.get_submodule(gate.module)] = hooked.model.get_submodule(act.module)
+    return pairs
+
+
+@torch.no_grad()
+def pack_linear_layers(hooked: HookedModel, undo: ExitStack) -> bool:
+    layers = [layer for layer in _plain_layers(hooked) if uses_onednn(layer.weight.dtype)]
+    activations = _unwatched_activations(hooked)
+    users = Counter(id(weight) for _, weight in hooked.model.named_parameters(remove_duplicate=False))
+    shared = {layer for layer in layers if users[id(layer.weight)] > 1}
+    for layer in layers:
+        fusion = _UNFUSED
+        if layer in activations and (kind := activation_kind(activations[layer])):
+            fusion = _FUSIONS[kind]
+            patch_forward(undo, activations[layer], lambda x: x)
+        # Packed, a weight that the embedding shares would be held twice. The compiler takes no packed one.
+        stays = layer in shared or hooked.job.run.compile
+        weight = _weight(layer) if stays else _packed(layer, undo)
+        patch_forward(undo, layer, partial(_linear, weight, layer.bias, fusion))
+    return bool(layers)
+
+
+def _packed(layer: Any, undo: ExitStack) -> Tensor:
+    """It takes the weight's place. Code that reads that behind the layer's back meets NaN in the trial."""
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).contiguous(), _TYPICAL_ROWS)
+
+    def unpack() -> None:
+        dense = packed.to_dense()
+        dense = dense.t().contiguous() if isinstance(layer, Conv1D) else dense
+        layer.weight = nn.Parameter(dense, requires_grad=False)
+        release_free_blocks()
+
+    undo.callback(unpack)
+    absent = layer.weight.new_full((), torch.nan).expand(layer.weight.shape)
+    layer.weight = nn.Parameter(absent, requires_grad=False)
+    release_free_blocks()
+    return packed
+
+
+def multiply_in_float32(hooked: HookedModel, undo: ExitStack) -> bool:
+    """Without 16-bit kernels, as before AVX-512, torch's own products are many times slower."""
+    halves = (torch.float16, torch.bfloat16)
+    layers = [layer for layer in _plain_layers(hooked) if layer.weight.dtype in halves]
+    slow = [layer for layer in layers if not has_kernels(layer.weight.dtype)]
+    for layer in slow:
+        by_onednn = uses_onednn(torch.float32)
+        patch_forward(undo, layer, partial(_float32_linear, _weight(layer), layer.bias, by_onednn))
+    return bool(slow)
+
+
+def _float32_linear(weight: Tensor, bias: Tensor | None, by_onednn: bool, x: Tensor) -> Tensor:
+    # Widened anew for each batch, so that the model takes no more memory.
+    wide, product = x.float(), x.new_empty(*x.shape[:-1], len(weight))
+    step = max(1, _UPCAST_ELEMENTS // weight.shape[1])
+    for start in range(0, len(weight), step):
+        part = slice(start, start + step)
+        operands = weight[part].float(), None if bias is None else bias[part].float()
+        product[..., part] = (
+            _linear(*operands, _UNFUSED, wide) if by_onednn else functional.linear(wide, *operands)
+        )
+    return product

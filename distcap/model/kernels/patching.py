@@ -1,0 +1,51 @@
+"""Changes to a model that can be taken back, and the modules that are open to them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.loading.weights import Unloaded
+from distcap.model.sites.structure import Block
+
+
+def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
+    if name in vars(holder):
+        undo.callback(setattr, holder, name, vars(holder)[name])
+    else:
+        undo.callback(delattr, holder, name)
+    setattr(holder, name, value)
+
+
+def loaded_blocks(hooked: HookedModel) -> list[tuple[Block, nn.Module]]:
+    blocks = hooked.structure.blocks if hooked.structure else []
+    modules = [(block, hooked.model.get_submodule(block.path)) for block in blocks]
+    return [(block, module) for block, module in modules if not isinstance(module, Unloaded)]
+
+
+def watched_points(hooked: HookedModel) -> set[tuple[str, str]]:
+    """The module and side of each tensor that the job reads or replaces."""
+    points = [hook.point for hook in hooked.hooks.values()]
+    points += [hooked.splice.point] if hooked.splice else []
+    return {(point.module, point.side) for point in points}
+
+
+def _forward_name(module: nn.Module) -> str:
+    """Under a device map `forward` is accelerate's: it moves inputs and weights, and calls the other."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    forward: Callable[..., Any] = getattr(module, _forward_name(module))
+    return forward
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it still runs the code of its class."""
+    return getattr(forward_of(module), "__func__", None) is type(module).forward
+
+
+def patch_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
+    patch(undo, module, _forward_name(module), forward)

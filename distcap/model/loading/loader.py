@@ -1,0 +1,59 @@
+"""Calls the `package.module:function` that a job names, for a module that transformers does not load."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from distcap.errors import DistcapError, suggestion
+from distcap.model.sites.forward import one_line
+
+
+def is_loader(spec: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", spec))
+
+
+def call_loader(key: str, spec: str, kwargs: Mapping[str, Any], seed: int) -> nn.Module:
+    """Seeded, so that weights which the loader draws at random are the same on every rank."""
+    if not is_loader(spec):
+        raise DistcapError(f"{key}: {spec!r} is not of the form package.module:function.")
+    module_name, function_name = spec.split(":")
+    # `python -m` searches the current folder, and an installed command does not.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise DistcapError(
+            f"{key}: cannot import {module_name} ({one_line(error)}). "
+            "It must be installed, on PYTHONPATH, or under the current folder."
+        ) from error
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        nearest = suggestion(function_name, vars(module))
+        raise DistcapError(f"{key}: {module_name} has no function {function_name!r}.{nearest}")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            loaded = function(**kwargs)
+    except Exception as error:
+        raise DistcapError(f"{key}: {spec} failed ({one_line(error)}).") from error
+    if not isinstance(loaded, nn.Module):
+        raise DistcapError(f"{key}: {spec} returned a {type(loaded).__name__}, not a torch.nn.Module.")
+    return loaded.eval()
+
+
+def weights_digest(model: nn.Module) -> dict[str, str]:
+    """Stands in for the digests of files, since nobody knows which files a loader reads."""
+    digest = xxhash.xxh3_128()
+    for name, tensor in model.state_dict().items():
+        digest.update(name.encode())
+        if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {"weights": digest.hexdigest()}

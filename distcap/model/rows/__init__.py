@@ -1,1 +1,0 @@
-"""Turns hooked tensors into stored rows: choosing, encoding, statistics and the copy to the host."""
