@@ -9,7 +9,7 @@ import torch
 from benchmarks.race import Contender, judge, race
 from benchmarks.texts import write_texts
 from distcap.job.overrides import overridden
-from distcap.model.kernels.cpu import has_kernels
+from distcap.model.loading.cpu import has_kernels
 from tests.support.minio import HOW_TO_GET, find_minio, running_minio
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"

@@ -35,7 +35,7 @@ def say_sample(split: StoredSplit, number: int, metric: TokenMetric | None) -> N
         say(f"  from position {start}: {_origin(sample, start)}")
     if len(starts) > _SHOWN_DOCUMENTS:
         say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
-    if metric and split.manifest.positions == "mean":
+    if metric and split.manifest.rows.pool:
         say(f"{_one_line(metric.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
         values = {}
     elif metric:
@@ -51,7 +51,7 @@ def say_hits(metric: TokenMetric, hits: Sequence[Hit]) -> None:
     say(f"{metric.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
     for hit in hits:
         sample = split.sample(hit.number, [metric.hook])
-        whole = split.manifest.positions == "mean"
+        whole = split.manifest.rows.pool
         place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
         say(f"\n{_figure(hit.value):>{_MARGIN + 2}}  {place} ({_origin(sample, hit.position)})")
         if sample.tokens is None:

@@ -131,7 +131,7 @@ def _example(split: StoredSplit, summary: OutputSummary) -> dict[str, Any] | Non
     manifest = split.manifest
     if manifest.tokens is None:
         return None
-    hooks = [] if manifest.positions == "mean" else [hook.name for hook in summary.plotted or summary.hooks]
+    hooks = [] if manifest.rows.pool else [hook.name for hook in summary.plotted or summary.hooks]
     metric = TokenMetric(split, hooks[len(hooks) // 2]) if hooks else None
     sample = split.sample(0, [metric.hook] if metric else [])
     assert sample.tokens is not None

@@ -14,29 +14,24 @@ from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
-from distcap.model.capture.batch import Batch, Captured
+from distcap.model.capture.batch import CapturedBatch
 from distcap.model.capture.batching import (
-    GPU_PADDING,
     Limits,
     Size,
-    batch_bytes,
     batches,
     cpu_batch_tokens,
     gpu_batch_tokens,
 )
 from distcap.model.capture.hooked_model import HookedModel
-from distcap.model.capture.inputs.layout import prefix_key
 from distcap.model.capture.stacks import StackEncoder
 from distcap.model.capture.transfer import CopyStream, Transfer
 from distcap.model.checks.trial import Trial
 from distcap.model.kernels.catalogue import optimisations_for
 from distcap.model.kernels.heap import keep_large_blocks
 from distcap.model.loading.devices import place, threads_asked, usable_cores
-from distcap.model.loading.meta_model import DTYPES, text_config
+from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.sites.forward import model_failure
-
-__all__ = ["Batch", "Captured", "Capturer"]
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +52,7 @@ class Capturer:
                 # Or this rank would open a context on GPU 0 as well.
                 undo.enter_context(torch.cuda.device(placement.device))
             self.hooked = HookedModel(job, model, hooks, placement)
-            if not threads_asked(job.run) and job.capture.positions not in ("last", "mean"):
+            if not threads_asked(job.run) and not self.hooked.adapter.rows.is_one_row:
                 weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
                 torch.set_num_threads(self._threads)
@@ -86,7 +81,7 @@ class Capturer:
             raise
         except Exception as error:
             raise self._failure(samples[0], error) from error
-        self.hooked.can_pad = trial.batching == "padded"
+        self.hooked.adapter.can_pad = trial.batching == "padded"
         if trial.batching == "single":
             self.hooked.batch_tokens = 1
         if self._job.run.optimize:
@@ -94,19 +89,9 @@ class Capturer:
         self._optimisations = trial.keep_correct(optimisations_for(self._job.run), self._undo)
 
     def _limits(self) -> Limits:
-        hooked = self.hooked
-        tokens, captured = hooked.batch_tokens, batch_bytes(self._row_bytes)
-        if hooked.unpadded:
-            # A shared prefix's rows are gathered for each sequence, in memory that is sized by `tokens`.
-            return Limits(tokens, min(captured, 4 * tokens * self._row_bytes), padding=None)
-        if not hooked.can_pad:
-            return Limits(tokens, captured, padding=0)
-        if hooked.device.type != "cuda":
-            return Limits(tokens, captured)
-        longest = self._rotary_switch or hooked.plan.context or tokens
-        return Limits(tokens, captured, GPU_PADDING, round_up_to=longest)
+        return self.hooked.adapter.limits(self.hooked.batch_tokens, self._row_bytes, self.hooked.device)
 
-    def capture(self, samples: Sequence[Sample]) -> Iterator[Batch]:
+    def capture(self, samples: Sequence[Sample]) -> Iterator[CapturedBatch]:
         sizes = [self._size(sample) for sample in samples]
         pending = deque(batches(sizes, self._limits()))
         while pending:
@@ -129,7 +114,7 @@ class Capturer:
             del hooked
             _free_memory()  # Also removes the offload folder.
 
-    def _attempt(self, indices: list[int], samples: list[Sample]) -> Batch | None:
+    def _attempt(self, indices: list[int], samples: list[Sample]) -> CapturedBatch | None:
         """None if the batch did not fit in memory, and can be halved."""
         try:
             return self._forward(indices, samples)
@@ -151,35 +136,26 @@ class Capturer:
             model_failure(self.hooked.name, f"a batch that starts with {first.origin()}", error)
         )
 
-    def _forward(self, indices: list[int], samples: list[Sample]) -> Batch:
+    def _forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
         hooked, transfer = self.hooked, Transfer(self._streams)
-        length = 0 if hooked.unpadded else self._limits().padded_length(max(s.length for s in samples))
-        selection = hooked.select(samples, length)
+        batch = hooked.adapter.batch(samples, self._limits())
         # Off the CPU, as much as one layer's widest activation, which the batch leaves room for.
         elements = _CPU_STACK_ELEMENTS if hooked.device.type == "cpu" else hooked.batch_tokens * self._widest
-        encoder = StackEncoder(self._hooks, selection, transfer, elements)
-        hooked.run(selection, encoder.add)
-        return Batch(indices, selection, self._hooks, encoder.finish(), transfer, hooked.plan.dtype)
+        encoder = StackEncoder(self._hooks, batch, transfer, elements)
+        hooked.run(batch, encoder.add)
+        return CapturedBatch(indices, batch, self._hooks, encoder.finish(), transfer, hooked.plan.dtype)
 
     def _size(self, sample: Sample) -> Size:
-        if not sample.has_tokens:
-            captured = sum((hook.rows or 1) * hook.row_bytes for hook in self._hooks.values())
-            return Size(sample.length, captured, f"{sample.input.dtype}{sample.input.shape}")
-        rows = 1 if self._job.capture.positions == "mean" else sample.length
-        rows = rows if sample.positions is None else len(sample.positions)
-        kind = "long" if 0 < self._rotary_switch < sample.length else ""
-        key = prefix_key(sample) if self.hooked.shares_prefixes else None
-        return Size(sample.length, rows * self._row_bytes, kind, key)
+        rows = self.hooked.adapter.rows.count(sample)
+        return self.hooked.adapter.size(sample, sum((own or rows) * size for own, size in self._hook_sizes))
+
+    @cached_property
+    def _hook_sizes(self) -> list[tuple[int | None, int]]:
+        return [(hook.rows, hook.row_bytes) for hook in self._hooks.values()]
 
     @cached_property
     def _row_bytes(self) -> int:
-        return sum(hook.row_bytes for hook in self._hooks.values())
-
-    @cached_property
-    def _rotary_switch(self) -> int:
-        """LongRoPE rotates a whole batch differently once its longest sequence is longer than this."""
-        rotary = getattr(text_config(self.hooked.model), "rope_parameters", None) or {}
-        return int(rotary["original_max_position_embeddings"]) if rotary.get("rope_type") == "longrope" else 0
+        return sum(size for _, size in self._hook_sizes)
 
     @cached_property
     def _widest(self) -> int:

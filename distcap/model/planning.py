@@ -1,19 +1,18 @@
 """The model's part of a plan: which weights, and which hooks of what width. It loads no checkpoint."""
 
-import math
 from typing import NamedTuple
 
 import torch
 
-from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan, Pinned
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
-from distcap.model.capture.hooked_model import array_dtype, unneeded_modules
-from distcap.model.capture.inputs.adapter import stacked_arrays
+from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
+from distcap.model.capture.predictions import COMPARED
 from distcap.model.loading.adapters import adapter_config
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import (
@@ -26,10 +25,8 @@ from distcap.model.loading.meta_model import (
 )
 from distcap.model.loading.pinning import hub_options, pin
 from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
-from distcap.model.sae.comparison import COMPARED
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
-from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.points import is_within_any
 from distcap.model.sites.structure import SPLICE_SITES
 from distcap.model.sites.trace import Trace
@@ -68,15 +65,12 @@ def pin_model(job: Job) -> ModelPlan:
 def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     traced = trace_model(job, model)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
-    trace = traced.structure.trace if traced.structure else _trace_arrays(job, traced, example)
+    adapter = input_adapter(job, traced)
+    trace = adapter.trace(traced, example)
     records = {}
     for name, hook in hooks.items():
         _check_fires_once(name, hook, trace)
-        if traced.structure is None:
-            rows, width = _array_shape(name, hook, trace)
-            rows = 1 if job.capture.positions == "mean" else rows
-        else:
-            rows, width = None, _token_width(name, hook, traced)
+        rows, width = adapter.hook_shape(name, hook, trace)
         records[name] = HookRecord.named(
             name,
             module=hook.point.module,
@@ -107,21 +101,6 @@ def _checked_splice_bytes(job: Job, traced: TracedModel, hooks: dict[str, Hook])
     return 0
 
 
-def _trace_arrays(job: Job, traced: TracedModel, example: Sample) -> Trace:
-    if job.capture.positions not in ("all", "mean"):
-        raise DistcapError(f"capture.positions: {job.capture.positions} needs tokens. Use all or mean.")
-    weight = next((weight for weight in traced.module.parameters()), torch.empty(0))
-    # A meta_model computes in float32, whatever the job's dtype.
-    dtype = torch.float32 if weight.is_meta else array_dtype(job, traced.plan)
-    batch = stacked_arrays([example, example], dtype).to("cpu" if weight.is_meta else weight.device)
-    try:
-        return Trace.of(traced.module, lambda: call_model(traced.module, {"input": batch}))
-    except Exception as error:
-        given = f"a batch of {example.input.dtype} arrays of shape {list(example.input.shape)}"
-        advice = "Arrays are passed as stored; convert them in the module's forward."
-        raise DistcapError(f"{model_failure(traced.name, given, error)} {advice}") from error
-
-
 def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
     point = hook.point
     calls = trace.calls_of.get(point.module, [])
@@ -130,28 +109,6 @@ def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
         refuse(f"{name!r} cannot be stored: {point.module} runs {often} in a pass. Hook one that runs once.")
     if not (calls[0].inputs if point.side == "input" else calls[0].outputs):
         refuse(f"{name!r} cannot be stored: the {point.side} of {point.module} holds no tensor.")
-
-
-def _array_shape(name: str, hook: Hook, trace: Trace) -> tuple[int, int]:
-    """Rows a sample, and their width."""
-    shape = trace.view_at(hook.point).shape
-    if shape[:1] != (2,) or 0 in shape or (hook.point.channels_first and len(shape) < 2):
-        refuse(f"{name!r} has shape {list(shape)} for a batch of 2. Its first axis must count the samples.")
-    width = 1 if len(shape) == 1 else shape[1 if hook.point.channels_first else -1]
-    return math.prod(shape[1:]) // width, width
-
-
-def _token_width(name: str, hook: Hook, traced: TracedModel) -> int:
-    structure = traced.structure
-    assert structure is not None
-    width = structure.site_width(hook.site, hook.point)
-    if width is None:
-        shape, given = structure.trace.view_at(hook.point).shape, structure.trace.calls[0].inputs[0].shape
-        refuse(
-            f"{name!r} does not have one row a token: its shape is {list(shape)} for tokens of shape "
-            f"{list(given)}. Hook another module, or set channels_first if the channels come first."
-        )
-    return width
 
 
 def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: ModelPlan) -> str:
@@ -163,7 +120,7 @@ def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: Model
     if hook.site == "logits":
         if not store.startswith("topk"):
             refuse("logits needs a store of topk:K, as in {site: logits, store: 'topk:10'}.")
-        if capture.positions == "mean":
+        if RowSelection(capture.positions).pool:
             refuse("logits cannot be averaged over positions. Use capture.positions=all or last.")
     if store.startswith("topk") and int(store[5:]) > width:
         refuse(f"{name!r} has {width} channels, which is fewer than {store} keeps. Choose a smaller K.")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
 from distcap.format.output.reader import StoredSample
+from distcap.format.row_selection import positions_of
 from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.sample import DocSpan
 from distcap.read.rows import index_of
@@ -38,12 +39,12 @@ class Origin:
 def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, offset: int, context: int) -> Origin:
     """Of the row at `offset` among its sequence's rows."""
     docs, tokens = sample.json["docs"], [] if sample.tokens is None else sample.tokens.tolist()
-    is_mean = split.manifest.positions == "mean"
+    pooled = split.manifest.rows.pool
     position = offset if sample.positions is None else int(sample.positions[offset])
-    doc = None if is_mean and len(docs) > 1 else doc_at(docs, position)
+    doc = None if pooled and len(docs) > 1 else doc_at(docs, position)
     columns = doc["columns"] if doc else {}
-    if is_mean or not tokens:
-        return Origin(sequence, None if is_mean else position, None, [], [], doc, columns)
+    if pooled or not tokens:
+        return Origin(sequence, None if pooled else position, None, [], [], doc, columns)
     before, after = tokens[max(0, position - context) : position], tokens[position + 1 :][:context]
     return Origin(sequence, position, tokens[position], before, after, doc, columns)
 
@@ -83,12 +84,12 @@ def _shard_column(
     for sample, rows in zip(output.samples(entry, receipt=receipt), np.diff(index.starts), strict=True):
         docs = sample.json["docs"]
         found = list(_values(split, docs, name))
-        if output.manifest.positions == "mean" and any(value != found[0] for value in found):
+        if output.manifest.rows.pool and any(value != found[0] for value in found):
             raise DistcapError(
                 f"a row of {split.name} is the mean over several documents that differ in {name!r}, so it "
                 "has no one value. Capture with tokens.mode=truncate."
             )
-        positions = np.arange(rows) if sample.positions is None else sample.positions
+        positions = positions_of(sample, rows)
         choices.append(len(values) + _docs_at(docs, positions))
         values += found
     chosen = np.concatenate(choices)

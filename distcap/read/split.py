@@ -143,7 +143,7 @@ def is_pair(hook: HookRecord) -> bool:
 
 
 def stores_positions(manifest: Manifest) -> bool:
-    return manifest.tokens is not None and manifest.positions not in ("all", "mean")
+    return manifest.tokens is not None and manifest.rows.stores_positions
 
 
 def dense_rows(hook: HookRecord, sample: StoredSample) -> NDArray[Any]:

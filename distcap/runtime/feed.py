@@ -40,7 +40,7 @@ class ShardWork(NamedTuple):
 class Feed:
     def __init__(self, job: Job, folder: Folder, plan: Plan, identity: Identity) -> None:
         self._folder, self._plan, self._identity = folder, plan, identity
-        self._sizes = SampleSizes(plan.hooks, plan.positions)
+        self._sizes = SampleSizes(plan.hooks, plan.rows)
         numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
         # Validation first: it is small, and training can then start on a job that is still running.
         self.lanes = [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]

@@ -169,7 +169,7 @@ def _plan(samples, hooks, positions, lanes, splits, tokenizer):
         hooks=hooks,
         data=DataPlan(
             lanes=[Lane()] * lanes,
-            tokens=tokens if samples[0].has_tokens else None,
+            tokens=tokens if samples[0].tokens is not None else None,
             volumes=dict.fromkeys(splits, volume),
         ),
         limits=ShardLimits(bytes=2**40, tokens=2**40, sequences=2**40),
@@ -180,7 +180,7 @@ def _plan(samples, hooks, positions, lanes, splits, tokenizer):
 
 
 def _write_shard(folder, plan, shard, captured):
-    by_token = captured[0][0].has_tokens and plan.positions != "mean"
+    by_token = captured[0][0].tokens is not None and plan.positions != "mean"
     members, statistics = [{} for _ in captured], {}
     for name, hook in plan.hooks.items():
         encoded = [encode(hook, rows[name]) for _, rows in captured]

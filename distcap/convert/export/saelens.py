@@ -21,7 +21,7 @@ def column_name(name: str, hook: HookRecord) -> str:
 
 def export(source: ExportSource, target: Path) -> Exported:
     manifest = source.split.manifest
-    if manifest.tokens is None or manifest.positions != "all":
+    if manifest.tokens is None or not manifest.rows.is_every_token:
         has = f"has positions: {manifest.positions}" if manifest.tokens else "has no tokens"
         raise DistcapError(
             f"SAELens's cache holds a row for every token, and {source.split.name} {has}. "

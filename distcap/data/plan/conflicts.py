@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from distcap.data.stream.rows import RowSelection
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Kind, Source
+from distcap.format.row_selection import RowSelection
 from distcap.job.fields import Section
 from distcap.job.schema import Job
 

@@ -24,9 +24,9 @@ from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.chats import is_chat
 from distcap.data.stream.documents import bad_row, origin_of, read_options
-from distcap.data.stream.rows import RowSelection
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Kind, Piece
+from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _FIRST_RECORDS = 200

@@ -14,12 +14,12 @@ from distcap.data.plan.partition import stratified_order
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, LaneEntry, RecordParser
-from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.format.plan.data_plan import Kind, Piece, TokenPlan, Volume
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import Positions
 from distcap.job.schema import Job

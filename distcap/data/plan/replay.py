@@ -10,7 +10,6 @@ from distcap.data.plan.estimate import Amounts, measure
 from distcap.data.plan.tokens import choose_tokenizer, fit_to_model
 from distcap.data.sources.names import extension
 from distcap.data.stream.replay import Replay, open_source, sequences_digest
-from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import PLAN_PATH
@@ -19,6 +18,7 @@ from distcap.format.plan.data_plan import DataPlan, Lane, Source, TokenPlan, Vol
 from distcap.format.plan.job_plan import read_plan
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
+from distcap.format.row_selection import RowSelection
 from distcap.job.fingerprint import stored_settings
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted

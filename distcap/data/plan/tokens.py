@@ -6,11 +6,11 @@ from distcap.data.formats.chunks import bytes_to_text
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chats import ChatTemplate
-from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Kind, TokenPlan
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _DEFAULT_LENGTH = 1024

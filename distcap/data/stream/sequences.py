@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.stream.documents import Document, LaneEntry
-from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.state import Budget, LanePosition, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import TokenPlan
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import DocSpan, Sample, SampleJson, origin_among
 from distcap.job.schema import Job
 
@@ -189,5 +189,5 @@ class SampleMaker:
             raw = tokens.astype(">i4").tobytes()
             json["gzip_ratio"] = len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
         self._counts.add_sample(json["docs"], source_bytes)
-        positions = None if self.rows.is_pooled else positions
+        positions = None if self.rows.pool else positions
         return Sample(ordinal, tokens, json, special, positions, self._counts.cursor(after))

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from distcap.data.formats.reader import Malformed
 from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, bad_row
-from distcap.data.stream.rows import RowSelection
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.format.plan.data_plan import Kind
+from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _FIRST_BATCH = 8_000

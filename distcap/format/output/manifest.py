@@ -10,6 +10,7 @@ from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.job_plan import StoredJob
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.receipt import ShardEntry
 from distcap.job.model_keys import Positions
 from distcap.storage.folder import Folder
@@ -46,6 +47,10 @@ class Manifest(VersionedRecord):
     """Only the splits that fell short of their budget."""
     measures: dict[Split, dict[str, float]]
     shards: list[ShardEntry]
+
+    @property
+    def rows(self) -> RowSelection:
+        return RowSelection(self.positions)
 
     @model_validator(mode="after")
     def _shards_are_plausible(self) -> Self:

@@ -179,8 +179,7 @@ def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statist
         if hook.site == "loss":
             measures["perplexity"] = math.exp(min(mean, _LARGEST_EXPONENT))
             source_bytes = sum(lane.counts.source_bytes for lane in lanes)
-            # Only these positions score every token that stands for a byte of the source.
-            if source_bytes and plan.positions in ("all", "content"):
+            if source_bytes and plan.rows.covers_the_text and not plan.rows.pool:
                 bits = nats / math.log(2) + sum(lane.counts.lost_bits for lane in lanes)
                 measures["bits_per_byte"] = bits / source_bytes
     if "mean_loss" in measures and "mean_base_loss" in measures:

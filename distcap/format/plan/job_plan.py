@@ -10,6 +10,7 @@ from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import DamageError, Natural, OutputRecord, Split, VersionedRecord, parse_record
+from distcap.format.row_selection import RowSelection
 from distcap.job.model_keys import Positions
 from distcap.job.quantities import first_few
 from distcap.storage.folder import STAGING, Folder
@@ -99,6 +100,10 @@ class Plan(VersionedRecord):
             if any(file.folder >= len(source.folders) for file in source.files):
                 raise ValueError("a file names a folder that the source lacks")
         return self
+
+    @property
+    def rows(self) -> RowSelection:
+        return RowSelection(self.positions)
 
     @property
     def lane_count(self) -> int:

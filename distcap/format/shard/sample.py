@@ -7,6 +7,8 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.format.names import POSITIONS_MEMBER, TOKENS_MEMBER
+
 Cursor = Mapping[str, Any]
 """Where a lane stands, as plain JSON values. Only the lane's reader looks inside."""
 
@@ -43,8 +45,14 @@ class Sample:
     """A lane opened here yields the sample after this one first."""
 
     @property
-    def has_tokens(self) -> bool:
-        return self.special is not None
+    def tokens(self) -> NDArray[np.int32] | None:
+        return None if self.special is None else self.input
+
+    @property
+    def members(self) -> dict[str, NDArray[np.int32]]:
+        """What a shard keeps of the input. Arrays are not kept: the source has them."""
+        members = {TOKENS_MEMBER: self.tokens, POSITIONS_MEMBER: self.positions}
+        return {name: ids for name, ids in members.items() if ids is not None}
 
     @property
     def length(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER, ShardId
+from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER, ShardId
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard import tar
 from distcap.format.shard.receipt import MemberIndex, Receipt, ShardEntry, input_digest, sample_sum
@@ -66,10 +66,8 @@ class ShardWriter:
 
     def _members(self, sample: Sample, captured: Members) -> Iterable[tuple[str, bytes, Buffer]]:
         yield JSON_MEMBER, b"", sample_json(sample)
-        if sample.has_tokens:
-            yield TOKENS_MEMBER, *_npy(sample.input.astype("<i4", copy=False))
-        if sample.positions is not None:
-            yield POSITIONS_MEMBER, *_npy(sample.positions.astype("<i4", copy=False))
+        for name, ids in sample.members.items():
+            yield name, *_npy(ids.astype("<i4", copy=False))
         for name, member in self._layout.items():
             array = captured[name]
             assert array.dtype == member.dtype and array.shape[1:] == (member.columns,), (name, array.shape)
@@ -102,13 +100,13 @@ class ShardWriter:
             name: sum(self._sizes[hook.members[0]]) // hook.layout[0].row_bytes
             for name, hook in self._plan.hooks.items()
         }
-        by_token = bool(rows) and samples[0].has_tokens and self._plan.positions != "mean"
+        by_token = bool(rows) and samples[0].tokens is not None and not self._plan.rows.pool
         special_rows = _special_rows(samples) if by_token else []
         entry = ShardEntry(
             path=self._shard.path,
             split=self._shard.lane.split,
             sequences=len(samples),
-            tokens=sum(len(sample.input) for sample in samples if sample.has_tokens),
+            tokens=sum(self._sizes.get(TOKENS_MEMBER, [])) // 4,
             bytes=self.bytes,
             xxh3_128=self._checksum.hexdigest(),
             rows=rows if len(set(rows.values())) > 1 else max(rows.values(), default=0),

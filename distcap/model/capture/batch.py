@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.shard.statistics import Statistics, combined
-from distcap.model.capture.inputs.adapter import Selection
+from distcap.model.capture.inputs.adapter import InputBatch
 from distcap.model.capture.moments import finished
 from distcap.model.capture.stacks import Sent
 from distcap.model.capture.transfer import Transfer
@@ -22,11 +22,11 @@ class Captured(NamedTuple):
     statistics: Statistics
 
 
-class Batch:
+class CapturedBatch:
     def __init__(
         self,
         indices: list[int],
-        selection: Selection,
+        batch: InputBatch,
         hooks: Mapping[str, HookRecord],
         sent: Mapping[str, Sent],
         transfer: Transfer,
@@ -36,10 +36,10 @@ class Batch:
         """Into the shard's samples."""
         self.nbytes = transfer.nbytes
         """The host memory that it holds."""
-        self.padding = selection.padding
+        self.padding = batch.padding
         """Computed positions that were padding."""
-        self._samples, self._hooks, self._sent = selection.samples, hooks, sent
-        self._counts = {name: selection.counts(len(arrays.members[0])) for name, arrays in sent.items()}
+        self._samples, self._hooks, self._sent = batch.samples, hooks, sent
+        self._counts = {name: batch.counts(len(arrays.members[0])) for name, arrays in sent.items()}
         self._compute_dtype, self._waits = compute_dtype, transfer.waits()
 
     def wait(self) -> Captured:

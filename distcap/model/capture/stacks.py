@@ -12,7 +12,7 @@ from torch import Tensor
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.shard.statistics import Group
 from distcap.model.capture.encoding import encode, float_dtype
-from distcap.model.capture.inputs.adapter import HookRows, Selection
+from distcap.model.capture.inputs.adapter import HookRows, InputBatch
 from distcap.model.capture.moments import partial_sums
 from distcap.model.capture.transfer import Transfer
 
@@ -37,9 +37,9 @@ class StackEncoder:
     """For one batch, on the forward thread: all the arithmetic, and no waiting."""
 
     def __init__(
-        self, hooks: Mapping[str, HookRecord], selection: Selection, transfer: Transfer, most_elements: int
+        self, hooks: Mapping[str, HookRecord], batch: InputBatch, transfer: Transfer, most_elements: int
     ) -> None:
-        self._hooks, self._selection, self._transfer = hooks, selection, transfer
+        self._hooks, self._batch, self._transfer = hooks, batch, transfer
         self._most_elements = most_elements
         self._to_come = Counter((hook.width, hook.store) for hook in hooks.values())
         self._open: dict[tuple[object, ...], _Stack] = {}
@@ -79,7 +79,7 @@ class StackEncoder:
         stored = encoded.stored.unflatten(0, (count, rows))
         parts = [
             (group, length, sums)
-            for group, chosen in self._selection.groups.items()
+            for group, chosen in self._batch.groups.items()
             for length, sums in partial_sums(stored, chosen)
         ]
         small = [sums for *_, sums in parts]

@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
+from distcap.model.capture.batching import Limits
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
@@ -23,16 +21,17 @@ from distcap.model.tolerance import excess, row_errors
 
 _log = logging.getLogger(__name__)
 
-_LENGTHS = (40, 23, 9)
+_IN_ROWS = Limits(0, 0, padding=0)
+"""Sequences of one length lie in rows of their own, and so take other code than mixed ones."""
 _REROUTED_FRACTION = 0.1
-"""Less than the shortest sequence's share of the rows, so that harm from padding still shows."""
+"""Less than the shortest sequence's fraction of the rows, so that harm from padding still shows."""
 
 Batching = Literal["padded", "equal", "single"]
 
 
 class _Check(NamedTuple):
     probes: list[Sample]
-    padded_to: int
+    limits: Limits | None
     expected: dict[str, Tensor]
     """From the plain model, one probe a pass."""
 
@@ -40,26 +39,16 @@ class _Check(NamedTuple):
 class Trial:
     def __init__(self, hooked: HookedModel, samples: Sequence[Sample]) -> None:
         self._hooked = hooked
-        firsts = [samples[number % len(samples)] for number in range(len(_LENGTHS))]
-        if hooked.structure is None:
-            equal = self._mixed = [s for s in firsts[:2] if s.input.shape == firsts[0].input.shape]
-        else:
-            tokens = [sample.input[:length] for sample, length in zip(firsts, _LENGTHS, strict=True)]
-            # The second starts as the first does, so that they can share a prefix.
-            shared = min(len(tokens[0]), len(tokens[1])) // 2
-            tokens[1] = np.concatenate([tokens[0][:shared], tokens[1][shared:][::-1]])
-            self._mixed = [_probe(sample, ids) for sample, ids in zip(firsts, tokens, strict=True)]
-            equal = [_probe(firsts[0], ids[: min(map(len, tokens))]) for ids in tokens[::2]]
+        self._mixed, equal = hooked.adapter.probes(samples)
         self._checks: list[_Check] = []
         self._allowances = rounding_allowances(hooked, self._mixed[:1])
         self.batching = self._find_batching(equal)
 
     def _find_batching(self, equal: list[Sample]) -> Batching:
         """The freest way of batching that gives the rows of one sample a pass."""
-        # Sequences of one length lie in rows of their own, and so take other code than mixed ones.
-        in_rows = self._check(equal, equal[0].length)
+        in_rows = self._check(equal, _IN_ROWS)
         ways: dict[Batching, list[_Check]] = {}
-        if self._hooked.can_pad:
+        if self._hooked.adapter.can_pad:
             ways["padded"] = [self._check(self._mixed), in_rows]
         ways["equal"] = [in_rows]
         for batching, self._checks in ways.items():
@@ -74,17 +63,17 @@ class Trial:
             remedy="Switch off its dropout or noise, or hook a module before that.",
         )
 
-    def _check(self, probes: list[Sample], padded_to: int = 0) -> _Check:
+    def _check(self, probes: list[Sample], limits: Limits | None = None) -> _Check:
         alone = [self._hooked.float_rows([probe]) for probe in probes]
         expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
-        return _Check(probes, padded_to, expected)
+        return _Check(probes, limits, expected)
 
     def _problem(self) -> str | None:
         return next(filter(None, map(self._problem_in, self._checks)), None)
 
     def _problem_in(self, check: _Check) -> str | None:
         try:
-            found = self._hooked.float_rows(check.probes, check.padded_to)
+            found = self._hooked.float_rows(check.probes, check.limits)
         except Exception as error:
             return _does_not_run(error)
         dtype, outliers = self._hooked.plan.dtype, _REROUTED_FRACTION if self._hooked.chooses else 0
@@ -147,7 +136,7 @@ class Trial:
         def keep(name: str, tensor: Tensor) -> None:
             seen[name] = tensor.to("cpu", torch.float32, copy=True).flatten(end_dim=-2)
 
-        hooked.forward(hooked.select(self._mixed[:1]), points, keep)
+        hooked.forward(hooked.adapter.batch(self._mixed[:1]), points, keep)
         for layer in layers:
             names = [f"{site}.{layer}" for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
             if all(name in seen for name in names):
@@ -166,9 +155,3 @@ def _does_not_run(error: Exception) -> str:
         return error.problem.rstrip(".")
     said = one_line(error).partition(": ")[2]
     return f"this model does not run that way with these versions of torch and transformers ({said})"
-
-
-def _probe(sample: Sample, tokens: NDArray[Any]) -> Sample:
-    """With sparse positions if the job's are."""
-    positions = None if sample.positions is None else np.arange(len(tokens), dtype=np.int32)[::-3][::-1]
-    return replace(sample, input=tokens, special=np.zeros(len(tokens), bool), positions=positions)

@@ -17,25 +17,25 @@ from transformers.integrations import sdpa_attention
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
 from distcap.model.capture.hooked_model import HookedModel
-from distcap.model.capture.inputs.adapter import TokenSelection
 from distcap.model.capture.inputs.layout import Layout, PaddedLayout, UnpaddedLayout
+from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.kernels.patching import loaded_blocks, patch
 from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import model_keys
-from distcap.model.sites.forward import one_line
+from distcap.model.sites.forward import one_line, takes_mask
 from distcap.model.sites.points import Point, attach
 from distcap.model.sites.structure import TRACED_SHAPE, is_causal
 
 _log = logging.getLogger(__name__)
 
-Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 _NAME = "distcap"
 _PLAIN_TENSORS = {"position_ids", "cache_position"}
 _FAR = 2**24
-_attention: ContextVar[Attention] = ContextVar("attention")
+_attention: ContextVar[AttentionKernel] = ContextVar("attention")
 
 
 class _Unsuited(Exception):
@@ -47,7 +47,7 @@ class _CausalMask:
     """Goes where the model's mask would, and so reaches just the layers that it is meant for."""
 
     window: int | None
-    attention: Attention
+    attention: AttentionKernel
 
 
 def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _CausalMask | None:
@@ -62,7 +62,7 @@ def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_:
     return _CausalMask(local_size, attention)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -89,7 +89,7 @@ AttentionMaskInterface.register(_NAME, _mask)
 
 @contextmanager
 def _attending(
-    configs: list[PreTrainedConfig], kind: Callable[[Layout], Attention], layout: Layout
+    configs: list[PreTrainedConfig], kind: Callable[[Layout], AttentionKernel], layout: Layout
 ) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_attention.reset, _attention.set(kind(layout)))
@@ -98,7 +98,7 @@ def _attending(
         yield
 
 
-def _use(hooked: HookedModel, kind: Callable[[Layout], Attention], undo: ExitStack) -> None:
+def _use(hooked: HookedModel, kind: Callable[[Layout], AttentionKernel], undo: ExitStack) -> None:
     configs = (getattr(module, "config", None) for module in hooked.model.modules())
     distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
     patch(undo, hooked, "attending", partial(_attending, list(distinct.values()), kind))
@@ -119,13 +119,13 @@ def _probe(tokens: Any) -> Sample:
 
 
 @torch.inference_mode()
-def _tensors(hooked: HookedModel, selection: TokenSelection, points: dict[str, Point]) -> dict[str, Tensor]:
+def _tensors(hooked: HookedModel, batch: TokenBatch, points: dict[str, Point]) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
 
     def keep(name: str, tensor: Tensor) -> None:
-        found[name] = selection.flat(name, tensor).to("cpu", torch.float32, copy=True)
+        found[name] = batch.flat(name, tensor).to("cpu", torch.float32, copy=True)
 
-    hooked.forward(selection, points, keep)
+    hooked.forward(batch, points, keep)
     return found
 
 
@@ -141,14 +141,16 @@ def _suits(hooked: HookedModel, what: str, check: Callable[[], None]) -> bool:
 
 def use_causal_attention(hooked: HookedModel, undo: ExitStack) -> bool:
     chosen = model_keys(hooked.job).attention not in (None, "sdpa")
-    if chosen or hooked.structure is None or not (hooked.takes_mask and is_causal(hooked.model)):
+    if chosen or not (
+        isinstance(hooked.adapter, TokenAdapter) and takes_mask(hooked.model) and is_causal(hooked.model)
+    ):
         return False
 
     def check() -> None:
         samples, stand_in = [_probe([0, 0])], _OwnValue()
         with ExitStack() as stack:
             _use(hooked, lambda _: stand_in, stack)
-            _tensors(hooked, TokenSelection(samples, PaddedLayout(samples), mean=False), hooked.points)
+            _tensors(hooked, TokenBatch(samples, PaddedLayout(samples)), hooked.points)
         if not stand_in.calls:
             raise _Unsuited("nothing before its hooks uses transformers' attention interface")
 
@@ -160,7 +162,7 @@ def use_causal_attention(hooked: HookedModel, undo: ExitStack) -> bool:
 
 def unpad_batches(hooked: HookedModel, undo: ExitStack) -> bool:
     """The trial's tolerance could hide a little leakage between sequences, so these checks are exact."""
-    if hooked.attending is None or not hooked.can_pad:
+    if hooked.attending is None or not hooked.adapter.can_pad:
         return False
 
     def check() -> None:
@@ -169,7 +171,7 @@ def unpad_batches(hooked: HookedModel, undo: ExitStack) -> bool:
 
     if not _suits(hooked, "unpadded batches", check):
         return False
-    patch(undo, hooked, "unpadded", True)
+    patch(undo, hooked.adapter, "unpadded", True)
     return True
 
 
@@ -183,11 +185,11 @@ def _require_given_positions(hooked: HookedModel) -> None:
     if not blocks or any(call.spans(step) for call in calls for step in counts):
         raise _Unsuited("its blocks count positions for themselves")
     samples, entry = [_probe([0, 1])], {"resid_pre.0": Point(blocks[0].path, "input")}
-    [alone] = _tensors(hooked, TokenSelection(samples, PaddedLayout(samples), mean=False), entry).values()
+    [alone] = _tensors(hooked, TokenBatch(samples, PaddedLayout(samples)), entry).values()
     # The second row is as long as a batch, which can be more than the model's context.
     for many in (samples * 2, samples * (hooked.batch_tokens // 2 + 1)):
-        selection = TokenSelection(many, UnpaddedLayout(many, share=False), mean=False)
-        [rows] = _tensors(hooked, selection, entry).values()
+        batch = TokenBatch(many, UnpaddedLayout(many, share=False))
+        [rows] = _tensors(hooked, batch, entry).values()
         rounding = max(1e-4, 2 * torch.finfo(DTYPES[hooked.plan.dtype]).eps) * float(alone.abs().max())
         if not torch.allclose(rows[-2:], alone, rtol=0, atol=rounding):
             raise _Unsuited("it does not take its positions from position_ids")
@@ -196,7 +198,7 @@ def _require_given_positions(hooked: HookedModel) -> None:
 def _require_no_other_mixing(hooked: HookedModel) -> None:
     """A NaN in one token's row reaches every row that depends on it."""
     samples = [_probe([0, 1, 0])] * 3
-    selection = TokenSelection(samples, UnpaddedLayout(samples, share=False), mean=False)
+    batch = TokenBatch(samples, UnpaddedLayout(samples, share=False))
     poisoned = torch.arange(9) == 4
 
     def poison(rows: Tensor) -> Tensor:
@@ -205,15 +207,16 @@ def _require_no_other_mixing(hooked: HookedModel) -> None:
     with ExitStack() as stack:
         _use(hooked, lambda _: _OwnValue(), stack)
         stack.enter_context(attach(hooked.model, Point(loaded_blocks(hooked)[0][0].path, "input"), poison))
-        found = _tensors(hooked, selection, hooked.points)
+        found = _tensors(hooked, batch, hooked.points)
     if any(rows[~poisoned].isnan().any() for rows in found.values()):
         raise _Unsuited("it also mixes tokens outside attention")
 
 
 def share_prefixes(hooked: HookedModel, undo: ExitStack) -> bool:
-    if hooked.unpadded:
-        patch(undo, hooked, "shares_prefixes", True)
-    return hooked.unpadded
+    unpadded = isinstance(hooked.adapter, TokenAdapter) and hooked.adapter.unpadded
+    if unpadded:
+        patch(undo, hooked.adapter, "shares_prefixes", True)
+    return unpadded
 
 
 def use_varlen_kernels(hooked: HookedModel, undo: ExitStack) -> bool:
@@ -222,9 +225,9 @@ def use_varlen_kernels(hooked: HookedModel, undo: ExitStack) -> bool:
     # The trial's sequences are shorter than a real model's window, so windows have a trial of their own.
     samples = [_probe(tokens) for tokens in (range(70), [*range(40), 0, 1, 2], [5])]
     layout, generator = UnpaddedLayout(samples, share=True), torch.Generator().manual_seed(0)
-    like = {"device": hooked.device, "dtype": DTYPES[hooked.plan.dtype]}
+    like = hooked.device, DTYPES[hooked.plan.dtype]
     shapes = [(1, heads, layout.tokens.size, 64) for heads in (4, 2, 2)]
-    q, k, v, sinks = (torch.randn(shape, generator=generator).to(**like) for shape in (*shapes, (4,)))
+    q, k, v, sinks = (torch.randn(shape, generator=generator).to(*like) for shape in (*shapes, (4,)))
     for scoring in (Scoring(0.125, 3), Scoring(0.125, 3, sinks=sinks)):
         found, expected = (kind(layout)(q, k, v, scoring) for kind in (VarlenAttention, TiledAttention))
         if not torch.allclose(found, expected, rtol=0.05, atol=0.05):

@@ -11,10 +11,10 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from distcap.model.capture.hooked_model import HookedModel
-from distcap.model.kernels.cpu import has_kernels, uses_onednn
 from distcap.model.kernels.heap import release_free_blocks
 from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
 from distcap.model.kernels.pointwise import activation_kind
+from distcap.model.loading.cpu import has_kernels, uses_onednn
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import HEAD_SITES

@@ -25,7 +25,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _rotate(plain: Callable[..., Any], hooked: HookedModel, *args: Tensor, **kwargs: Any) -> Any:
     """Any call but the usual one, such as for a part of each head, stays with the model's own code."""
-    if torch.compiler.is_compiling() or hooked.selection is None or kwargs or len(args) != 4:
+    if torch.compiler.is_compiling() or hooked.batch is None or kwargs or len(args) != 4:
         return plain(*args, **kwargs)
     q, k, cos, sin = args
     if cos.ndim != 3 or len({(x.shape[-1], x.dtype) for x in args}) > 1:

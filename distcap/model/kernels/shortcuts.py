@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from distcap.model.capture.hooked_model import HookedModel
-from distcap.model.capture.inputs.adapter import TokenSelection
+from distcap.model.capture.inputs.tokens import TokenBatch
 from distcap.model.kernels.patching import forward_of, loaded_blocks, patch, patch_forward
 from distcap.model.sites.points import is_within
 from distcap.model.sites.structure import is_causal
@@ -15,16 +15,16 @@ from distcap.model.sites.structure import is_causal
 
 def drop_mask(hooked: HookedModel, undo: ExitStack) -> bool:
     """No token of a causal model sees the padding on its right, and attention is fastest with no mask."""
-    if not (hooked.can_pad and is_causal(hooked.model)):
+    if not (hooked.adapter.can_pad and is_causal(hooked.model)):
         return False
-    patch(undo, hooked, "masks_padding", False)
+    patch(undo, hooked.adapter, "masks_padding", False)
     # Given no mask, transformers searches the input for padding and for restarting positions. On a GPU each
     # search waits for the batch before, and neither concerns us.
     for module in hooked.model.modules():
         if isinstance(module, PreTrainedModel):
             patch(undo, module, "warn_if_padding_and_no_attention_mask", lambda *_: None)
     if search := getattr(masking_utils, "find_packed_sequence_indices", None):
-        ours = lambda positions: None if hooked.selection else search(positions)  # noqa: E731
+        ours = lambda positions: None if hooked.batch else search(positions)  # noqa: E731
         patch(undo, masking_utils, "find_packed_sequence_indices", ours)
     return True
 
@@ -33,7 +33,7 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     """No attention follows the last MLP, so it need only see the rows that are stored."""
     blocks = loaded_blocks(hooked)
     path = blocks[-1][0].mlp if blocks else None
-    if path is None or hooked.structure is None or hooked.job.capture.positions not in ("last", "assistant"):
+    if path is None or hooked.structure is None or hooked.adapter.rows.covers_the_text:
         return False
     if hooked.splice:
         return False  # It rewrites every token's row, and `kl` needs the row before each stored one.
@@ -46,9 +46,9 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     whole: Callable[[Tensor], Tensor] = forward_of(mlp)
 
     def narrowed(x: Tensor) -> Tensor:
-        if not isinstance(hooked.selection, TokenSelection):
+        if not isinstance(hooked.batch, TokenBatch):
             return whole(x)
-        chosen = hooked.selection.distinct
+        chosen = hooked.batch.distinct
         rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]
         full = rows.new_zeros(x.shape[:-1].numel(), rows.shape[-1]).index_copy_(
             0, chosen.on(rows.device), rows

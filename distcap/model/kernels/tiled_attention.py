@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distcap.model.capture.inputs.layout import Cells, Layout, upload
-from distcap.model.kernels.cpu import has_kernels, uses_onednn
+from distcap.model.loading.cpu import has_kernels, uses_onednn
 
 _CPU_TILE, _ACCELERATOR_TILE = 64, 512
 _LARGEST_SCORE = 32

@@ -49,8 +49,7 @@ class VarlenAttention:
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         # torch.nn.attention.varlen wraps this operation, with other arguments in each version.
-        mixed: Tensor
-        mixed, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        result: tuple[Tensor, ...] = torch.ops.aten._flash_attention_forward(
             *(q, k, v, *(starts.on(q.device) for starts in self._starts), *self._longest),
             dropout_p=0.0,
             is_causal=True,
@@ -59,6 +58,7 @@ class VarlenAttention:
             window_size_left=scoring.window and scoring.window - 1,
             window_size_right=scoring.window and 0,
         )
+        mixed, log_sums = result[:2]
         if scoring.sinks is None:
             return mixed
         # A sink only adds to the softmax's denominator, whose logarithm is `[heads, tokens]`.

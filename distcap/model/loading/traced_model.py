@@ -25,7 +25,7 @@ class TracedModel:
     name: str
     """For messages: as the job spells it."""
     module: nn.Module
-    """A meta_model on the meta device, or what the loader returned."""
+    """On the meta device, or what the loader returned."""
     structure: Structure | None
     """None where the input is not tokens."""
 

@@ -14,9 +14,9 @@ from torch import nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
-from distcap.model.kernels.cpu import uses_onednn
 from distcap.model.loading.adapters import add_adapter
 from distcap.model.loading.checkpoint import reading_unmapped, refuse_misfit, skipping_files
+from distcap.model.loading.cpu import uses_onednn
 from distcap.model.loading.devices import Placement, warn_of_offload
 from distcap.model.loading.meta_model import DTYPES, quiet_transformers
 from distcap.model.loading.pinning import hub_options, refuse_changes

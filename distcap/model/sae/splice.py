@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +12,6 @@ from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import CaptureKeys, HookKeys, SpliceKeys
 from distcap.job.schema import Job
-from distcap.model.capture.inputs.adapter import TokenSelection
-from distcap.model.capture.inputs.layout import OnDevices
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sae.autoencoder import Autoencoder
@@ -22,7 +19,7 @@ from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.forward import one_line
-from distcap.model.sites.points import Point, attach, output_tensors
+from distcap.model.sites.points import Point, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
 
@@ -66,6 +63,7 @@ class Splice:
     def __init__(self, job: Job, traced: TracedModel, device: torch.device) -> None:
         self._keys, self._traced = _keys(job), traced
         self.site, self.point = self._find_site()
+        self.replaces_special = self._keys.special
         assert traced.structure is not None and traced.plan.splice is not None
         self._width = traced.structure.width(self.point) or _refuse_site(f"{self.site} has no rows")
         self.module = (
@@ -115,23 +113,7 @@ class Splice:
         finally:
             self.module = sae
 
-    @contextmanager
-    def applied(self, model: nn.Module, selection: TokenSelection) -> Iterator[None]:
-        """A hook at the same site sees the reconstruction."""
-        replaced = np.zeros(selection.layout.tokens.size, np.bool_)
-        for path, sample in zip(selection.layout.cells, selection.samples, strict=True):
-            replaced[path] = self._keys.special or ~np.asarray(sample.special)
-        cells = OnDevices(np.flatnonzero(replaced))
-
-        def replace(tensor: Tensor) -> Tensor:
-            flat, index = selection.flat(self.site, tensor), cells.on(tensor.device)
-            rows = self._reconstruct(flat.index_select(0, index)).to(flat)
-            return flat.index_copy(0, index, rows).reshape(tensor.shape)
-
-        with attach(model, self.point, replace if len(cells) else lambda _: None, first=True):
-            yield
-
-    def _reconstruct(self, rows: Tensor) -> Tensor:
+    def reconstruct(self, rows: Tensor) -> Tensor:
         # Some libraries' SAEs return their losses too, after the reconstruction.
         given = output_tensors(self.module(rows.to(self._device, self._dtype)))
         if not given or given[0].shape != rows.shape:
@@ -175,8 +157,8 @@ class Splice:
     def _probe(self) -> None:
         rows = torch.randn(_PROBE_ROWS, self._width, generator=torch.Generator().manual_seed(0))
         try:
-            together = self._reconstruct(rows.clone())
-            alone = torch.cat([self._reconstruct(row[None]) for row in rows])
+            together = self.reconstruct(rows.clone())
+            alone = torch.cat([self.reconstruct(row[None]) for row in rows])
         except DistcapError:
             raise
         except Exception as error:

@@ -10,21 +10,23 @@ from distcap.model.sites.trace import Call, Value, View
 _OPERANDS = ("attn_q", "attn_k", "attn_v")
 
 
-class Attention(NamedTuple):
+class AttentionSites(NamedTuple):
     sites: dict[str, Found]
     projection: Call | None
     """The output projection."""
 
 
-def find_attention(flow: BlockFlow) -> Attention:
+def find_attention(flow: BlockFlow) -> AttentionSites:
     operands, mixed = _product(flow)
     projection = next(
         (call for call in flow.projections.values() if mixed in flow.ancestors(call.inputs[:1])), None
     )
     if projection is None:
         reason = "the block has no attention of the usual form"
-        return Attention(dict.fromkeys((*_OPERANDS, "attn_z"), reason), None)
-    return Attention(_operand_sites(flow, operands) | {"attn_z": Point(projection.path, "input")}, projection)
+        return AttentionSites(dict.fromkeys((*_OPERANDS, "attn_z"), reason), None)
+    return AttentionSites(
+        _operand_sites(flow, operands) | {"attn_z": Point(projection.path, "input")}, projection
+    )
 
 
 def _product(flow: BlockFlow) -> tuple[list[View], Value | None]:

@@ -1,4 +1,4 @@
-"""One block's share of a trace, and the questions that the site finders ask of it."""
+"""One block's part of a trace, and the questions that the site finders ask of it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -10,33 +10,33 @@ _INNER = ("mlp_gate", "mlp_act", "mlp_up", "mlp_hidden")
 _UNUSUAL = "the block has no MLP of the usual form"
 
 
-class Mlp(NamedTuple):
+class MlpSites(NamedTuple):
     sites: dict[str, Found]
     module: str | None = None
     """A module that is the whole MLP and nothing else, if there is one."""
 
 
-def find_mlp(flow: BlockFlow, attention_output: Call | None) -> Mlp:
+def find_mlp(flow: BlockFlow, attention_output: Call | None) -> MlpSites:
     sites: dict[str, Found] = dict.fromkeys(("mlp_in", *_INNER), _UNUSUAL)
     sites["router"] = "the block is not a mixture of experts"
     if attention_output is None:
-        return Mlp(sites)
+        return MlpSites(sites)
     for value in flow.values:
         if value.op in ("topk", "sort") and value.step > attention_output.end:
-            return Mlp(sites | _mixture(flow, value))
+            return MlpSites(sites | _mixture(flow, value))
     of_attention = flow.ancestors(attention_output.outputs)
     projections = [call for value, call in flow.projections.items() if value not in of_attention]
     if len(projections) not in (2, 3):
-        return Mlp(sites)
+        return MlpSites(sites)
     *ups, down = projections
     entry = ups[0].inputs[0].value
     if set(flow.sources(down.inputs[0])) != set(ups) or ups[-1].inputs[0].value is not entry:
-        return Mlp(sites)
+        return MlpSites(sites)
     whole = _enclosing(flow, entry, down.start)
     sites["mlp_in"] = Point((whole or ups[0]).path, "input")
     sites["mlp_hidden"] = Point(down.path, "input")
     alone = whole is not None and len(whole.inputs) == len(whole.outputs) == 1
-    return Mlp(sites | _nonlinearity(flow, ups, down), whole.path if whole and alone else None)
+    return MlpSites(sites | _nonlinearity(flow, ups, down), whole.path if whole and alone else None)
 
 
 def _enclosing(flow: BlockFlow, entry: Value, step: int) -> Call | None:

@@ -19,7 +19,7 @@ class Point:
     index: int = 0
     """Which of that side's tensors."""
     columns: tuple[int, ...] | None = None
-    """The site's share of a fused projection."""
+    """The site's part of a fused projection."""
     scale: float = 1.0
     """What the model multiplies the tensor by before it adds it to the residual."""
     channels_first: bool = False

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from distcap.format.shard.sample import Sample
-from distcap.model.capture.inputs.adapter import TokenSelection
 from distcap.model.capture.inputs.layout import PaddedLayout
-from distcap.model.sae.comparison import COMPARED, comparisons, predicting_rows
+from distcap.model.capture.inputs.tokens import TokenBatch
+from distcap.model.capture.predictions import COMPARED, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.forward import run_to_hooks
 from distcap.model.sites.points import Point
@@ -31,23 +31,23 @@ class Student(nn.Module):
 
     def forward(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
         """The sums of COMPARED over all tokens; and, in training, a number whose gradient is the KL's."""
-        selection = TokenSelection(samples, PaddedLayout(samples), mean=False)
+        batch = TokenBatch(samples, PaddedLayout(samples))
         with torch.no_grad(), self.lora.disabled():
-            base = self._predicting(selection)
+            base = self._predicting(batch)
         with torch.set_grad_enabled(self.training):
-            with self._splice.applied(self._model, selection):
-                spliced = self._predicting(selection)
+            with batch.spliced(self._model, self._splice):
+                spliced = self._predicting(batch)
             # Backpropagate each chunk through the head at once, so that one chunk's logits are in memory.
             detached = spliced.detach().requires_grad_(self.training)
             sums, gradient = base.new_zeros(len(COMPARED), dtype=torch.float32), torch.zeros_like(detached)
-            for chunk in comparisons(self._model, self._head, base, detached, selection):
+            for chunk in comparisons(self._model, self._head, base, detached, batch):
                 sums += chunk.detach().sum(0)
                 if self.training:
                     gradient += torch.autograd.grad(chunk[:, COMPARED.index("kl")].sum(), detached)[0]
             return sums, (spliced * gradient).sum()
 
-    def _predicting(self, selection: TokenSelection) -> Tensor:
+    def _predicting(self, batch: TokenBatch) -> Tensor:
         found: dict[str, Tensor] = {}
         points = {"kl": Point(self._head.path, "input")}
-        run_to_hooks(self._model, selection.inputs(self._device), points, found.__setitem__)
-        return predicting_rows("kl", found["kl"], selection)
+        run_to_hooks(self._model, batch.inputs(self._device), points, found.__setitem__)
+        return predicting_rows("kl", found["kl"], batch)

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.names import JSON_MEMBER
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import ShardLimits
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard import tar
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
@@ -30,23 +31,16 @@ def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
 class SampleSizes:
     """The bytes that samples take in a tar. Exact for tokens; arrays count as the first one did."""
 
-    def __init__(self, hooks: Mapping[str, HookRecord], positions: str) -> None:
+    def __init__(self, hooks: Mapping[str, HookRecord], rows: RowSelection) -> None:
         self._members = [(member, hook.rows) for hook in hooks.values() for member in hook.layout]
-        self._mean = positions == "mean"
+        self._rows = rows
         self._of_rows = functools.lru_cache(maxsize=None)(self._hook_bytes)
 
-    def rows(self, sample: Sample) -> int:
-        if sample.positions is not None:
-            return len(sample.positions)
-        return 1 if self._mean else sample.length
-
     def of(self, sample: Sample) -> int:
-        size = tar.stored_bytes(JSON_MEMBER, len(sample_json(sample))) + self._of_rows(self.rows(sample))
-        if sample.has_tokens:
-            size += _array_bytes(TOKENS_MEMBER, 4 * sample.length)
-        if sample.positions is not None:
-            size += _array_bytes(POSITIONS_MEMBER, 4 * len(sample.positions))
-        return size
+        size = tar.stored_bytes(JSON_MEMBER, len(sample_json(sample))) + self._of_rows(
+            self._rows.count(sample)
+        )
+        return size + sum(_array_bytes(name, 4 * len(ids)) for name, ids in sample.members.items())
 
     def cost(self, sample: Sample) -> int:
         """A shard's inputs wait in memory, and an array can be larger than what is stored of it."""

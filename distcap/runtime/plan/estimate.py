@@ -7,6 +7,7 @@ from statistics import fmean
 from distcap.format.plan.data_plan import DataPlan, Volume
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import Estimate, ShardLimits
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard import tar
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
@@ -20,19 +21,19 @@ _INDEX_BYTES_A_MEMBER = 16
 def estimate_job(
     data: DataPlan,
     hooks: Mapping[str, HookRecord],
-    positions: str,
+    rows: RowSelection,
     limits: ShardLimits,
     first: Sequence[Sample],
     weight_bytes: int,
 ) -> Estimate:
-    sizes = SampleSizes(hooks, positions)
-    token_bytes = 4 if first[0].has_tokens else 0
+    sizes = SampleSizes(hooks, rows)
+    token_bytes = 0 if first[0].tokens is None else 4
     row_bytes = sum(hook.row_bytes for hook in hooks.values() if hook.rows is None)
     row_bytes += 0 if first[0].positions is None else 4
 
     # Headers, padding, and the hooks whose rows do not grow with the input.
     overhead = fmean(
-        sizes.of(s) - token_bytes * s.length - row_bytes * sizes.rows(s) - len(sample_json(s)) for s in first
+        sizes.of(s) - token_bytes * s.length - row_bytes * rows.count(s) - len(sample_json(s)) for s in first
     )
 
     def bytes_of(volume: Volume) -> float:

@@ -15,6 +15,7 @@ from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import Plan, TrialSequence
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import DocSpan, Sample
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
@@ -48,8 +49,8 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         model=model,
         data=data,
         limits=limits,
-        estimate=estimate_job(data, hooks, job.capture.positions, limits, first, weight_bytes),
-        trial=[_stored(sample) for sample in _few(first) if sample.has_tokens and model],
+        estimate=estimate_job(data, hooks, RowSelection(job.capture.positions), limits, first, weight_bytes),
+        trial=[_stored(sample) for sample in _few(first) if sample.tokens is not None and model],
     )
     return plan, first
 

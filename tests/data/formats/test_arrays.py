@@ -32,7 +32,7 @@ def test_each_sample_is_passed_as_stored(planned, folder, small_scale, name, col
     for sample in samples:
         np.testing.assert_array_equal(sample.input, DNA[sample.json["docs"][0]["row"]], strict=True)
     assert job.plan.tokens is None
-    assert not samples[0].has_tokens
+    assert samples[0].tokens is None
     assert (job.plan.volumes["train"].sequences, len(job.plan.lanes)) == (90, 3)
     job.assert_resumes(places=3)
 

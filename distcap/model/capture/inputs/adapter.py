@@ -1,22 +1,21 @@
-"""A batch's input, and which of its positions become rows. Worked out on the host, ahead of the pass."""
+"""What each kind of input provides: from samples to the model's keyword inputs, and from tensors to rows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from distcap.errors import DistcapError
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Group
-from distcap.model.capture.inputs.layout import Layout, OnDevices, upload
-
-Groups = dict[Group, OnDevices | None]
-"""The rows of each group that has any. None stands for all of them."""
+from distcap.job.schema import Job
+from distcap.model.capture.batching import Limits, Size, batch_bytes
+from distcap.model.capture.inputs.layout import OnDevices
+from distcap.model.loading.traced_model import TracedModel
+from distcap.model.sites.choosing import Hook
+from distcap.model.sites.trace import Trace
 
 
 class HookRows(NamedTuple):
@@ -44,117 +43,50 @@ class HookRows(NamedTuple):
             out.copy_(self.values)
 
 
-def stacked_arrays(samples: Sequence[Sample], dtype: torch.dtype | None) -> Tensor:
-    """`dtype` is for arrays of floats; None leaves those as stored too."""
-    first = samples[0].input
-    batch = torch.from_numpy(np.stack([s.input for s in samples], dtype=first.dtype.newbyteorder("=")))
-    return batch.to(dtype) if dtype is not None and batch.is_floating_point() else batch
+class InputBatch(ABC):
+    """One batch's input, and which of its positions become rows. Worked out on the host, before the pass."""
 
-
-class ArraySelection:
-    """Arrays of one shape. Each hook has its own number of positions."""
-
+    samples: Sequence[Sample]
     padding = 0
-    layout = None
+    """Computed positions that are padding."""
+    groups: dict[Group, OnDevices | None]
+    """The rows of each group that has any. None stands for all of them."""
 
-    def __init__(self, samples: Sequence[Sample], *, mean: bool, dtype: torch.dtype | None) -> None:
-        self.samples, self.mean, self._dtype = samples, mean, dtype
-        self.groups: Groups = {"content": None}
+    @abstractmethod
+    def inputs(self, device: torch.device) -> dict[str, Tensor]: ...
 
-    def inputs(self, device: torch.device, *, masked: bool = True) -> dict[str, Tensor]:
-        return {"input": upload(stacked_arrays(self.samples, self._dtype), device)}
+    @abstractmethod
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows: ...
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
-        if tensor.shape[0] != len(self.samples) or (tensor.shape[-1] if tensor.ndim > 1 else 1) != width:
-            raise DistcapError(
-                f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} from "
-                f"{self.samples[0].origin()}, but its rows were {width} wide in the first sample. "
-                "If its channels come before its positions, set channels_first."
-            )
-        if self.mean:
-            return HookRows(tensor.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
-        return HookRows(tensor.reshape(-1, width))
-
+    @abstractmethod
     def counts(self, rows: int) -> list[int]:
-        return [rows // len(self.samples)] * len(self.samples)
+        """How a hook's rows divide among the samples."""
 
 
-class TokenSelection:
-    def __init__(self, samples: Sequence[Sample], layout: Layout, *, mean: bool) -> None:
-        self.samples, self.layout, self.mean = samples, layout, mean
-        self.padding, self.inputs = layout.padding, layout.inputs
-        self._positions = [_positions(sample, mean=mean) for sample in samples]
-        self._counts = [len(positions) for positions in self._positions]
-        self._cells = OnDevices(self._chosen(layout.cells))
-        self._offsets = OnDevices(np.cumsum([0, *self._counts[:-1]]))
-        self._takes_all = np.array_equal(self._cells.host, np.arange(layout.tokens.size))
-        self.groups: Groups = {"content": None}
-        is_special = self._chosen([np.asarray(sample.special) for sample in samples])
-        if is_special.any():
-            rows: dict[Group, NDArray[Any]] = {"content": ~is_special, "special": is_special}
-            self.groups = {
-                group: OnDevices(np.flatnonzero(mask)) for group, mask in rows.items() if mask.any()
-            }
+class InputAdapter(ABC):
+    can_pad = False
 
-    def _chosen(self, by_position: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate([values[at] for values, at in zip(by_position, self._positions, strict=True)])
+    def __init__(self, job: Job, traced: TracedModel) -> None:
+        self.rows = RowSelection(job.capture.positions)
+        self._name, self._plan = traced.name, traced.plan
 
-    def flat(self, name: str, tensor: Tensor) -> Tensor:
-        """`[cells, width]`."""
-        tokens = self.layout.tokens
-        batched = tensor.ndim > 2 and tensor.shape[:2] == tokens.shape
-        if not batched and tensor.shape[:-1] != (tokens.size,):
-            raise DistcapError(
-                f"capture.hooks: {name!r} does not have one row a token: its shape is {list(tensor.shape)} "
-                f"for tokens of shape {list(tokens.shape)}. Hook another module."
-            )
-        return tensor.reshape(tokens.size, -1)
+    @abstractmethod
+    def trace(self, traced: TracedModel, example: Sample) -> Trace:
+        """For planning: a pass over a batch of this kind, without weights."""
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
-        flat = self.flat(name, tensor)
-        if flat.shape[1] != width:
-            raise DistcapError(
-                f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
-            )
-        return HookRows(flat) if self._takes_all and not self.mean else self._rows(flat, self._cells)
+    @abstractmethod
+    def hook_shape(self, name: str, hook: Hook, trace: Trace) -> tuple[int | None, int]:
+        """Rows a sample, unless they follow from `rows`, and their width."""
 
-    def _rows(self, source: Tensor, index: OnDevices) -> HookRows:
-        chosen = index.on(source.device)
-        if not self.mean:
-            return HookRows(source, chosen)
-        offsets = self._offsets.on(source.device)
-        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode="mean"))
+    @abstractmethod
+    def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+        """For the trial: a few small samples of mixed size, and a few that need no padding."""
 
-    def counts(self, rows: int) -> list[int]:
-        return [1] * len(self.samples) if self.mean else self._counts
+    @abstractmethod
+    def size(self, sample: Sample, captured_bytes: int) -> Size: ...
 
-    @cached_property
-    def _unique(self) -> tuple[OnDevices, NDArray[Any], OnDevices]:
-        cells, firsts, inverse = np.unique(self._cells.host, return_index=True, return_inverse=True)
-        return OnDevices(cells), firsts, OnDevices(inverse)
+    def limits(self, tokens: int, row_bytes: int, device: torch.device) -> Limits:
+        return Limits(tokens, batch_bytes(row_bytes), padding=0)
 
-    @property
-    def distinct(self) -> OnDevices:
-        """The chosen cells, each once: several sequences may ask for those of a shared prefix."""
-        return self._unique[0]
-
-    def from_distinct(self, values: Tensor) -> HookRows:
-        """From one row for each distinct cell to the rows that are stored."""
-        return self._rows(values, self._unique[2])
-
-    @cached_property
-    def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
-        """For each distinct cell: the one that predicts it, its token, and whether it is a first."""
-        cells, firsts, _ = self._unique
-        before = self._chosen([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[firsts]
-        tokens = self.layout.tokens.ravel()[cells.host]
-        return OnDevices(before), OnDevices(tokens), OnDevices(before == cells.host)
-
-
-def _positions(sample: Sample, *, mean: bool) -> NDArray[Any]:
-    if sample.positions is not None:
-        return sample.positions.astype(np.int64)
-    return np.flatnonzero(~np.asarray(sample.special)) if mean else np.arange(len(sample.input))
-
-
-Selection = ArraySelection | TokenSelection
+    @abstractmethod
+    def batch(self, samples: Sequence[Sample], limits: Limits | None = None) -> InputBatch: ...

@@ -41,13 +41,15 @@ class OnDevices:
 
 def prefix_key(sample: Sample) -> NDArray[np.int64]:
     """Sequences share rows as far as these agree. A splice treats special tokens differently."""
-    return 2 * sample.input.astype(np.int64) + np.asarray(sample.special)
+    key: NDArray[np.int64] = 2 * sample.input.astype(np.int64) + np.asarray(sample.special)
+    return key
 
 
 class PaddedLayout:
     """`[sequences, length]`, padded on the right, where padding moves no token's position."""
 
-    def __init__(self, samples: Sequence[Sample], length: int = 0) -> None:
+    def __init__(self, samples: Sequence[Sample], length: int = 0, *, masked: bool = True) -> None:
+        self._masked = masked
         lengths = np.array([len(sample.input) for sample in samples])
         length = max(length, lengths.max())
         self._real = np.arange(length) < lengths[:, None]
@@ -59,16 +61,16 @@ class PaddedLayout:
         self.paths: list[tuple[Cells, int]] = [(np.arange(length), length)]
         """For attention: each sequence of one row, with how many of its last cells are its own."""
 
-    def inputs(self, device: torch.device, *, masked: bool = True) -> dict[str, Tensor]:
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
         arrays = {"input_ids": self.tokens}
-        if masked and self.padding:
+        if self._masked and self.padding:
             arrays["attention_mask"] = self._real.astype(np.int64)
         return {name: upload(torch.from_numpy(array), device) for name, array in arrays.items()}
 
     @cached_property
     def positions(self) -> Cells:
         """Of each cell of one row."""
-        return np.arange(self.tokens.shape[1])
+        return np.arange(self.tokens.shape[-1])
 
 
 class UnpaddedLayout:
@@ -84,11 +86,13 @@ class UnpaddedLayout:
         self.paths: list[tuple[Cells, int]] = []
         keys = [prefix_key(sample) for sample in samples] if share else []
         tokens, positions = [], []
-        cells, end = np.arange(0), 0
+        cells: Cells = np.arange(0)
+        end = 0
         for number, sample in enumerate(samples):
             shared = shared_length(keys[number - 1], keys[number]) if share and number else 0
             own = len(sample.input) - shared
-            cells, end = np.concatenate([cells[:shared], np.arange(end, end + own)]), end + own
+            cells = np.concatenate([cells[:shared], np.arange(end, end + own)])
+            end += own
             self.cells.append(cells)
             if own:
                 self.paths.append((cells, own))
@@ -97,7 +101,7 @@ class UnpaddedLayout:
         self.tokens = np.concatenate(tokens, dtype=np.int64)[None]
         self.positions: Cells = np.concatenate(positions)
 
-    def inputs(self, device: torch.device, *, masked: bool = True) -> dict[str, Tensor]:
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
         ids, positions = upload(torch.from_numpy(np.stack([self.tokens, self.positions[None]])), device)
         # Given no mask, transformers would search the positions for restarts, and so wait for the GPU.
         return {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 import distcap
 from distcap.model.capture import predictions
-from tests.recipes.saes import random_weights, reconstruction, save_identity, save_saelens
 from tests.support import commands
 from tests.support.jobs import read_manifest, read_samples
+from tests.support.saes import random_weights, reconstruction, save_identity, save_saelens
 
-REVERSING = {"loader": "tests.recipes.saes:reversed_channels"}
+REVERSING = {"loader": "tests.support.saes:reversed_channels"}
 MEASURED = ["loss", "base_loss", "kl"]
 
 
@@ -228,13 +228,13 @@ def test_a_share_of_a_fused_projection_is_spliced(job):
         (REVERSING | {"site": "resid_post.*"}, ["kl"], "names 3 layers"),
         (REVERSING | {"site": "resid_post.7"}, ["kl"], "model.splice.site: 'resid_post.7' is out of range"),
         (REVERSING | {"site": "loss"}, ["kl"], "not replaced"),
-        ({"loader": "tests.recipes.saes:linear", "kwargs": {"inputs": 8, "outputs": 8}}, ["kl"], "32 wide"),
+        ({"loader": "tests.support.saes:linear", "kwargs": {"inputs": 8, "outputs": 8}}, ["kl"], "32 wide"),
         (
-            {"loader": "tests.recipes.saes:linear", "kwargs": {"inputs": 32, "outputs": 8}},
+            {"loader": "tests.support.saes:linear", "kwargs": {"inputs": 32, "outputs": 8}},
             ["kl"],
             "same shape",
         ),
-        ({"loader": "tests.recipes.saes:batch_centring"}, ["kl"], "depend on the batches"),
+        ({"loader": "tests.support.saes:batch_centring"}, ["kl"], "depend on the batches"),
     ],
 )
 def test_plan_refuses_a_splice_that_cannot_work(job, tmp_path, splice, hooks, message):

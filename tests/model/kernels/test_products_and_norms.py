@@ -11,7 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm, Qwen3NextRMSNormGated
 
-from distcap.model.kernels import cpu, linear, pointwise
+from distcap.model.kernels import linear, pointwise
+from distcap.model.loading import cpu
 from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
 SAMPLES = [token_sample(64, number) for number in range(2)]

@@ -15,8 +15,7 @@ from transformers import modeling_utils
 from distcap.errors import DistcapError
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capturer import Capturer
-from distcap.model.kernels import cpu
-from distcap.model.loading import checkpoint
+from distcap.model.loading import checkpoint, cpu
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.planning import pin_model, plan_hooks

@@ -27,7 +27,7 @@ from tests.support.models import (
 
 SITES = [*(f"{site}.1" for site in BLOCK_SITES), *MODEL_SITES]
 SAMPLES = [token_sample(length, ordinal) for ordinal, length in enumerate([25, 26, 3, 24, 1, 26, 150, 147])]
-PAGE = Path(__file__).parents[2] / "docs" / "sites.md"
+PAGE = Path(__file__).parents[3] / "docs" / "sites.md"
 
 
 def expected_sites(model):

@@ -12,7 +12,7 @@ from distcap.model.loading import pinning
 from distcap.model.sae import autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
-from tests.recipes.saes import WIDTH, random_weights, reconstruction, save_saelens, save_sparsify
+from tests.support.saes import WIDTH, random_weights, reconstruction, save_saelens, save_sparsify
 
 ROWS = np.random.default_rng(1).normal(size=(20, WIDTH)).astype(np.float32)
 WEIGHTS = random_weights()

@@ -85,7 +85,7 @@ def test_a_splice_behind_a_shared_prefix(family, name):
     (folder, model), samples = family(name), chats()
     # Equal tokens, of which the splice must leave one more alone.
     samples.append(dataclasses.replace(samples[0], special=samples[0].special | (np.arange(99) == 50)))
-    splice = {"site": "resid_post.0", "loader": "tests.model.test_unpadded:Halving"}
+    splice = {"site": "resid_post.0", "loader": "tests.model.capture.test_unpadded:Halving"}
     found = captured(job_for({"name": folder, "splice": splice}, ["loss", "base_loss"]), samples)
     block = model.transformer.h[0] if name == "GPT-2" else model.model.layers[0]
     for sample, rows in zip(samples, found, strict=True):

@@ -1,0 +1,91 @@
+"""Arrays as input: stacked as they are stored. Each hook has its own number of rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distcap.errors import DistcapError
+from distcap.format.shard.sample import Sample
+from distcap.job.schema import Job
+from distcap.model.capture.batching import Limits, Size
+from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
+from distcap.model.capture.inputs.layout import upload
+from distcap.model.loading.meta_model import DTYPES
+from distcap.model.loading.traced_model import TracedModel, model_keys
+from distcap.model.sites.choosing import Hook, refuse
+from distcap.model.sites.forward import call_model, model_failure
+from distcap.model.sites.trace import Trace
+
+
+class ArrayBatch(InputBatch):
+    def __init__(self, samples: Sequence[Sample], dtype: torch.dtype | None, *, pooled: bool) -> None:
+        """`dtype` is for arrays of floats; None leaves those as stored too."""
+        self.samples, self._dtype, self._pooled = samples, dtype, pooled
+        self.groups = {"content": None}
+
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+        arrays = [sample.input for sample in self.samples]
+        batch = torch.from_numpy(np.stack(arrays, dtype=arrays[0].dtype.newbyteorder("=")))
+        return {"input": upload(batch.to(self._dtype) if batch.is_floating_point() else batch, device)}
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+        if tensor.shape[0] != len(self.samples) or (tensor.shape[-1] if tensor.ndim > 1 else 1) != width:
+            raise DistcapError(
+                f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} from "
+                f"{self.samples[0].origin()}, but its rows were {width} wide in the first sample. "
+                "If its channels come before its positions, set channels_first."
+            )
+        if self._pooled:
+            return HookRows(tensor.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
+        return HookRows(tensor.reshape(-1, width))
+
+    def counts(self, rows: int) -> list[int]:
+        return [rows // len(self.samples)] * len(self.samples)
+
+
+class ArrayAdapter(InputAdapter):
+    def __init__(self, job: Job, traced: TracedModel) -> None:
+        super().__init__(job, traced)
+        if self.rows.stores_positions:
+            raise DistcapError(
+                f"{self.rows.positions} needs tokens", key="capture.positions", remedy="Use all or mean."
+            )
+        keys = model_keys(job)
+        # A loader's module gets arrays as they are stored, unless the job has cast that module.
+        self._dtype = None if keys.loader is not None and keys.dtype == "auto" else DTYPES[traced.plan.dtype]
+
+    def trace(self, traced: TracedModel, example: Sample) -> Trace:
+        weight = next(traced.module.parameters(), torch.empty(0))
+        # A meta model computes in float32, whatever the job's dtype.
+        batch = ArrayBatch([example, example], torch.float32 if weight.is_meta else self._dtype, pooled=False)
+        inputs = batch.inputs(torch.device("cpu") if weight.is_meta else weight.device)
+        try:
+            return Trace.of(traced.module, lambda: call_model(traced.module, inputs))
+        except Exception as error:
+            given = f"a batch of {example.input.dtype} arrays of shape {list(example.input.shape)}"
+            advice = "Arrays are passed as stored; convert them in the module's forward."
+            raise DistcapError(f"{model_failure(traced.name, given, error)} {advice}") from error
+
+    def hook_shape(self, name: str, hook: Hook, trace: Trace) -> tuple[int, int]:
+        shape = trace.view_at(hook.point).shape
+        if shape[:1] != (2,) or 0 in shape or (hook.point.channels_first and len(shape) < 2):
+            refuse(
+                f"{name!r} has shape {list(shape)} for a batch of 2. Its first axis must count the samples."
+            )
+        width = 1 if len(shape) == 1 else shape[1 if hook.point.channels_first else -1]
+        return 1 if self.rows.pool else math.prod(shape[1:]) // width, width
+
+    def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+        alike = [
+            s for s in (samples[0], samples[1 % len(samples)]) if s.input.shape == samples[0].input.shape
+        ]
+        return alike, alike
+
+    def size(self, sample: Sample, captured_bytes: int) -> Size:
+        return Size(sample.length, captured_bytes, f"{sample.input.dtype}{sample.input.shape}")
+
+    def batch(self, samples: Sequence[Sample], limits: Limits | None = None) -> ArrayBatch:
+        return ArrayBatch(samples, self._dtype, pooled=self.rows.pool is not None)

@@ -1,0 +1,204 @@
+"""Token ids as input: padded or end to end, with a row for each chosen token."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from distcap.errors import DistcapError
+from distcap.format.row_selection import RowSelection
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Group
+from distcap.job.schema import Job
+from distcap.model.capture.batching import GPU_PADDING, Limits, Size, batch_bytes
+from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
+from distcap.model.capture.inputs.layout import Layout, OnDevices, PaddedLayout, UnpaddedLayout, prefix_key
+from distcap.model.loading.meta_model import text_config
+from distcap.model.loading.traced_model import TracedModel
+from distcap.model.sae.splice import Splice
+from distcap.model.sites.choosing import Hook, refuse
+from distcap.model.sites.forward import takes_mask
+from distcap.model.sites.points import attach
+from distcap.model.sites.trace import Trace
+
+_EVERY_TOKEN = RowSelection("all")
+_PROBE_LENGTHS = (40, 23, 9)
+
+
+class TokenBatch(InputBatch):
+    def __init__(self, samples: Sequence[Sample], layout: Layout, rows: RowSelection = _EVERY_TOKEN) -> None:
+        self.samples, self.layout, self._pool = samples, layout, rows.pool
+        self.padding = layout.padding
+        self._positions = [rows.indices(sample) for sample in samples]
+        self._counts = [len(positions) for positions in self._positions]
+        self._cells = OnDevices(self._chosen(layout.cells))
+        self._offsets = OnDevices(np.cumsum([0, *self._counts[:-1]]))
+        self._takes_all = np.array_equal(self._cells.host, np.arange(layout.tokens.size))
+        self.groups = {"content": None}
+        is_special = self._chosen([np.asarray(sample.special) for sample in samples])
+        if is_special.any():
+            masks: dict[Group, NDArray[Any]] = {"content": ~is_special, "special": is_special}
+            self.groups = {
+                group: OnDevices(np.flatnonzero(mask)) for group, mask in masks.items() if mask.any()
+            }
+
+    def inputs(self, device: torch.device) -> dict[str, Tensor]:
+        return self.layout.inputs(device)
+
+    def _chosen(self, by_position: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([values[at] for values, at in zip(by_position, self._positions, strict=True)])
+
+    def flat(self, name: str, tensor: Tensor) -> Tensor:
+        """`[cells, width]`."""
+        tokens = self.layout.tokens
+        batched = tensor.ndim > 2 and tensor.shape[:2] == tokens.shape
+        if not batched and tensor.shape[:-1] != (tokens.size,):
+            raise DistcapError(
+                f"capture.hooks: {name!r} does not have one row a token: its shape is {list(tensor.shape)} "
+                f"for tokens of shape {list(tokens.shape)}. Hook another module."
+            )
+        return tensor.reshape(tokens.size, -1)
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+        flat = self.flat(name, tensor)
+        if flat.shape[1] != width:
+            raise DistcapError(
+                f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
+            )
+        return HookRows(flat) if self._takes_all and not self._pool else self._rows(flat, self._cells)
+
+    def _rows(self, source: Tensor, index: OnDevices) -> HookRows:
+        chosen = index.on(source.device)
+        if not self._pool:
+            return HookRows(source, chosen)
+        offsets = self._offsets.on(source.device)
+        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode=self._pool))
+
+    def counts(self, rows: int) -> list[int]:
+        return [1] * len(self.samples) if self._pool else self._counts
+
+    def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
+        """Meanwhile the model goes on with the reconstruction, and a hook at the same site sees that."""
+        replaced = np.zeros(self.layout.tokens.size, np.bool_)
+        for path, sample in zip(self.layout.cells, self.samples, strict=True):
+            replaced[path] = splice.replaces_special or ~np.asarray(sample.special)
+        cells = OnDevices(np.flatnonzero(replaced))
+
+        def replace(tensor: Tensor) -> Tensor:
+            flat, index = self.flat(splice.site, tensor), cells.on(tensor.device)
+            rows = splice.reconstruct(flat.index_select(0, index)).to(flat)
+            return flat.index_copy(0, index, rows).reshape(tensor.shape)
+
+        return attach(model, splice.point, replace if len(cells) else lambda _: None, first=True)
+
+    @cached_property
+    def _unique(self) -> tuple[OnDevices, NDArray[Any], OnDevices]:
+        cells, firsts, inverse = np.unique(self._cells.host, return_index=True, return_inverse=True)
+        return OnDevices(cells), firsts, OnDevices(inverse)
+
+    @property
+    def distinct(self) -> OnDevices:
+        """The chosen cells, each once: several sequences may ask for those of a shared prefix."""
+        return self._unique[0]
+
+    def from_distinct(self, values: Tensor) -> HookRows:
+        """From one row for each distinct cell to the rows that are stored."""
+        return self._rows(values, self._unique[2])
+
+    @cached_property
+    def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
+        """For each distinct cell: the one that predicts it, its token, and whether it is a first."""
+        cells, firsts, _ = self._unique
+        before = self._chosen([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[firsts]
+        tokens = self.layout.tokens.ravel()[cells.host]
+        return OnDevices(before), OnDevices(tokens), OnDevices(before == cells.host)
+
+
+class TokenAdapter(InputAdapter):
+    def __init__(self, job: Job, traced: TracedModel) -> None:
+        super().__init__(job, traced)
+        assert traced.structure is not None
+        self._structure, self.can_pad = traced.structure, takes_mask(traced.module)
+        # LongRoPE rotates a whole batch differently once its longest sequence is longer than this.
+        rotary = getattr(text_config(traced.module), "rope_parameters", None) or {}
+        switches = rotary.get("rope_type") == "longrope"
+        self._rotary_switch = int(rotary["original_max_position_embeddings"]) if switches else 0
+        # The optimisations change these.
+        self.masks_padding, self.unpadded, self.shares_prefixes = True, False, False
+
+    def trace(self, traced: TracedModel, example: Sample) -> Trace:
+        return self._structure.trace
+
+    def hook_shape(self, name: str, hook: Hook, trace: Trace) -> tuple[None, int]:
+        width = self._structure.site_width(hook.site, hook.point)
+        if width is None:
+            shape, given = trace.view_at(hook.point).shape, trace.calls[0].inputs[0].shape
+            refuse(
+                f"{name!r} does not have one row a token: its shape is {list(shape)} for tokens of shape "
+                f"{list(given)}. Hook another module, or set channels_first if the channels come first."
+            )
+        return None, width
+
+    def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+        tokens = [samples[i % len(samples)].input[:length] for i, length in enumerate(_PROBE_LENGTHS)]
+        # The second starts as the first does, so that they can share a prefix.
+        shared, shortest = min(len(tokens[0]), len(tokens[1])) // 2, min(map(len, tokens))
+        tokens[1] = np.concatenate([tokens[0][:shared], tokens[1][shared:][::-1]])
+
+        def probe(ids: NDArray[Any]) -> Sample:
+            sparse = np.arange(len(ids), dtype=np.int32)[::-3][::-1]
+            positions = None if samples[0].positions is None else sparse
+            return dataclasses.replace(
+                samples[0], input=ids, special=np.zeros(len(ids), bool), positions=positions
+            )
+
+        return [probe(ids) for ids in tokens], [probe(ids[:shortest]) for ids in tokens[::2]]
+
+    def size(self, sample: Sample, captured_bytes: int) -> Size:
+        kind = "long" if 0 < self._rotary_switch < sample.length else ""
+        return Size(sample.length, captured_bytes, kind, prefix_key(sample) if self.shares_prefixes else None)
+
+    def limits(self, tokens: int, row_bytes: int, device: torch.device) -> Limits:
+        captured = batch_bytes(row_bytes)
+        if self.unpadded:
+            # A shared prefix's rows are gathered for each sequence, in memory that is sized by `tokens`.
+            return Limits(tokens, min(captured, 4 * tokens * row_bytes), padding=None)
+        if not self.can_pad:
+            return super().limits(tokens, row_bytes, device)
+        if device.type != "cuda":
+            return Limits(tokens, captured)
+        return Limits(tokens, captured, GPU_PADDING, self._rotary_switch or self._plan.context or tokens)
+
+    def batch(self, samples: Sequence[Sample], limits: Limits | None = None) -> TokenBatch:
+        for sample in samples:
+            self._check_tokens(sample)
+        longest = max(sample.length for sample in samples)
+        if self.unpadded and (limits is None or limits.padding is None):
+            layout = UnpaddedLayout(samples, share=self.shares_prefixes)
+            # Attention is faster on whole sequences of one length when each has a row.
+            if layout.tokens.size != longest * len(samples):
+                return TokenBatch(samples, layout, self.rows)
+        length = limits.padded_length(longest) if limits else longest
+        return TokenBatch(samples, PaddedLayout(samples, length, masked=self.masks_padding), self.rows)
+
+    def _check_tokens(self, sample: Sample) -> None:
+        """On a GPU, either mistake would end in a device-side assert that names nothing."""
+        vocabulary, context = self._plan.vocab_size, self._plan.context
+        if vocabulary is not None and sample.input.max() >= vocabulary:
+            position = int(sample.input.argmax())
+            raise DistcapError(
+                f"{sample.origin(position)}: token id {sample.input[position]} is beyond the {vocabulary:,} "
+                f"that {self._name} knows. Use the model's own tokenizer."
+            )
+        if context is not None and len(sample.input) > context:
+            raise DistcapError(
+                f"{sample.origin()}: {len(sample.input):,} tokens are more than the {context:,} that "
+                f"{self._name} takes. Lower tokens.length."
+            )

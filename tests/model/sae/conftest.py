@@ -1,0 +1,1 @@
+from tests.support.splicing import lossy_sae, tiny  # noqa: F401
