@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import capture, gpu, memory, reading, s3, scale
+from benchmarks import capture, counts, gpu, memory, reading, s3, scale
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -17,6 +17,7 @@ ON_A_CPU = {
     "every-layer": capture.every_layer,
     "last-token": capture.last_token,
     "shared-prefix": capture.shared_prefix,
+    "all-layers": counts.all_layers,
     "peak-memory": memory.peak_memory,
     "write-disk": capture.write_disk,
     "write-s3": capture.write_s3,

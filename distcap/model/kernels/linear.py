@@ -59,7 +59,14 @@ def _weight(layer: Any) -> Tensor:
 
 def _plain_layers(hooked: HookedModel) -> list[Any]:
     """The linear layers that a pass runs, and whose weights stay on the CPU."""
-    layers: list[Any] = [layer for _, block in loaded_blocks(hooked) for layer in block.modules()]
+    # Some, such as Mamba's dt_proj, are never called: the model multiplies by their weights itself.
+    called = hooked.structure.trace.calls_of if hooked.structure else {}
+    layers: list[Any] = [
+        layer
+        for block, module in loaded_blocks(hooked)
+        for path, layer in module.named_modules(prefix=block.path)
+        if path.removesuffix(".base_layer") in called or isinstance(block.sites["router"], Point)
+    ]
     head = hooked.structure.head if hooked.structure else None
     if head and any(hook.site in HEAD_SITES for hook in hooked.hooks.values()):
         layers.append(hooked.model.get_submodule(head.path))
@@ -130,7 +137,7 @@ def multiply_in_float32(hooked: HookedModel, undo: ExitStack) -> bool:
 
 
 def _float32_linear(weight: Tensor, bias: Tensor | None, by_onednn: bool, x: Tensor) -> Tensor:
-    # Widened anew for each batch, so that the model takes no more memory.
+    # Converted anew for each batch, so that the model takes no more memory.
     wide, product = x.float(), x.new_empty(*x.shape[:-1], len(weight))
     step = max(1, _UPCAST_ELEMENTS // weight.shape[1])
     for start in range(0, len(weight), step):

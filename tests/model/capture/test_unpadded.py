@@ -125,7 +125,7 @@ def test_only_models_that_mix_tokens_by_attention_alone_go_unpadded(tmp_path, na
     with started(job_for(tmp_path, ["resid_pre.1", "loss"]), samples) as (capturer, _):
         ways = ["tiled attention" in capturer.description, "unpadded batches" in capturer.description]
         stored = members_from(capturer, samples)
-    assert ways == [way != "own", way == "unpadded"] and "without tiled" not in caplog.text
+    assert ways == [way != "own", way == "unpadded"] and "Going on without" not in caplog.text
     for sample, members in zip(samples, stored, strict=True):
         ids = torch.tensor(sample.input).long()
         with torch.no_grad():
