@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 from transformers import modeling_utils
@@ -61,14 +61,40 @@ def skipping_files(unneeded: Sequence[str]) -> AbstractContextManager[None]:
     return _wrapping("get_checkpoint_shard_files", fetch_needed)
 
 
-def reading_unmapped() -> AbstractContextManager[None]:
+class _PartlyMapped:
+    """A safetensors file, opened both ways."""
+
+    def __init__(self, mapped: Any, read: Any, mapped_keys: tuple[str, ...]) -> None:
+        self._mapped, self._read, self._mapped_keys = mapped, read, mapped_keys
+
+    def get_slice(self, key: str) -> Any:
+        return (self._mapped if f".{key}".endswith(self._mapped_keys) else self._read).get_slice(key)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._read, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._mapped.__exit__(*error)
+        self._read.__exit__(*error)
+
+
+def reading_unmapped(skeleton: nn.Module) -> AbstractContextManager[None]:
     """Meanwhile, weights are read and not mapped, for a job that will convert or pack them.
 
     A file stays mapped as long as any of its tensors lives, so its pages would be held beside the copies.
+    Embeddings stay mapped: they are never packed, and reading a tensor holds it twice for a moment.
     """
+    tables = (path for path, module in skeleton.named_modules() if isinstance(module, nn.Embedding))
+    keys = tuple(f".{path.rpartition('.')[2]}.weight" for path in tables)
 
     def open_unmapped(open_file: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        return open_file(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
+        mapped = open_file(*args, **options)
+        if options.get("backend") != "mmap":
+            return mapped
+        return _PartlyMapped(mapped, open_file(*args, **options | {"backend": "pread"}), keys)
 
     return _wrapping("safe_open", open_unmapped)
 

@@ -106,7 +106,7 @@ def _pretrained(
         **keys.kwargs,
     }
     kind = _without(type(traced.module), unneeded)
-    reading = reading_unmapped() if _copies_weights(job, traced, placement) else nullcontext()
+    reading = reading_unmapped(traced.module) if _copies_weights(job, traced, placement) else nullcontext()
     with quiet_transformers(), skipping_files(unneeded), reading:
         request = lambda: kind.from_pretrained(plan.name, **arguments)  # noqa: E731
         model, report = retrying(f"loading {plan.name}", request, job.run.retry_seconds)

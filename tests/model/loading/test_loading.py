@@ -163,12 +163,18 @@ def test_a_transformers_that_fetches_files_in_another_way_still_loads(family, tm
 
 
 @pytest.mark.parametrize("packs", [True, False])
-def test_a_checkpoint_stays_mapped_only_if_its_weights_are_used_as_they_are(tmp_path, monkeypatch, packs):
+def test_only_weights_that_are_used_as_they_are_stay_mapped(tmp_path, monkeypatch, packs):
     monkeypatch.setattr(cpu, "is_onednn_faster", lambda *_: packs)
     save_family("Llama", tmp_path)
-    with started(job_for(tmp_path, ["resid_post.1"]), SAMPLES):
-        mapped = {region.path for region in psutil.Process().memory_maps()}
-    assert (str(tmp_path / "model.safetensors") in mapped) != packs
+    job = job_for(tmp_path, ["resid_post.1"])
+    plan = pin_model(job)
+    model = Subject(job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, Placement(torch.device("cpu"))).model
+    regions = [
+        region for region in psutil.Process().memory_maps(grouped=False) if str(tmp_path) in region.path
+    ]
+    spans = [range(*(int(end, 16) for end in region.addr.split("-"))) for region in regions]
+    weights = model.model.embed_tokens.weight, model.model.layers[0].mlp.up_proj.weight
+    assert [any(weight.data_ptr() in span for span in spans) for weight in weights] == [True, not packs]
 
 
 def test_batches_go_where_a_map_has_put_the_whole_model(family):
