@@ -81,13 +81,13 @@ class _PartlyMapped:
         self._read.__exit__(*error)
 
 
-def reading_unmapped(skeleton: nn.Module) -> AbstractContextManager[None]:
+def reading_unmapped(meta_model: nn.Module) -> AbstractContextManager[None]:
     """Meanwhile, weights are read and not mapped, for a job that will convert or pack them.
 
     A file stays mapped as long as any of its tensors lives, so its pages would be held beside the copies.
     Embeddings stay mapped: they are never packed, and reading a tensor holds it twice for a moment.
     """
-    tables = (path for path, module in skeleton.named_modules() if isinstance(module, nn.Embedding))
+    tables = (path for path, module in meta_model.named_modules() if isinstance(module, nn.Embedding))
     keys = tuple(f".{path.rpartition('.')[2]}.weight" for path in tables)
 
     def open_unmapped(open_file: Callable[..., Any], *args: Any, **options: Any) -> Any:

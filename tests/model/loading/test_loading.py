@@ -168,7 +168,9 @@ def test_only_weights_that_are_used_as_they_are_stay_mapped(tmp_path, monkeypatc
     save_family("Llama", tmp_path)
     job = job_for(tmp_path, ["resid_post.1"])
     plan = pin_model(job)
-    model = Subject(job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, Placement(torch.device("cpu"))).model
+    model = HookedModel(
+        job, plan, plan_hooks(job, plan, SAMPLES[0]).hooks, Placement(torch.device("cpu"))
+    ).model
     regions = [
         region for region in psutil.Process().memory_maps(grouped=False) if str(tmp_path) in region.path
     ]
