@@ -34,13 +34,17 @@ def assert_plain_rows(capturer, model, samples, layer, hooks):
         assert max(worst_error(members[f"{hook}.npy"], expected[hook]) for hook in hooks) < 1e-4
 
 
-def assert_compiled_once(folder, model, hooks, run, batches=(SAMPLES, SAMPLES[1:2], SAMPLES[2:4])):
+def assert_compiled_once(folder, model, hooks, run):
+    """Mixed lengths, one sequence and equal lengths may each have graphs. No other length adds any."""
+    counts = []
     with started(job_for(folder, hooks, run=run | {"compile": True}), SAMPLES) as (capturer, _):
         assert "compiled blocks" in capturer.description
-        compiled = graphs()
-        for samples in batches:
-            assert_plain_rows(capturer, model, samples, 1, hooks)
-    assert graphs() == compiled > 0
+        for longer in (0, 5):
+            for samples in (SAMPLES, SAMPLES[1:2], SAMPLES[2:4]):
+                lengthened = [token_sample(s.length + longer, i) for i, s in enumerate(samples)]
+                assert_plain_rows(capturer, model, lengthened, 1, hooks)
+            counts.append(graphs())
+    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.slow
@@ -58,7 +62,7 @@ def test_compiled_blocks_give_the_models_rows_and_other_lengths_compile_nothing(
     ],
 )
 def test_blocks_compile_without_the_other_tunings_and_under_a_device_map(family, name, run):
-    assert_compiled_once(*family(name), ["mlp_out.1", "resid_post.1"], run, [SAMPLES[2:4], SAMPLES[4:5] * 3])
+    assert_compiled_once(*family(name), ["mlp_out.1", "resid_post.1"], run)
 
 
 @pytest.mark.slow
