@@ -2,24 +2,35 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 from distcap.cli.arguments import JobArguments, split_job_arguments
 from distcap.cli.printing import set_rank_prefix, warn
-from distcap.cli.script_flags import FLAG_KEYS, with_flags
 from distcap.cli.stats import say_stats
 from distcap.errors import Stopped
 from distcap.job.fingerprint import is_job_of
-from distcap.job.overrides import may_hold_secrets
+from distcap.job.overrides import may_hold_secrets, overridden, set_key
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.signals import StopSignal, stop_on_signals
 
+# The flags of existing capture scripts, and the job keys that they set.
+_FLAG_KEYS = {
+    "model_name": "model.name",
+    "dataset": "data.source",
+    "dataset_config": "data.config",
+    "output_dir": "output",
+    "max_samples": "data.max_docs",
+    "seed": "seed",
+    "device": "run.device",
+}
+
 
 def _flag(name: str) -> Any:
-    return typer.Option(f"--{name}", metavar="VALUE", help=f"Sets {FLAG_KEYS[name]}.")
+    return typer.Option(f"--{name}", metavar="VALUE", help=f"Sets {_FLAG_KEYS[name]}.")
 
 
 def generate(
@@ -41,7 +52,7 @@ def generate(
 ) -> None:
     """Run this rank's share of a job. Run it again to finish what is missing."""
     values = (model_name, dataset, dataset_config, output_dir, max_samples, seed, device)
-    flags = {flag: value for flag, value in zip(FLAG_KEYS, values, strict=True) if value is not None}
+    flags = {flag: value for flag, value in zip(_FLAG_KEYS, values, strict=True) if value is not None}
     try:
         with stop_on_signals(exiting=True) as stop:
             identity = identify(os.environ, task)
@@ -57,6 +68,29 @@ def generate(
     except Stopped as stopped:
         warn(f"{stopped}. Finished shards are kept; run the same command again to go on.")
         sys.exit(stopped.exit_code)
+
+
+def with_flags(settings: dict[str, Any], flags: Mapping[str, str], overrides: list[str]) -> dict[str, Any]:
+    """Flags beat the job file, overrides beat both, and the scripts' defaults fill what is left."""
+    for flag, value in flags.items():
+        set_key(settings, _FLAG_KEYS[flag], value)
+    settings = overridden(settings, overrides)
+    if "model_name" not in flags:
+        return settings
+    _default(settings, "data.source", "allenai/c4")
+    if settings["data"]["source"] == "allenai/c4" and not settings["data"].get("files"):
+        _default(settings, "data.config", "en")
+    if not settings["data"].get("max_tokens"):
+        _default(settings, "data.max_docs", 100_000)
+    _default(settings, "tokens.mode", "truncate")
+    _default(settings, "capture.hooks", ["mlp_in.*", "mlp_gate.*"])
+    return settings
+
+
+def _default(settings: dict[str, Any], path: str, value: object) -> None:
+    section, key = path.split(".")
+    if not isinstance(settings.get(section), dict) or key not in settings[section]:
+        set_key(settings, path, value)
 
 
 def _only_show_stats(settings: dict[str, Any]) -> bool:

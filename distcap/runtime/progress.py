@@ -1,8 +1,9 @@
 """What a rank has done so far, and where its time went. Other threads read it to show or record it."""
 
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
+
+_ACTIVITIES = ("start_up", "waiting_for_data", "forward", "waiting_for_writer")
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Progress:
     """Each shard's tokens and bytes."""
     capture_began: float | None = None
     capture_ended: float | None = None
-    _seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_ACTIVITIES, 0.0))
     _activity: tuple[str, float] = field(default_factory=lambda: ("start_up", time.monotonic()))
 
     def turn_to(self, activity: str) -> None:
@@ -29,10 +30,7 @@ class Progress:
     @property
     def seconds(self) -> dict[str, float]:
         activity, since = self._activity
-        seconds = dict.fromkeys(("start_up", "waiting_for_data", "forward", "waiting_for_writer"), 0.0)
-        seconds |= self._seconds.copy()
-        seconds[activity] += time.monotonic() - since
-        return seconds
+        return self._seconds | {activity: self._seconds[activity] + time.monotonic() - since}
 
     @property
     def capture_seconds(self) -> float:

@@ -21,7 +21,7 @@ from distcap.runtime.journal import Journal
 from distcap.runtime.plan import claim
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
-from distcap.runtime.sink import FolderSink
+from distcap.runtime.sink import folder_sink
 from distcap.runtime.stages import Stages
 
 _log = logging.getLogger(__name__)
@@ -119,6 +119,6 @@ class Rank:
         feed = Feed(self._job, self.folder, plan, self._identity)
         left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
-        sink = FolderSink(self.folder, plan)
+        sink = folder_sink(self.folder, plan)
         Stages(feed.shards, partial(self._load, plan), sink, self.progress, self._stop).run()
         return merge(self.folder, plan, feed.lanes)

@@ -1,7 +1,7 @@
 """The sink is where rows go. A job's is its output folder, which takes each shard as a tar."""
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
 
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.sample import Sample
@@ -21,17 +21,13 @@ class ShardSink(Protocol):
     def discard(self) -> None: ...
 
 
-class Sink(Protocol):
+class Sink(NamedTuple):
+    open: Callable[[ShardWork], ShardSink]
     commits_at_once: int
     """Each runs in a thread, while later shards fill. With 1, shards are committed in order."""
 
-    def open(self, work: ShardWork) -> ShardSink: ...
 
-
-class FolderSink:
-    def __init__(self, folder: Folder, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
-        self.commits_at_once = folder.commits_at_once
-
-    def open(self, work: ShardWork) -> ShardSink:
-        return ShardWriter(self._folder, self._plan, work.shard, work.cursor, work.bytes)
+def folder_sink(folder: Folder, plan: Plan) -> Sink:
+    return Sink(
+        lambda work: ShardWriter(folder, plan, work.shard, work.cursor, work.bytes), folder.commits_at_once
+    )

@@ -1,6 +1,5 @@
 """The third stage: puts batches back in order, gives them to the sink, and commits each whole shard."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -45,7 +44,6 @@ class Writing:
     def __init__(self, sink: Sink, progress: Progress, spawn: Spawn) -> None:
         self._sink, self._progress, self._spawn = sink, progress, spawn
         self._unpublished: set[_OpenShard] = set()
-        self._lock = threading.Lock()
 
     def write(self, batches: Iterable[tuple[ShardWork, PendingRows]]) -> None:
         """When the batches end or fail, whole shards are still published, and a partial one is discarded."""
@@ -53,7 +51,8 @@ class Writing:
         shard = None
         try:
             for work, batch in batches:
-                shard = shard or self._open(work)
+                if shard is None:
+                    self._unpublished.add(shard := _OpenShard(self._sink, work))
                 assert shard.work is work, "a shard's batches must cover its samples"
                 tokens, size = shard.tokens, shard.sink.bytes
                 shard.add(batch)
@@ -69,12 +68,6 @@ class Writing:
             if shard is not None:
                 self._discard(shard)
 
-    def _open(self, work: ShardWork) -> _OpenShard:
-        shard = _OpenShard(self._sink, work)
-        with self._lock:
-            self._unpublished.add(shard)
-        return shard
-
     def _commit(self, shard: _OpenShard) -> None:
         try:
             shard.sink.commit(shard.statistics)
@@ -84,12 +77,9 @@ class Writing:
 
     def _discard(self, shard: _OpenShard) -> None:
         shard.sink.discard()
-        with self._lock:
-            self._unpublished.discard(shard)
+        self._unpublished.discard(shard)
 
     def abandon(self) -> None:
         """Give up the shards that the storage is too slow to take, so that no upload is left behind."""
-        with self._lock:
-            shards = list(self._unpublished)
-        for shard in shards:
+        for shard in self._unpublished.copy():  # Other threads change the set, and a copy is atomic.
             self._spawn(partial(self._discard, shard))

@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from distcap.cli.generate import with_flags
 from distcap.cli.progress import progress_line
-from distcap.cli.script_flags import with_flags
 from distcap.runtime.progress import Progress
 from tests.support.commands import distcap, launch
 from tests.support.jobs import make_texts, read_manifest, read_samples, shard_bytes, write_jsonl
