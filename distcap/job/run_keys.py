@@ -22,7 +22,7 @@ class RunKeys(Section):
     offload_folder: Location | None = None
     """Where a device map offloads weights to disk. Default: the temporary folder."""
     batch_tokens: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
-    """Tokens a batch, padding included."""
+    """Tokens that a batch computes, padding included."""
     threads: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """CPU threads a rank. `auto` is your `OMP_NUM_THREADS`, or else an equal part of the node's cores."""
     optimize: bool = True

@@ -30,7 +30,7 @@ def row_errors(gaps: Tensor, expected: Tensor) -> Tensor:
 def excess(errors: Tensor, dtype: str, allowance: float = 0, *, outliers: float = 0) -> str | None:
     """A phrase if the errors are more than the compute dtype's rounding and a store's `allowance`.
 
-    `outliers` is the share of the rows that may be off by any amount, as long as the median is not.
+    `outliers` is the fraction of the rows that may be off by any amount, as long as the median is not.
     """
     tolerance = TOLERANCES[dtype]
     errors = torch.nan_to_num(errors, nan=torch.inf, posinf=torch.inf)

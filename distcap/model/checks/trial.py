@@ -14,7 +14,7 @@ from distcap.model.capture.batching import Limits
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
-from distcap.model.sites.forward import one_line
+from distcap.model.sites.forward import message_of
 from distcap.model.sites.points import Point
 from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
 from distcap.model.tolerance import excess, row_errors
@@ -81,11 +81,12 @@ class Trial:
             if found[name].values.shape != expected.shape:
                 return f"{name} has another shape"
             # Rows that are not finite are reported with their document, when they are captured.
-            if not expected.isfinite().all():
+            finite = expected.isfinite().all(dim=1)
+            if not finite.any():
                 continue
-            if not found[name].values.isfinite().all():
+            if not found[name].values[finite].isfinite().all():
                 return f"{name} gets values that are not finite"
-            errors = row_errors(found[name].values - expected, expected)
+            errors = row_errors((found[name].values - expected)[finite], expected[finite])
             if problem := excess(errors, dtype, self._allowances[name], outliers=outliers):
                 return f"{name} differs from the plain model's by more than rounding ({problem})"
         return None
@@ -152,6 +153,5 @@ class Trial:
 
 def _does_not_run(error: Exception) -> str:
     if isinstance(error, DistcapError):
-        return error.problem.rstrip(".")
-    said = one_line(error).partition(": ")[2]
-    return f"this model does not run that way with these versions of torch and transformers ({said})"
+        return error.problem
+    return f"the model does not run that way with these versions of its libraries ({message_of(error)})"

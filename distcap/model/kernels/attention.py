@@ -21,7 +21,7 @@ from distcap.model.capture.inputs.layout import Layout, PaddedLayout, UnpaddedLa
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.kernels.patching import loaded_blocks, patch
 from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
-from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels
+from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import model_keys
 from distcap.model.sites.forward import one_line, takes_mask
@@ -107,11 +107,14 @@ def _use(hooked: HookedModel, kind: Callable[[Layout], AttentionKernel], undo: E
 class _OwnValue:
     """A stand-in under which each token attends only to itself, so that any other mixing shows."""
 
-    calls = 0
+    def __init__(self) -> None:
+        self.layers: list[tuple[Tensor, Tensor, Scoring]] = []
+        """Each call's queries, values and scoring."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        self.calls += 1
-        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).transpose(1, 2).contiguous()
+        self.layers.append((q, v, scoring))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return (v + (0 * q * k).sum(-1, keepdim=True)).transpose(1, 2).contiguous()  # A NaN goes through.
 
 
 def _probe(tokens: Any) -> Sample:
@@ -139,25 +142,50 @@ def _suits(hooked: HookedModel, what: str, check: Callable[[], None]) -> bool:
     return True
 
 
-def use_causal_attention(hooked: HookedModel, undo: ExitStack) -> bool:
+def _attention_layers(hooked: HookedModel) -> list[tuple[Tensor, Tensor, Scoring]]:
+    """Empty unless all of the pass's attention is causal, and can be replaced."""
     chosen = model_keys(hooked.job).attention not in (None, "sdpa")
-    if chosen or not (
-        isinstance(hooked.adapter, TokenAdapter) and takes_mask(hooked.model) and is_causal(hooked.model)
-    ):
-        return False
+    if chosen or not (hooked.structure and takes_mask(hooked.model) and is_causal(hooked.model)):
+        return []
+    samples, stand_in = [_probe([0, 0])], _OwnValue()
 
     def check() -> None:
-        samples, stand_in = [_probe([0, 0])], _OwnValue()
         with ExitStack() as stack:
             _use(hooked, lambda _: stand_in, stack)
             _tensors(hooked, TokenBatch(samples, PaddedLayout(samples)), hooked.points)
-        if not stand_in.calls:
-            raise _Unsuited("nothing before its hooks uses transformers' attention interface")
 
-    if not _suits(hooked, "tiled attention", check):
+    return stand_in.layers if _suits(hooked, "attention of ours", check) else []
+
+
+def use_tiles(hooked: HookedModel, undo: ExitStack) -> bool:
+    """Off the CPU they beat only eager attention, which is what a soft cap or sinks otherwise need."""
+    layers = _attention_layers(hooked)
+    if not any(q.is_cpu or scoring.softcap or scoring.sinks is not None for q, _, scoring in layers):
         return False
     _use(hooked, TiledAttention, undo)
     return True
+
+
+def use_varlen_kernels(hooked: HookedModel, undo: ExitStack) -> bool:
+    layers = _attention_layers(hooked) if has_varlen_kernels(hooked.device) else []
+    scorings = [scoring for q, v, scoring in layers if kernel_for(q, v, scoring)]
+    if not scorings:
+        return False
+    if any(scoring.window for scoring in scorings):
+        _require_right_windows(hooked)
+    _use(hooked, VarlenAttention, undo)
+    return True
+
+
+def _require_right_windows(hooked: HookedModel) -> None:
+    """The trial's sequences are shorter than a real model's window, so windows have a trial of their own."""
+    samples = [_probe(tokens) for tokens in (range(70), [*range(40), 0, 1, 2], [5])]
+    layout, generator = UnpaddedLayout(samples, share_prefixes=True), torch.Generator().manual_seed(0)
+    like = hooked.device, DTYPES[hooked.plan.dtype]
+    q, k, v = (torch.randn(1, n, layout.tokens.size, 64, generator=generator).to(*like) for n in (4, 2, 2))
+    found, expected = (kind(layout)(q, k, v, Scoring(0.125, 3)) for kind in (VarlenAttention, TiledAttention))
+    if not torch.allclose(found, expected, rtol=0.05, atol=0.05):
+        raise DistcapError("in this version of torch it treats a sliding window otherwise")
 
 
 def unpad_batches(hooked: HookedModel, undo: ExitStack) -> bool:
@@ -188,7 +216,7 @@ def _require_given_positions(hooked: HookedModel) -> None:
     [alone] = _tensors(hooked, TokenBatch(samples, PaddedLayout(samples)), entry).values()
     # The second row is as long as a batch, which can be more than the model's context.
     for many in (samples * 2, samples * (hooked.batch_tokens // 2 + 1)):
-        batch = TokenBatch(many, UnpaddedLayout(many, share=False))
+        batch = TokenBatch(many, UnpaddedLayout(many, share_prefixes=False))
         [rows] = _tensors(hooked, batch, entry).values()
         rounding = max(1e-4, 2 * torch.finfo(DTYPES[hooked.plan.dtype]).eps) * float(alone.abs().max())
         if not torch.allclose(rows[-2:], alone, rtol=0, atol=rounding):
@@ -198,7 +226,7 @@ def _require_given_positions(hooked: HookedModel) -> None:
 def _require_no_other_mixing(hooked: HookedModel) -> None:
     """A NaN in one token's row reaches every row that depends on it."""
     samples = [_probe([0, 1, 0])] * 3
-    batch = TokenBatch(samples, UnpaddedLayout(samples, share=False))
+    batch = TokenBatch(samples, UnpaddedLayout(samples, share_prefixes=False))
     poisoned = torch.arange(9) == 4
 
     def poison(rows: Tensor) -> Tensor:
@@ -217,23 +245,6 @@ def share_prefixes(hooked: HookedModel, undo: ExitStack) -> bool:
     if unpadded:
         patch(undo, hooked.adapter, "shares_prefixes", True)
     return unpadded
-
-
-def use_varlen_kernels(hooked: HookedModel, undo: ExitStack) -> bool:
-    if hooked.attending is None or not has_varlen_kernels(hooked.device):
-        return False
-    # The trial's sequences are shorter than a real model's window, so windows have a trial of their own.
-    samples = [_probe(tokens) for tokens in (range(70), [*range(40), 0, 1, 2], [5])]
-    layout, generator = UnpaddedLayout(samples, share=True), torch.Generator().manual_seed(0)
-    like = hooked.device, DTYPES[hooked.plan.dtype]
-    shapes = [(1, heads, layout.tokens.size, 64) for heads in (4, 2, 2)]
-    q, k, v, sinks = (torch.randn(shape, generator=generator).to(*like) for shape in (*shapes, (4,)))
-    for scoring in (Scoring(0.125, 3), Scoring(0.125, 3, sinks=sinks)):
-        found, expected = (kind(layout)(q, k, v, scoring) for kind in (VarlenAttention, TiledAttention))
-        if not torch.allclose(found, expected, rtol=0.05, atol=0.05):
-            raise DistcapError("in this version of torch they treat sliding windows or sinks otherwise")
-    _use(hooked, VarlenAttention, undo)
-    return True
 
 
 def steer_sdpa(hooked: HookedModel, undo: ExitStack) -> bool:

@@ -17,10 +17,10 @@ Optimisation = Callable[[HookedModel, ExitStack], bool]
 
 OPTIMISATIONS: dict[str, Optimisation] = {
     "maskless padding": drop_mask,
-    "tiled attention": attention.use_causal_attention,
+    "tiled attention": attention.use_tiles,
+    "variable-length attention": attention.use_varlen_kernels,
     "unpadded batches": attention.unpad_batches,
     "shared prefixes": attention.share_prefixes,
-    "variable-length kernels": attention.use_varlen_kernels,
     "steered SDPA": attention.steer_sdpa,
     "fused activations": fuse_activations,
     "fused norms": fuse_norms,

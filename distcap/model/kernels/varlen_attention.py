@@ -1,5 +1,7 @@
 """On CUDA: a whole batch's causal attention in one call of a variable-length kernel."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,6 +20,21 @@ def has_flash_kernel(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def kernel_for(q: Tensor, v: Tensor, scoring: Scoring) -> Literal["flash", "efficient"] | None:
+    width = q.shape[-1]
+    if (
+        not has_varlen_kernels(q.device)
+        or scoring.softcap
+        or width != v.shape[-1]
+        or width % 8
+        or width > 256
+    ):
+        return None
+    if q.dtype != torch.float32 and has_flash_kernel(q.device):
+        return "flash"
+    return "efficient" if q.dtype != torch.bfloat16 and scoring.sinks is None else None
+
+
 class VarlenAttention:
     """For one batch. A layer that no kernel suits goes to the tiles."""
 
@@ -31,14 +48,10 @@ class VarlenAttention:
         self._keys = None if own == whole else OnDevices(np.concatenate([path for path, _ in paths]))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        width = q.shape[-1]
-        suits = has_varlen_kernels(q.device) and not scoring.softcap and width == v.shape[-1]
-        if suits and width % 8 == 0 and width <= 256:
-            if q.dtype != torch.float32 and has_flash_kernel(q.device):
-                return self._flash(*self._flat(q, k, v), scoring).view(len(q), q.shape[2], -1, width)
-            if q.dtype != torch.bfloat16 and scoring.sinks is None:
-                return self._efficient(*self._flat(q, k, v), scoring).view(len(q), q.shape[2], -1, width)
-        return self._tiled(q, k, v, scoring)
+        if (kernel := kernel_for(q, v, scoring)) is None:
+            return self._tiled(q, k, v, scoring)
+        mixed = (self._flash if kernel == "flash" else self._efficient)(*self._flat(q, k, v), scoring)
+        return mixed.view(len(q), q.shape[2], -1, v.shape[-1])
 
     def _flat(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each `[tokens, heads, head width]`."""

@@ -55,8 +55,13 @@ def run_to_hooks(
         raise DistcapError(f"capture.hooks: {min(waiting)!r} did not fire in a pass. Hook another module.")
 
 
+def message_of(error: BaseException) -> str:
+    """Another library's, fit to stand inside one of ours."""
+    return redacted(" ".join(str(error).split()))[:400].rstrip(".")
+
+
 def one_line(error: BaseException) -> str:
-    return redacted(f"{type(error).__name__}: {' '.join(str(error).split())}")[:400].rstrip(".")
+    return f"{type(error).__name__}: {message_of(error)}"
 
 
 def model_failure(name: str, given: str, error: BaseException) -> str:

@@ -142,8 +142,25 @@ def test_a_faint_leak_between_tokens_keeps_batches_padded(family):
     with started(job_for(family("Llama")[0], ["resid_post.1"], run={"optimize": False}), samples) as (c, _):
         hooked = c.hooked
         hooked.model.model.layers[0].mlp.register_forward_hook(leak)
-        assert attention.use_causal_attention(hooked, c._undo)
+        assert attention.use_tiles(hooked, c._undo)
         assert not attention.unpad_batches(hooked, c._undo)
+
+
+def test_short_first_documents_do_not_hide_harm_from_padding(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.ConvBertConfig(
+        **SMALL, embedding_size=32, intermediate_size=40, initializer_range=0.3
+    )
+    model = transformers.ConvBertModel(config).eval()
+    model.save_pretrained(tmp_path)
+    samples = [token_sample(100, 1), token_sample(97, 2)]
+    with started(job_for(tmp_path, ["resid_post.1"]), [token_sample(8, i) for i in range(3)]) as (
+        capturer,
+        _,
+    ):
+        found = members_from(capturer, samples)[1]["resid_post.1.npy"]
+    with torch.no_grad():
+        assert worst_error(found, model(torch.tensor(samples[1].input).long()[None])[0][0]) < 1e-4
 
 
 def test_an_attention_that_the_job_chose_is_kept(family):
@@ -181,7 +198,7 @@ def test_unpadded_batches_are_full_and_within_their_limit(shapes, limit):
     assert sorted(index for batch in found for index in batch) == list(range(len(samples)))
 
     def cost(batch):
-        computed = UnpaddedLayout([samples[index] for index in batch], share=True).tokens.size
+        computed = UnpaddedLayout([samples[index] for index in batch], share_prefixes=True).tokens.size
         return max(computed, sum(samples[index].length for index in batch) / 16)
 
     assert all(len(batch) == 1 or cost(batch) <= limit for batch in found)

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.model.capture.inputs.layout import PaddedLayout, UnpaddedLayout
-from distcap.model.kernels import tiled_attention, varlen_attention
+from distcap.model.kernels import attention, tiled_attention, varlen_attention
 from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention
-from tests.support.models import token_sample
+from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
 SINKS = torch.linspace(-2, 3, 6)
 SCORINGS = [
@@ -75,7 +75,7 @@ BATCHES = st.lists(RUNS.map(lambda runs: [t for t, n in runs for _ in range(n)])
 @given(BATCHES, st.sampled_from(SCORINGS), st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_a_token_attends_to_its_own_sequence_alone(batch, scoring, in_order, dtype):
     batch = sorted(batch) if in_order else batch
-    layout = UnpaddedLayout([sample_of(tokens) for tokens in batch], share=True)
+    layout = UnpaddedLayout([sample_of(tokens) for tokens in batch], share_prefixes=True)
     for tokens, cells in zip(batch, layout.cells, strict=True):
         assert layout.tokens[0, cells].tolist() == tokens
         assert layout.positions[cells].tolist() == list(range(len(tokens)))
@@ -134,7 +134,11 @@ def cuda_kernels_on_the_cpu(monkeypatch):
 
 def layouts():
     samples = [sample_of(tokens) for tokens in (range(90), [*range(50), 7, 7], range(50), [9], range(3, 30))]
-    return [PaddedLayout(samples), UnpaddedLayout(samples, share=False), UnpaddedLayout(samples, share=True)]
+    return [
+        PaddedLayout(samples),
+        UnpaddedLayout(samples, share_prefixes=False),
+        UnpaddedLayout(samples, share_prefixes=True),
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -146,6 +150,25 @@ def test_the_variable_length_kernels_are_given_the_right_operands(cuda_kernels_o
     assert cuda_kernels_on_the_cpu == (
         [] if tiled else 3 * ["efficient" if dtype == torch.float32 else "flash"]
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("Gemma 3", "float32"), ("Qwen 3", "bfloat16")])
+def test_a_job_takes_the_variable_length_kernels_where_there_are_any(
+    family, cuda_kernels_on_the_cpu, monkeypatch, name, dtype
+):
+    monkeypatch.setattr(attention, "has_varlen_kernels", bool)
+    (folder, model), samples = family(name), [token_sample(50), token_sample(60), token_sample(7, 1)]
+    with started(job_for({"name": folder, "dtype": dtype}, ["resid_post.0"], store="float32"), samples) as (
+        capturer,
+        _,
+    ):
+        assert "variable-length attention, unpadded batches, shared prefixes" in capturer.description
+        cuda_kernels_on_the_cpu.clear()
+        found = members_from(capturer, samples)
+    assert len(cuda_kernels_on_the_cpu) == 1
+    for sample, members in zip(samples, found, strict=True):
+        expected = plain_sites(model, sample.input, 0)["resid_post.0"]
+        assert worst_error(members["resid_post.0.npy"], expected) < (1e-4 if dtype == "float32" else 0.05)
 
 
 @pytest.mark.gpu

@@ -74,22 +74,22 @@ class PaddedLayout:
 
 
 class UnpaddedLayout:
-    """`[1, tokens]`. With `share`, a sequence that starts like the one before it uses that one's cells.
+    """`[1, tokens]`. A sequence that starts like the one before it can use the same cells.
 
     The cells then form a tree in depth-first order, and each attends to its ancestors.
     """
 
     padding = 0
 
-    def __init__(self, samples: Sequence[Sample], *, share: bool) -> None:
+    def __init__(self, samples: Sequence[Sample], *, share_prefixes: bool) -> None:
         self.cells: list[Cells] = []
         self.paths: list[tuple[Cells, int]] = []
-        keys = [prefix_key(sample) for sample in samples] if share else []
+        keys = [prefix_key(sample) for sample in samples] if share_prefixes else []
         tokens, positions = [], []
         cells: Cells = np.arange(0)
         end = 0
         for number, sample in enumerate(samples):
-            shared = shared_length(keys[number - 1], keys[number]) if share and number else 0
+            shared = shared_length(keys[number - 1], keys[number]) if share_prefixes and number else 0
             own = len(sample.input) - shared
             cells = np.concatenate([cells[:shared], np.arange(end, end + own)])
             end += own

@@ -148,6 +148,9 @@ class TokenAdapter(InputAdapter):
 
     def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
         tokens = [samples[i % len(samples)].input[:length] for i, length in enumerate(_PROBE_LENGTHS)]
+        if self.can_pad:  # Short first documents are repeated, or no padding would be tried.
+            lengths = [min(length, self._plan.context or length) for length in _PROBE_LENGTHS]
+            tokens = [np.resize(ids, length) for ids, length in zip(tokens, lengths, strict=True)]
         # The second starts as the first does, so that they can share a prefix.
         shared, shortest = min(len(tokens[0]), len(tokens[1])) // 2, min(map(len, tokens))
         tokens[1] = np.concatenate([tokens[0][:shared], tokens[1][shared:][::-1]])
@@ -181,7 +184,7 @@ class TokenAdapter(InputAdapter):
             self._check_tokens(sample)
         longest = max(sample.length for sample in samples)
         if self.unpadded and (limits is None or limits.padding is None):
-            layout = UnpaddedLayout(samples, share=self.shares_prefixes)
+            layout = UnpaddedLayout(samples, share_prefixes=self.shares_prefixes)
             # Attention is faster on whole sequences of one length when each has a row.
             if layout.tokens.size != longest * len(samples):
                 return TokenBatch(samples, layout, self.rows)
