@@ -8,7 +8,7 @@ calls the compiler does not enter. Graphs are guarded by class: blocks that are 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ _GRAPHS_A_FUNCTION = 64
 
 
 @cache
-def _untraced(kind: type[nn.Module]) -> type[nn.Module]:
+def _untraced(kind: Any) -> type[nn.Module]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return kind.__call__(self, *args, **kwargs)
@@ -31,7 +31,7 @@ def _untraced(kind: type[nn.Module]) -> type[nn.Module]:
 
 
 @cache
-def _delegating(kind: type[nn.Module]) -> type[nn.Module]:
+def _delegating(kind: Any) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.tuned_forward(*args, **kwargs)
 
@@ -50,7 +50,7 @@ def _move_forward_to_class(part: nn.Module, undo: ExitStack) -> None:
     """
     if not has_own_forward(part):
         patch(undo, part, "tuned_forward", forward_of(part))
-        _set_class(undo, part, _delegating(type(part)))
+        _set_class(undo, part, _delegating(cast(Any, type(part))))
     for name in ("forward", "_hf_hook"):
         if name in vars(part):
             undo.callback(setattr, part, name, vars(part).pop(name))
@@ -74,7 +74,7 @@ def _is_on_one_device(block: nn.Module) -> bool:
 def _leave_untraced(module: nn.Module, undo: ExitStack) -> None:
     if _is_composite(module) and has_own_forward(module):
         patch_forward(undo, module, _compiled(module))
-    _set_class(undo, module, _untraced(type(module)))
+    _set_class(undo, module, _untraced(cast(Any, type(module))))
 
 
 def _run_block(
