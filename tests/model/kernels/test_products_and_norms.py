@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
-from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNorm, Qwen3NextRMSNormGated
+from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
 from distcap.model.kernels import linear, pointwise
 from distcap.model.loading import cpu
@@ -62,13 +63,20 @@ def test_a_cpu_without_16_bit_kernels_multiplies_in_float32(
         monkeypatch.setattr(module, "has_kernels", lambda dtype: dtype == torch.float32)
     monkeypatch.setattr(cpu, "is_onednn_faster", lambda *_: onednn)
     monkeypatch.setattr(linear, "_UPCAST_ELEMENTS", 1000)
+    multiplied = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, kinds, args=(), kwargs=None):
+            if "linear" in operation.name() or operation.name() == "aten::addmm":
+                multiplied.add(args[0].dtype)
+            return operation(*args, **kwargs or {})
+
     (folder, model), hooks = family(name), ["resid_post.1", "loss"]
     with started(job_for({"name": folder, "dtype": dtype}, hooks, store="float32"), SAMPLES) as (capturer, _):
         assert_plain_rows(capturer, model, hooks, tolerance)
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with Products():
             members_from(capturer, SAMPLES)
-    products = [event for event in profile.events() if "linear" in event.name or event.name == "aten::addmm"]
-    assert {event.input_dtypes[0] for event in products} == {"float"}
+    assert multiplied == {torch.float32}
 
 
 @pytest.mark.parametrize("kernel", [pointwise._cpu_rms_norm, pointwise._kernel_rms_norm])
@@ -84,7 +92,7 @@ def test_fused_norms_equal_the_models_own(kind, dtype, tolerance, kernel):
 
 
 @pytest.mark.parametrize(
-    "norm", [Qwen3NextRMSNormGated(8), Mamba2RMSNormGated(8, 8), torch.nn.LayerNorm(8, bias=False)], ids=type
+    "norm", [Qwen3NextRMSNormGated(8), Zamba2RMSNormGated(8, 8), torch.nn.LayerNorm(8, bias=False)], ids=type
 )
 def test_gated_and_centring_norms_are_left_alone(norm):
     assert pointwise._rms_form(norm) is None
