@@ -56,6 +56,7 @@ def test_a_job_that_fails_before_its_first_shard_leaves_the_folder_to_the_correc
     assert distcap("generate", job_file, "capture.store=bfloat16").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_budget_on_parquet_exits_0(job_file, tmp_path):
     table = pyarrow.table({"text": make_texts(20_000)})
     pyarrow.parquet.write_table(table, tmp_path / "notes.parquet", row_group_size=500)

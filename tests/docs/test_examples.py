@@ -50,6 +50,7 @@ def run_commands(text):
             assert done.returncode == 0, f"{line}\n{done.stderr}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run(page, starting_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(starting_folder, tmp_path / "page"))

@@ -24,6 +24,7 @@ def assert_two_ranks_wrote(place, case, *results):
     assert sum(record["shards"] for record in records) == len(case.shards)
 
 
+@pytest.mark.slow
 def test_torchrun(cases, on_disk):
     case = cases("tokens")
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -31,6 +32,7 @@ def test_torchrun(cases, on_disk):
     assert_two_ranks_wrote(on_disk, case, result)
 
 
+@pytest.mark.slow
 def test_accelerate_with_the_one_node_config(cases, on_disk):
     case = cases("tokens")
     result = launch(
@@ -39,6 +41,7 @@ def test_accelerate_with_the_one_node_config(cases, on_disk):
     assert_two_ranks_wrote(on_disk, case, result)
 
 
+@pytest.mark.slow
 def test_accelerate_on_two_nodes(cases, on_disk):
     case = cases("tokens")
     shared = ["--config_file", CONFIGS / "multi-node.yaml", "--num_processes", 2]

@@ -42,6 +42,7 @@ def run(folder, name, texts, tokens, **capture):
     return read_samples(folder / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "positions"),
     [(name, p) for name in (GPT2, SMOL, PYTHIA) for p in ("all", "content", "last", "mean")]
@@ -72,6 +73,7 @@ def test_stored_rows_match_a_plain_unbatched_pass(tmp_path, name, positions, cap
             ), site
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "site"), [("openai-community/gpt2", "resid_post.6"), (SMOL, "resid_post.14")]
 )
@@ -113,6 +115,7 @@ def test_the_plan_is_within_five_percent_of_the_real_size(tiny_model, corpus, tm
     )
 
 
+@pytest.mark.slow
 def test_the_dna_example_finds_its_motif(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     dna.main(["run.threads=1"])
@@ -121,6 +124,7 @@ def test_the_dna_example_finds_its_motif(tmp_path, monkeypatch, capsys):
     assert read_manifest("runs/dna")["totals"]["train"]["rows"] == {"motifs": 512 * 193, "context": 512 * 22}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [(PYTHIA, "auto"), (PYTHIA, "bfloat16"), (SMOL, "auto")])
 def test_coarse_dtypes_keep_their_optimisations_and_verify_but_not_as_another_layer(name, dtype, caplog):
     tokens = np.array(

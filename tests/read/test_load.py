@@ -122,6 +122,7 @@ def test_hooks_of_an_array_job_may_differ_in_their_rows(tmp_path):
         acts.locate(20)
 
 
+@pytest.mark.slow
 def test_reading_imports_no_model_library_and_exits_cleanly_in_mid_epoch(tmp_path):
     written = write_output(tmp_path / "run", [512] * 8, {HOOK: (1024, "bfloat16")}, values=noise)
     script = (

@@ -129,6 +129,7 @@ def test_any_fsspec_url_can_be_read(ragged, tmp_path):
     np.testing.assert_array_equal(in_order(acts.batches("mlp_in.1")), ragged.stacked("mlp_in.1"))
 
 
+@pytest.mark.slow
 def test_the_first_batch_of_50_000_shards_takes_few_receipts_and_long_requests(minio, proxy, tmp_path):
     hook, bucket = "resid_post.2", minio.new_bucket()
     local = Path(write_output(tmp_path / "run", [256] * 4, {hook: 1792, "other": 64}).url)

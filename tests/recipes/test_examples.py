@@ -54,6 +54,7 @@ def test_the_sparsity_predictor_beats_the_commonest_sign(example, little_text):
     assert printed["predictor of rank 16"][2] > baseline[2] + 0.05
 
 
+@pytest.mark.slow
 def test_the_trained_sae_is_spliced_in_and_adapted_to(example, small, little_text):
     printed = example("topk_sae", "sae.yaml", *little_text, "--k=8", "--epochs=30", "--lr=1e-2")
     (explained,) = printed["variance explained on the validation split:"]

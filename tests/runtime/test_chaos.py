@@ -54,6 +54,7 @@ def random_death(rng):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_after_each_step_of_commit_and_merge_loses_nothing(place, cases, start_rank):
     case = cases("small")
     for step in STEPS:
@@ -73,6 +74,7 @@ def test_the_merge_clears_the_uploads_that_kills_left(on_s3, cases, start_rank):
     assert not on_s3.staged_shards()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(ROUNDS))
 def test_random_kills_new_world_sizes_and_doubled_shares_change_nothing(seed, cases, start_rank, request):
     rng = random.Random(seed)

@@ -50,6 +50,7 @@ def unfinished(reference, tmp_path):
     return output
 
 
+@pytest.mark.slow
 def test_a_killed_job_goes_on_and_recomputes_no_finished_shard(job_file, reference, captured, tmp_path):
     output = tmp_path / "out"
     with subprocess.Popen([sys.executable, "-c", HANGS_IN_MID_RUN, job_file, "run.batch_tokens=96"]) as rank:

@@ -69,6 +69,7 @@ def test_each_document_appears_once(runs, case, tiny_model):
     assert read_manifest(folder / "one")["totals"]["train"]["docs"] == documents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_five_shares_one_after_another_equal_one_process(runs, case):
     folder, _ = runs[case]
@@ -84,6 +85,7 @@ def test_five_shares_one_after_another_equal_one_process(runs, case):
     assert "The job is complete" in said[-1]
 
 
+@pytest.mark.slow
 def test_make_shards_starts_two_ranks_which_equal_one_process(job_file, reference, tmp_path, request):
     venv = commands.BIN.parent
     make = [
@@ -103,6 +105,7 @@ def test_make_shards_starts_two_ranks_which_equal_one_process(job_file, referenc
     assert sum(record["shards"] for record in records) == len(shard_bytes(reference))
 
 
+@pytest.mark.slow
 def test_two_ranks_under_accelerate_launch_equal_one_process_in_every_case(runs, tmp_path):
     # One launch serves all the cases, since starting the ranks is what takes the time.
     script = tmp_path / "all_cases.py"

@@ -23,6 +23,7 @@ def stopped_in_its_third_shard(start_rank, case, place, marker, *signals):
     return rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 def test_a_signal_keeps_finished_shards_discards_the_rest_and_exits_75(
     name, cases, on_disk, start_rank, tmp_path
@@ -36,6 +37,7 @@ def test_a_signal_keeps_finished_shards_discards_the_rest_and_exits_75(
     on_disk.assert_holds_part_of(case)
 
 
+@pytest.mark.slow
 def test_a_second_signal_changes_nothing_and_the_rerun_goes_on(cases, place, start_rank, tmp_path):
     case = cases("multipart")
     rank = stopped_in_its_third_shard(
@@ -51,6 +53,7 @@ def test_a_second_signal_changes_nothing_and_the_rerun_goes_on(cases, place, sta
     ]
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_computed_but_not_yet_stored_is_still_published(cases, on_s3, proxy, start_rank):
     case, reached, sent = cases("small"), threading.Event(), threading.Event()
 

@@ -30,6 +30,7 @@ class Held:
         self.peak = max(self.peak, sum(size for _, size in self._alive))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [4_000, 40_000])
 def test_rows_and_tokens_do_not_pile_up_behind_a_slow_disk(tokens, cases, tmp_path, monkeypatch):
     from distcap.model.capturer import Capturer

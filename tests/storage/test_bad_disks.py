@@ -28,6 +28,7 @@ def test_a_folder_without_write_permission_is_refused_at_once(cases, tmp_path):
     assert "Permission denied" in result.stderr
 
 
+@pytest.mark.slow
 @needs_mounts
 def test_a_disk_that_fills_up_in_mid_run_is_named_and_the_job_goes_on_elsewhere(cases, on_disk, tmp_path):
     case, disk = cases("tokens"), tmp_path / "disk"

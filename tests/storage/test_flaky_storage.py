@@ -42,6 +42,7 @@ def first_of_each_kind(fault, times=1):
     return inject
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [500, 503, "cut", "lost", "stall"])
 def test_a_fault_in_every_kind_of_request_changes_nothing(fault, cases, on_s3, proxy):
     case = cases("multipart")
@@ -75,6 +76,7 @@ def test_storage_that_asks_for_a_pause_gets_it(cases, on_s3, proxy):
     assert "trying again in 1.0 s" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, "cut"])
 def test_when_the_storage_stays_down_the_rank_exits_1_and_later_resumes(fault, cases, on_s3, proxy):
     case, down = cases("small"), threading.Event()

@@ -50,6 +50,7 @@ def joined(tensors):
     return b"".join(tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
 @pytest.mark.parametrize("keys", [{}, {"codec": "latin1", "separator": "none"}])
 def test_gradients_decode_back_to_the_same_bytes(

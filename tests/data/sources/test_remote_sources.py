@@ -128,6 +128,7 @@ def test_a_signature_is_never_stored_and_may_be_renewed(planned, refusal, hub):
     assert renewed.texts() == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [jsonl, parquet])
 def test_lanes_read_the_source_about_once_and_a_resume_seeks(planned, hub, proxy, content):
     name = f"big.{content.__name__}"
@@ -340,6 +341,7 @@ def test_a_script_only_dataset_shows_keys_that_work(planned, refusal, hub, proxy
     assert job.texts() == ["converted"]
 
 
+@pytest.mark.slow
 def test_a_budget_on_a_hub_parquet_file_exits_cleanly(hub, byte_tokenizer, tmp_path):
     hub.dataset("org/big", {"data/train-0.parquet": parquet(make_texts(5000))})
     keys = ["data.source=org/big", "data.max_docs=3", "data.shuffle=false", "tokens.mode=truncate"]

@@ -49,6 +49,7 @@ def turns_of(sample):
     return [[int(sample.input[position]) for _, position in run] for _, run in runs]
 
 
+@pytest.mark.slow
 def test_chat_ids_equal_the_templates_in_every_form(planned, save, tmp_path, smol):
     speakers = {"user": "human", "assistant": "gpt", "system": "system"}
     share_gpt = [

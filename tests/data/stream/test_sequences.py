@@ -99,6 +99,7 @@ def test_bos_falls_back_to_eos_and_is_refused_where_there_is_none(planned, refus
     assert "tokens.bos=false" in refusal(source, {"tokenizer": neither})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["distilbert/distilgpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"]
 )
