@@ -1,5 +1,6 @@
 """Maps rows back to their tokens, documents and kept columns."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from distcap.storage.background import map_ahead
 
 # A leading zero marks a code, such as 007, and not a number.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,17})(\.[0-9]*)?|(\.[0-9]+))([eE][+-]?[0-9]{1,3})?")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def read_column(split: StoredSplit, hook: str, name: str, skip_special: bool) ->
     for shard_values, shard_choices in shards:
         choices.append(shard_choices + len(values))
         values += shard_values
-    return typed(values)[np.concatenate(choices)]
+    return typed(values, name)[np.concatenate(choices)]
 
 
 def _shard_column(
@@ -106,12 +108,26 @@ def _values(split: StoredSplit, docs: Sequence[DocSpan], name: str) -> Iterator[
         yield columns[name]
 
 
-def typed(values: Sequence[Any]) -> NDArray[Any]:
+def typed(values: Sequence[Any], name: str = "") -> NDArray[Any]:
     """Numbers if every value is one, also as text from a CSV; else the values as they are."""
     numbers = [_number(value) for value in values]
-    if None not in numbers:
-        return np.array(numbers)
-    return np.fromiter(values, object, len(values))
+    if None in numbers:
+        return np.fromiter(values, object, len(values))
+    column = np.array(numbers)
+    _warn_of_merged_labels(values, column, name)
+    return column
+
+
+def _warn_of_merged_labels(values: Sequence[Any], column: NDArray[Any], name: str) -> None:
+    spellings: dict[float, str] = {}
+    for value, number in dict(zip(values, column.tolist(), strict=True)).items():
+        if isinstance(value, str) and spellings.setdefault(number, value.strip()) != value.strip():
+            _log.warning(
+                "column %r holds both %r and %r, which become the one number %s. If they are different "
+                "labels, take the text from acts.locate(row).columns.",
+                *(name, spellings[number], value.strip(), number),
+            )
+            return
 
 
 def _number(value: Any) -> float | None:

@@ -88,7 +88,7 @@ def test_a_column_that_was_not_kept_is_refused(acts):
     ("values", "expected", "dtype"),
     [
         (["0", "1", "-3", " 4"], [0, 1, -3, 4], np.int64),
-        (["0.5", 2, "1e3", ".25"], [0.5, 2, 1000, 0.25], np.float64),
+        (["0.5", 2, "1e3", ".25", "-1.3e-05"], [0.5, 2, 1000, 0.25, -0.000013], np.float64),
         ([True, False], [True, False], np.bool_),
         (["1", "cat"], ["1", "cat"], object),
         (["007", "12"], ["007", "12"], object),
@@ -101,3 +101,10 @@ def test_a_column_that_was_not_kept_is_refused(acts):
 def test_a_column_is_numbers_only_if_all_of_it_is(values, expected, dtype):
     column = typed(values)
     assert (column.tolist(), column.dtype, column.shape) == (expected, dtype, (len(values),))
+
+
+def test_labels_that_become_one_number_get_a_warning(caplog):
+    typed(["1.10", "1.2", " 1.10", 1.2], "version")
+    assert not caplog.text
+    assert typed(["1.10", "1.2", "1.100"], "version").tolist() == [1.1, 1.2, 1.1]
+    assert "'version' holds both '1.10' and '1.100'" in caplog.text
