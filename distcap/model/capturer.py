@@ -171,7 +171,7 @@ class Capturer:
             return self._job.run.batch_tokens
         hooked, widest = self.hooked, self._widest
         if hooked.device.type != "cuda":
-            return cpu_batch_tokens(widest, self._threads)
+            return cpu_batch_tokens(widest, self._row_bytes, self._threads)
         weights: Counter[torch.device] = Counter({hooked.device: 0})
         for weight in hooked.model.parameters():
             weights[weight.device] += weight.nbytes

@@ -132,9 +132,11 @@ def batch_bytes(row_bytes: int) -> int:
     return max(_USUAL_BYTES, min(_FULL_BATCH_ROWS * row_bytes, _MOST_BYTES))
 
 
-def cpu_batch_tokens(widest: int, threads: int) -> int:
-    """Enough to reuse each weight well, and so few that a layer's activations stay in the cache."""
-    return _power_of_two(6 * 2**20 // widest, 1024, 4096) * _power_of_two(threads // 4, 1, 8)
+def cpu_batch_tokens(widest: int, row_bytes: int, threads: int) -> int:
+    """Enough to reuse each weight well, and so few that a layer's activations take little memory."""
+    # Where a token's stored rows outweigh its activations, a small batch saves little and repeats our work.
+    tokens = _FULL_BATCH_ROWS if row_bytes >= 16 * widest else _power_of_two(2**21 // widest, 1024, 4096)
+    return tokens * _power_of_two(threads // 4, 1, 8)
 
 
 def gpu_batch_tokens(widest: int, itemsize: int, room: int) -> int:

@@ -70,7 +70,7 @@ class PaddedLayout:
     @cached_property
     def positions(self) -> Cells:
         """Of each cell of one row."""
-        return np.arange(self.tokens.shape[-1])
+        return np.arange(len(self.tokens[0]))
 
 
 class UnpaddedLayout:
