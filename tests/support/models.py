@@ -35,7 +35,8 @@ FAMILIES = {
     "Qwen 3": ("Qwen3ForCausalLM", _GROUPED | {"head_dim": 8}),
     "Gemma 2": (
         "Gemma2ForCausalLM",
-        _GEMMA | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.1},
+        _GEMMA
+        | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.1, "attn_implementation": "eager"},
     ),
     "Gemma 3": ("Gemma3ForCausalLM", _GEMMA),
     "Gemma 3, multimodal": (

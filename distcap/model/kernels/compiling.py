@@ -59,7 +59,10 @@ def _move_forward_to_class(part: nn.Module, undo: ExitStack) -> None:
 def _compiled(module: nn.Module) -> Callable[..., Any]:
     # Dynamic from the first call, so that the trial checks the very graphs that the job will run.
     # Deterministic, or a GPU's reductions would be chosen by timing, and a rerun's bytes could differ.
-    return torch.compile(forward_of(module), dynamic=True, options={"deterministic": True})
+    from torch._inductor import list_options
+
+    options: dict[str, Any] = {"deterministic": True} if "deterministic" in list_options() else {}
+    return torch.compile(forward_of(module), dynamic=True, options=options)
 
 
 def _is_composite(module: nn.Module) -> bool:
@@ -100,7 +103,7 @@ def compile_blocks(hooked: HookedModel, undo: ExitStack) -> bool:
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes
 
-    undo.enter_context(config.patch(recompile_limit=_GRAPHS_A_FUNCTION))
+    undo.enter_context(config.patch(cache_size_limit=_GRAPHS_A_FUNCTION))
     # Or a trial whose tokens happen to number as many as a width would tie the two together.
     undo.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
     for block in resident:

@@ -18,7 +18,7 @@ from distcap.model.loading.adapters import add_adapter
 from distcap.model.loading.checkpoint import reading_unmapped, refuse_misfit, skipping_files
 from distcap.model.loading.cpu import uses_onednn
 from distcap.model.loading.devices import Placement, warn_of_offload
-from distcap.model.loading.meta_model import DTYPES, quiet_transformers
+from distcap.model.loading.meta_model import DTYPES, quiet_transformers, text_config
 from distcap.model.loading.pinning import hub_options, refuse_changes
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sites.forward import one_line
@@ -95,6 +95,9 @@ def _pretrained(
     device_map: Any = placement.device_map or {"": placement.device}
     if isinstance(device_map, dict):
         device_map = {path: to for path, to in device_map.items() if not is_within_any(path, unneeded)}
+    # Some versions of transformers choose sdpa for a soft-capped model, and silently leave the cap out.
+    is_capped = getattr(text_config(traced.module), "attn_logit_softcapping", None)
+    attention = "eager" if is_capped and keys.attention in (None, "sdpa") else keys.attention
     arguments = {
         "revision": plan.revision,
         "dtype": DTYPES[plan.dtype],
@@ -102,7 +105,7 @@ def _pretrained(
         "max_memory": placement.max_memory,
         "offload_folder": folder,
         "output_loading_info": True,
-        **({"attn_implementation": keys.attention} if keys.attention else {}),
+        **({"attn_implementation": attention} if attention else {}),
         **keys.kwargs,
     }
     kind = _without(type(traced.module), unneeded)
