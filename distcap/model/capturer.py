@@ -29,6 +29,7 @@ from distcap.model.checks.trial import Trial
 from distcap.model.kernels.catalogue import optimisations_for
 from distcap.model.kernels.heap import keep_large_blocks
 from distcap.model.loading.devices import place, threads_asked, usable_cores
+from distcap.model.loading.loader import restoring_modules
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.sites.forward import model_failure
@@ -51,7 +52,9 @@ class Capturer:
             if placement.device.type == "cuda":
                 # Or this rank would open a context on GPU 0 as well.
                 undo.enter_context(torch.cuda.device(placement.device))
-            self.hooked = HookedModel(job, model, hooks, placement)
+            with restoring_modules() as restore:
+                self.hooked = HookedModel(job, model, hooks, placement)
+                undo.push(restore.pop_all())
             if not threads_asked(job.run) and not self.hooked.adapter.rows.is_one_row:
                 weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)

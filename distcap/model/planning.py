@@ -1,20 +1,20 @@
 """The model's part of a plan: which weights, and which hooks of what width. It loads no checkpoint."""
 
+import logging
 from typing import NamedTuple
 
 import torch
 
 from distcap.extras import require_extra
-from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.hooks import LOSS_SITES, HookRecord
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
-from distcap.model.capture.predictions import COMPARED
 from distcap.model.loading.adapters import adapter_config
-from distcap.model.loading.loader import call_loader, weights_digest
+from distcap.model.loading.loader import call_loader, restoring_modules, weights_digest
 from distcap.model.loading.meta_model import (
     DTYPES,
     build_meta_model,
@@ -31,6 +31,8 @@ from distcap.model.sites.points import is_within_any
 from distcap.model.sites.structure import SPLICE_SITES
 from distcap.model.sites.trace import Trace
 
+_log = logging.getLogger(__name__)
+
 
 class HookPlan(NamedTuple):
     hooks: dict[str, HookRecord]
@@ -38,6 +40,7 @@ class HookPlan(NamedTuple):
     """What a rank will load."""
 
 
+@restoring_modules()
 def pin_model(job: Job) -> ModelPlan:
     keys, seconds = model_keys(job), job.run.retry_seconds
     options = hub_options(keys.kwargs)
@@ -62,6 +65,7 @@ def pin_model(job: Job) -> ModelPlan:
     return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, **limits)
 
 
+@restoring_modules()
 def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     traced = trace_model(job, model)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
@@ -80,6 +84,15 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
             site=hook.site,
             layer=hook.layer,
             rows=rows,
+            skips_first=hook.site in LOSS_SITES and adapter.rows.pool is not None,
+        )
+    if scaled := [name for name, hook in hooks.items() if hook.point.gain]:
+        _log.warning(
+            "%s multiplies each block's sum by a weight, such as %s. %s and its like are stored with that "
+            "factor, so resid_post is attn_out + mlp_out + the factor times resid_pre.",
+            traced.name,
+            hooks[scaled[0]].point.gain,
+            scaled[0],
         )
     members = [member for record in records.values() for member in record.members]
     if len(set(members)) < len(members):
@@ -104,7 +117,7 @@ def _checked_splice_bytes(job: Job, traced: TracedModel, hooks: dict[str, Hook])
 def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
     point = hook.point
     calls = trace.calls_of.get(point.module, [])
-    if len(calls) != 1:
+    if len(calls) != point.calls:
         often = f"{len(calls)} times" if calls else "never"
         refuse(f"{name!r} cannot be stored: {point.module} runs {often} in a pass. Hook one that runs once.")
     if not (calls[0].inputs if point.side == "input" else calls[0].outputs):
@@ -113,7 +126,7 @@ def _check_fires_once(name: str, hook: Hook, trace: Trace) -> None:
 
 def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: ModelPlan) -> str:
     store = hook.store or capture.store
-    if hook.site in COMPARED:
+    if hook.site in LOSS_SITES:
         store = "float32" if hook.store in (None, "auto") else store
         if store not in DTYPES:
             refuse(f"{hook.site} is one number a token, which {store} would ruin. Leave its store out.")

@@ -22,6 +22,7 @@ from distcap.read.arguments import (
     reporting_out_of_memory,
 )
 from distcap.read.decoding import Decoded, Normalize, RowDecoder, Stats, StoredHook, TopK
+from distcap.read.losses import warn_of_diluted_means
 from distcap.read.origins import Origin, origin_of, read_column
 from distcap.read.rows import RowReader
 from distcap.read.sampler.batches import BatchOptions, BatchSampler
@@ -70,6 +71,8 @@ class Activations:
             for name in split.hooks
         }
         self._locators: dict[StoredHook, RowReader] = {}
+        for split in self._splits:
+            warn_of_diluted_means(split)
 
     def __repr__(self) -> str:
         counts = f"{counted(len(self), 'sequence')}, {counted(len(self._hooks), 'hook')}"

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.records import REPAIR, DamageError
-from distcap.format.shard.statistics import STATISTICS_PATH
+from distcap.format.shard.statistics import STATISTICS_PATH, summarised
+from distcap.read.losses import scored_moments
 from distcap.read.split import StoredSplit, is_pair
 
 Normalize = Literal["max", "standard", "norm", "sample"]
@@ -64,7 +65,12 @@ class StoredHook(NamedTuple):
         if not (count := split.rows(self.name, skip_special)):
             kind = "content rows" if skip_special else "rows"
             raise DistcapError(f"{split.name} has no {kind} of {self.name!r}, and so no statistics of them.")
-        fields = split.output.statistics(split.split, self.name, group)
+        if not self.record.is_loss:
+            fields = split.output.statistics(split.split, self.name, group)
+        elif moments := scored_moments(split, self.name, skip_special):
+            fields, count = summarised(moments), moments.count
+        else:
+            raise DistcapError(f"{split.name} has {self.name!r} only at position 0, which nothing predicts.")
         try:
             channels = [torch.from_numpy(fields[name].astype(np.float32)) for name in _PER_CHANNEL]
             if fields["count"] == count and all(tensor.shape == (self.record.width,) for tensor in channels):

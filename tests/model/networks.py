@@ -51,3 +51,9 @@ def with_attention():
 
 def over_tokens():
     return nn.Sequential(nn.Embedding(97, 6), _Applies(lambda x: x.flip(1).cumsum(1).transpose(1, 2)))
+
+
+def square_maps():
+    """Every axis is 6 long, so that shapes tell nothing."""
+    maps = [nn.Identity(), nn.Conv1d(6, 6, 1), nn.BatchNorm1d(6), nn.ReLU(), nn.MaxPool1d(1)]
+    return nn.Sequential(*maps, _Applies(lambda x: x.transpose(1, 2)), nn.Tanh(), nn.Linear(6, 6))

@@ -171,7 +171,7 @@ def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statist
     unscored = sum(lane.first_rows for lane in lanes)
     measures: dict[str, float] = {}
     for name, hook in plan.hooks.items():
-        moments = all_rows(statistics, name) if hook.site in ("loss", "base_loss", "kl") else None
+        moments = all_rows(statistics, name) if hook.is_loss else None
         if moments is None or hook.store == "sign" or moments.count == unscored:
             continue
         nats = float(moments.mean[0]) * moments.count

@@ -13,6 +13,8 @@ from distcap.format.records import Natural, OutputRecord
 from distcap.job.model_keys import STORE_PATTERN
 
 INT8_GROUP = 32
+LOSS_SITES = ("loss", "base_loss", "kl")
+"""One number for each token that is predicted. Position 0 holds a 0."""
 _NAME_PATTERN = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 
 _RESERVED = ("tokens", "positions", "docs", "json")
@@ -62,6 +64,8 @@ class HookRecord(OutputRecord):
     layer: Natural | None = None
     rows: Natural | None = None
     """Where the input is not tokens: the rows that the first sample gave, for estimates."""
+    skips_first: bool = False
+    """A mean of losses leaves out position 0, which has none. Plans without this average its 0 in."""
 
     @classmethod
     def named(cls, name: str, *, store: str, width: int, **fields: Any) -> Self:
@@ -74,6 +78,10 @@ class HookRecord(OutputRecord):
         if len(layout) != len(self.members) or layout[0].columns > self.width:
             raise ValueError(f"the members do not fit the store {self.store}")
         return self
+
+    @property
+    def is_loss(self) -> bool:
+        return self.site in LOSS_SITES
 
     @property
     def layout(self) -> list[Member]:

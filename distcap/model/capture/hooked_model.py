@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
-from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.hooks import LOSS_SITES, HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
@@ -16,7 +16,7 @@ from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBa
 from distcap.model.capture.inputs.arrays import ArrayAdapter
 from distcap.model.capture.inputs.layout import Layout
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
-from distcap.model.capture.predictions import COMPARED, comparisons, likeliest, losses, predicting_rows
+from distcap.model.capture.predictions import comparisons, likeliest, losses, predicting_rows
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
 from distcap.model.loading.weights import input_device, load_model
@@ -107,7 +107,7 @@ class HookedModel:
 
     def _compare(self, hidden: Mapping[str, Tensor], batch: TokenBatch) -> dict[str, HookRows]:
         """If a hook calls for a second pass, without the splice: the rows of all that compare the two."""
-        sites = {name: site for name in hidden if (site := self.hooks[name].site) in COMPARED}
+        sites = {name: site for name in hidden if (site := self.hooks[name].site) in LOSS_SITES}
         name = next((name for name, site in sites.items() if site in SPLICE_SITES), None)
         if name is None:
             return {}
@@ -116,14 +116,16 @@ class HookedModel:
         self.forward(batch, {name: self.points[name]}, untouched.__setitem__)
         base, spliced = (predicting_rows(name, seen[name], batch) for seen in (untouched, hidden))
         pieces = comparisons(self.model, self.structure.head, base, spliced, batch)
-        columns = batch.from_distinct(torch.cat(list(pieces))).values.split(1, dim=1)
-        return {name: HookRows(columns[COMPARED.index(site)]) for name, site in sites.items()}
+        rows = batch.from_distinct(torch.cat(list(pieces)), skip_first=self.records[name].skips_first)
+        columns = rows.values.split(1, dim=1)
+        return {name: HookRows(columns[LOSS_SITES.index(site)]) for name, site in sites.items()}
 
     def _predict(self, name: str, hidden: Tensor, batch: TokenBatch) -> HookRows:
         assert self.structure is not None and self.structure.head is not None
         head, flat = self.structure.head, batch.flat(name, hidden)
         if self.hooks[name].site == "loss":
-            return batch.from_distinct(losses(self.model, head, flat, batch))
+            scores = losses(self.model, head, flat, batch)
+            return batch.from_distinct(scores, skip_first=self.records[name].skips_first)
         distinct = flat.index_select(0, batch.distinct.on(flat.device))
         top = likeliest(self.model, head, distinct, self.records[name].layout[0].columns)
         values, ids = (batch.from_distinct(part).values for part in top)

@@ -15,7 +15,6 @@ from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
 from distcap.model.sites.forward import message_of
-from distcap.model.sites.points import Point
 from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
 from distcap.model.tolerance import excess, row_errors
 
@@ -124,12 +123,9 @@ class Trial:
         """The trace showed the sum in the model's code. This shows it in numbers, as loaded."""
         hooked = self._hooked
         layers = {hook.layer for hook in hooked.hooks.values() if hook.site in SUMMED_SITES}
-        points = {
-            f"{site}.{layer}": point
-            for layer, block in enumerate(hooked.structure.blocks if hooked.structure else [])
-            for site, point in block.sites.items()
-            if layer in layers and isinstance(point, Point) and site.endswith(("_pre", "_out", "_post"))
-        }
+        blocks = dict(enumerate(hooked.structure.blocks if hooked.structure else []))
+        sums = {layer: parts for layer in layers if layer is not None and (parts := blocks[layer].summed)}
+        points = {f"{site}.{layer}": point for layer, parts in sums.items() for site, point in parts.items()}
         if not points:
             return
         seen: dict[str, Tensor] = {}
@@ -138,17 +134,15 @@ class Trial:
             seen[name] = tensor.to("cpu", torch.float32, copy=True).flatten(end_dim=-2)
 
         hooked.forward(hooked.adapter.batch(self._mixed[:1]), points, keep)
-        for layer in layers:
-            names = [f"{site}.{layer}" for site in ("resid_pre", "attn_out", "mlp_out", "resid_post")]
-            if all(name in seen for name in names):
-                *terms, total = (seen[name] for name in names)
-                stacked = torch.stack(terms)
-                rounding = 1e-4 if hooked.plan.dtype == "float32" else 2e-2
-                if (row_errors(stacked.sum(0) - total, stacked.abs().sum(0)) > rounding).any():
-                    raise DistcapError(
-                        f"capture.hooks: {hooked.name} has no {', '.join(SUMMED_SITES)} in block {layer}: "
-                        f"{NO_SUM}. `distcap sites {hooked.name}` lists the modules to hook instead."
-                    )
+        for layer, parts in sums.items():
+            *terms, total = (seen[f"{site}.{layer}"] for site in parts)
+            stacked = torch.stack(terms)
+            rounding = 1e-4 if hooked.plan.dtype == "float32" else 2e-2
+            if (row_errors(stacked.sum(0) - total, stacked.abs().sum(0)) > rounding).any():
+                raise DistcapError(
+                    f"capture.hooks: {hooked.name} has no {', '.join(SUMMED_SITES)} in block {layer}: "
+                    f"{NO_SUM}. `distcap sites {hooked.name}` lists the modules to hook instead."
+                )
 
 
 def _does_not_run(error: Exception) -> str:

@@ -24,9 +24,10 @@ from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import model_keys
+from distcap.model.sites.blocks import TRACED_SHAPE
 from distcap.model.sites.forward import one_line, takes_mask
 from distcap.model.sites.points import Point, attach
-from distcap.model.sites.structure import TRACED_SHAPE, is_causal
+from distcap.model.sites.structure import is_causal
 
 _log = logging.getLogger(__name__)
 
@@ -212,7 +213,7 @@ def _require_given_positions(hooked: HookedModel) -> None:
     ]
     if not blocks or any(call.spans(step) for call in calls for step in counts):
         raise _Unsuited("its blocks count positions for themselves")
-    samples, entry = [_probe([0, 1])], {"resid_pre.0": Point(blocks[0].path, "input")}
+    samples, entry = [_probe([0, 1])], {"resid_pre.0": blocks[0].entry}
     [alone] = _tensors(hooked, TokenBatch(samples, PaddedLayout(samples)), entry).values()
     # The second row is as long as a batch, which can be more than the model's context.
     for many in (samples * 2, samples * (hooked.batch_tokens // 2 + 1)):
@@ -230,11 +231,12 @@ def _require_no_other_mixing(hooked: HookedModel) -> None:
     poisoned = torch.arange(9) == 4
 
     def poison(rows: Tensor) -> Tensor:
-        return rows.masked_fill(poisoned.to(rows.device)[:, None], torch.nan)
+        flat = batch.flat("resid_pre.0", rows)
+        return flat.masked_fill(poisoned.to(rows.device)[:, None], torch.nan).view(rows.shape)
 
     with ExitStack() as stack:
         _use(hooked, lambda _: _OwnValue(), stack)
-        stack.enter_context(attach(hooked.model, Point(loaded_blocks(hooked)[0][0].path, "input"), poison))
+        stack.enter_context(attach(hooked.model, loaded_blocks(hooked)[0][0].entry, poison))
         found = _tensors(hooked, batch, hooked.points)
     if any(rows[~poisoned].isnan().any() for rows in found.values()):
         raise _Unsuited("it also mixes tokens outside attention")

@@ -21,7 +21,8 @@ def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
 
 def loaded_blocks(hooked: HookedModel) -> list[tuple[Block, nn.Module]]:
     blocks = hooked.structure.blocks if hooked.structure else []
-    modules = [(block, hooked.model.get_submodule(block.path)) for block in blocks]
+    firsts = [block for block in blocks if block.entry.call == 0]  # A shared module comes once.
+    modules = [(block, hooked.model.get_submodule(block.path)) for block in firsts]
     return [(block, module) for block, module in modules if not isinstance(module, Unloaded)]
 
 
@@ -29,7 +30,7 @@ def watched_points(hooked: HookedModel) -> set[tuple[str, str]]:
     """The module and side of each tensor that the job reads or replaces."""
     points = [hook.point for hook in hooked.hooks.values()]
     points += [hooked.splice.point] if hooked.splice else []
-    return {(point.module, point.side) for point in points}
+    return {(point.module, point.side) for whole in points for point in (whole, *whole.plus)}
 
 
 def _forward_name(module: nn.Module) -> str:

@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -106,17 +106,12 @@ def refuse_misfit(name: str, model: nn.Module, report: Mapping[str, Any]) -> Non
             f"model.name: {name} has no weights for {first_few(absent, 3)}, and they would be random. "
             "Check the checkpoint and model.kwargs, or hook an earlier module."
         )
-    ignored = sorted(key for key in report["unexpected_keys"] if _is_of_projection(key, model))
+    # Such as a scale or a bias. Other spare weights are harmless: heads, and buffers of old versions.
+    projections = {path for path, module in model.named_modules() if isinstance(module, PROJECTIONS)}
+    ignored = sorted(key for key in report["unexpected_keys"] if key.rpartition(".")[0] in projections)
     if ignored and getattr(model, "hf_quantizer", None) is None:
         raise DistcapError(
             f"model.name: transformers would ignore {first_few(ignored, 3)} of {name}, and give wrong rows. "
             "If it is quantised, transformers does not know the method: use an unquantised checkpoint. "
             "Otherwise check its config.json and model.kwargs."
         )
-
-
-def _is_of_projection(key: str, model: nn.Module) -> bool:
-    """Such as a scale or a bias. Other spare weights are harmless: heads, and buffers of old versions."""
-    with suppress(AttributeError):
-        return isinstance(model.get_submodule(key.rpartition(".")[0]), PROJECTIONS)
-    return False

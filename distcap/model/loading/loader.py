@@ -4,7 +4,9 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from torch import nn
 
 from distcap.errors import DistcapError, suggestion
 from distcap.model.sites.forward import one_line
+
+_restore: ContextVar[ExitStack | None] = ContextVar("restore", default=None)
 
 
 def is_loader(spec: str) -> bool:
@@ -46,7 +50,58 @@ def call_loader(key: str, spec: str, kwargs: Mapping[str, Any], seed: int) -> nn
         raise DistcapError(f"{key}: {spec} failed ({one_line(error)}).") from error
     if not isinstance(loaded, nn.Module):
         raise DistcapError(f"{key}: {spec} returned a {type(loaded).__name__}, not a torch.nn.Module.")
+    if (restore := _restore.get()) is not None:
+        restore.callback(_snapshot(loaded))
     return loaded.eval()
+
+
+@contextmanager
+def restoring_modules() -> Iterator[ExitStack]:
+    """What loaders return meanwhile is put back as it came when the stack closes: the caller may hold it."""
+    with ExitStack() as stack:
+        token = _restore.set(stack)
+        try:
+            yield stack
+        finally:
+            _restore.reset(token)
+
+
+def _snapshot(model: nn.Module) -> Callable[[], None]:
+    """Returns what undoes `eval`, freezing, a cast, a move, an adapter and a device map. It copies no weight.
+
+    A copy of the module would not do: closures among its attributes would go on using the original.
+    """
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    tables = [
+        (table, dict(table))
+        for module in model.modules()
+        for table in (module._parameters, module._buffers, module._modules)
+        if isinstance(table, dict)  # Those of a scripted module are not.
+    ]
+    weights = [
+        (weight, weight.data, weight.requires_grad, weight.grad, getattr(weight.grad, "data", None))
+        for weight in model.parameters()
+        if not nn.parameter.is_lazy(weight)
+    ]
+    modes = [(module, module.training) for module in model.modules()]
+
+    def restore() -> None:
+        for now, before in attributes:
+            # Other values stay: the model's own code may have changed them along with its weights.
+            for name in now.keys() - before.keys():
+                del now[name]
+            now |= {name: before[name] for name in before.keys() & {"forward", "_old_forward", "_hf_hook"}}
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)  # type: ignore[arg-type]
+        for weight, data, requires_grad, grad, grad_data in weights:
+            weight.data, weight.requires_grad = data, requires_grad
+            if grad is not None and grad_data is not None:
+                grad.data = grad_data
+        for module, training in modes:
+            module.training = training
+
+    return restore
 
 
 def weights_digest(model: nn.Module) -> dict[str, str]:

@@ -30,7 +30,20 @@ _READ_THEIR_PARTS = ["MultiheadAttention", "TransformerEncoderLayer"]
 
 
 class Unloaded(nn.Module):
-    """Stands where a module was left out, so that the others keep their paths."""
+    """Stands where a module was left out, so that the others keep their paths.
+
+    The model's code may still read that module's settings, or initialise its parts. It finds them on the
+    meta device, outside the module tree, where nothing is loaded into them.
+    """
+
+    def __init__(self, absent: nn.Module) -> None:
+        super().__init__()
+        vars(self)["_absent"] = absent
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(self._absent, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("the pass reached a module that was not loaded")
@@ -131,7 +144,7 @@ def _without(kind: Any, unneeded: list[str]) -> Any:
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
         kind.__init__(self, *args, **kwargs)
         for path in unneeded:
-            self.set_submodule(path, Unloaded())
+            self.set_submodule(path, Unloaded(self.get_submodule(path)))
         for prefix, module in self.named_modules():
             ties = getattr(module, "all_tied_weights_keys", {})
             for tie in list(ties.items()):

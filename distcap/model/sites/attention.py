@@ -18,9 +18,7 @@ class AttentionSites(NamedTuple):
 
 def find_attention(flow: BlockFlow) -> AttentionSites:
     operands, mixed = _product(flow)
-    projection = next(
-        (call for call in flow.projections.values() if mixed in flow.ancestors(call.inputs[:1])), None
-    )
+    projection = flow.first_projection_of(mixed)
     if projection is None:
         reason = "the block has no attention of the usual form"
         return AttentionSites(dict.fromkeys((*_OPERANDS, "attn_z"), reason), None)

@@ -1,5 +1,6 @@
 """One block's part of a trace, and the questions that the site finders ask of it."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,8 @@ from distcap.model.sites.points import Point, Side
 from distcap.model.sites.trace import Call, Trace, Value, View, upstream
 
 PROJECTIONS = (nn.Linear, Conv1D)
+PRODUCTS = ("mm", "addmm")
+CHOICES = ("topk", "sort")
 
 Found = Point | str
 """Where a site is, or the reason why it is not there."""
@@ -21,14 +24,15 @@ def is_norm(module: nn.Module) -> bool:
 
 class BlockFlow:
     def __init__(self, trace: Trace, block: Call) -> None:
-        self.block = block
+        self.trace, self.block = trace, block
         self.values = [value for value in trace.values if block.spans(value.step)]
         inside = [call for call in trace.calls if block.start < call.start < block.end]
+        runs = Counter(call.path for call in inside)
         # A module that runs twice cannot be hooked, and dropout only hands on what another module made.
         self.calls = [
             call
             for call in inside
-            if call.inputs and call.outputs and len(trace.calls_of[call.path]) == 1
+            if call.inputs and call.outputs and runs[call.path] == 1
             if not isinstance(call.module, nn.Dropout | nn.Identity)
         ]
         self.projections = {
@@ -45,6 +49,17 @@ class BlockFlow:
 
     def ancestors(self, views: Sequence[View]) -> set[Value]:
         return {view.value for view in upstream(views, self.block.start)}
+
+    def first_projection_of(self, value: Value | None) -> Call | None:
+        return next((c for c in self.projections.values() if value in self.ancestors(c.inputs[:1])), None)
+
+    def in_this_call(self, found: Found) -> Found:
+        """Other blocks may share the point's module."""
+        if isinstance(found, str):
+            return found
+        calls = self.trace.calls_of[found.module]
+        earlier = sum(call.start < self.block.start for call in calls)
+        return replace(found, call=earlier, calls=len(calls))
 
     def point_of(self, value: Value, side: Side) -> Point | None:
         """The outermost module that has this value on that side."""

@@ -2,7 +2,15 @@
 
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, columns_of, is_norm
+from distcap.model.sites.block_flow import (
+    CHOICES,
+    PRODUCTS,
+    BlockFlow,
+    Found,
+    columns_in,
+    columns_of,
+    is_norm,
+)
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, upstream
 
@@ -16,16 +24,13 @@ class MlpSites(NamedTuple):
     """A module that is the whole MLP and nothing else, if there is one."""
 
 
-def find_mlp(flow: BlockFlow, attention_output: Call | None) -> MlpSites:
+def find_mlp(flow: BlockFlow, values: list[Value]) -> MlpSites:
+    """`values` is the part of the block to look in."""
     sites: dict[str, Found] = dict.fromkeys(("mlp_in", *_INNER), _UNUSUAL)
     sites["router"] = "the block is not a mixture of experts"
-    if attention_output is None:
-        return MlpSites(sites)
-    for value in flow.values:
-        if value.op in ("topk", "sort") and value.step > attention_output.end:
-            return MlpSites(sites | _mixture(flow, value))
-    of_attention = flow.ancestors(attention_output.outputs)
-    projections = [call for value, call in flow.projections.items() if value not in of_attention]
+    if choice := next((value for value in values if value.op in CHOICES), None):
+        return MlpSites(sites | _mixture(flow, choice, values))
+    projections = [flow.projections[value] for value in values if value in flow.projections]
     if len(projections) not in (2, 3):
         return MlpSites(sites)
     *ups, down = projections
@@ -66,9 +71,9 @@ def _nonlinearity(flow: BlockFlow, ups: list[Call], down: Call) -> dict[str, Fou
     return dict.fromkeys(_INNER[:3], "its MLP's nonlinearity is not a module of its own") | sites
 
 
-def _mixture(flow: BlockFlow, choice: Value) -> dict[str, Found]:
+def _mixture(flow: BlockFlow, choice: Value, values: list[Value]) -> dict[str, Found]:
     sites: dict[str, Found] = dict.fromkeys(_INNER, "its MLP is a mixture of experts, and each has its own")
-    products = {value for value in flow.values if value.op in ("mm", "addmm")}
+    products = {value for value in values if value.op in PRODUCTS}
     routers = {view.value for view in upstream(choice.inputs, flow.block.start, products)} & products
     unusual = "its router is not of the usual form"
     if len(routers) != 1:

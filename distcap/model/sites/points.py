@@ -1,13 +1,15 @@
 """A point is a place on a module's boundary where a tensor can be read or replaced."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import count
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 Side = Literal["input", "output"]
 
@@ -25,10 +27,21 @@ class Point:
     channels_first: bool = False
     bypassed: bool = False
     """The model also uses the tensor beside this module, so only a write in place replaces it."""
+    first_axis_to: int = 0
+    """Where the first axis must go for the batch's to lead, as when residual streams are stacked in front."""
+    call: int = 0
+    calls: int = 1
+    """Which of a shared module's calls in a pass is meant, and how many it has."""
+    gain: str | None = None
+    """The path of a weight that the tensor is multiplied by too."""
+    plus: tuple["Point", ...] = ()
+    """Earlier points whose tensors are added, where no module has the sum."""
 
     def read(self, tensor: Tensor) -> Tensor:
         if self.channels_first:
             tensor = tensor.movedim(1, -1)
+        if self.first_axis_to:
+            tensor = tensor.movedim(0, self.first_axis_to)
         if self.columns is not None:
             tensor = tensor[..., _column_index(self.columns, tensor.device)]
         return tensor if self.scale == 1 else tensor * self.scale
@@ -36,6 +49,10 @@ class Point:
     def written(self, tensor: Tensor, new: Tensor) -> Tensor:
         """What the model must go on with, for `read` to give `new`."""
         new = new.to(tensor.dtype) if self.scale == 1 else (new / self.scale).to(tensor.dtype)
+        if self.channels_first:
+            new = new.movedim(-1, 1)
+        if self.first_axis_to:
+            new = new.movedim(self.first_axis_to, 0)
         if self.columns is not None:
             whole = tensor.clone()
             whole[..., _column_index(self.columns, tensor.device)] = new
@@ -75,17 +92,30 @@ def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
 
 def attach(
     model: nn.Module, point: Point, visit: Callable[[Tensor], Tensor | None], *, first: bool = False
-) -> RemovableHandle:
-    """Call `visit` with the point's tensor in each pass. A tensor that it returns replaces that one.
+) -> ExitStack:
+    """Until the stack is closed, `visit` gets the point's tensor in each pass, and may return a replacement.
 
     `first` puts it ahead of the visitors that the point has already, so that they see the replacement.
     """
+    calls, earlier = count(), dict[Point, Tensor]()
+
+    def keep(other: Point, tensor: Tensor) -> None:
+        earlier[other] = tensor.clone()
 
     def replacement(tensor: Tensor) -> Tensor | None:
+        if point.calls > 1 and next(calls) % point.calls != point.call:
+            return None
         seen = point.read(tensor)
+        gain = None if point.gain is None else attrgetter(point.gain)(model).to(seen.device)
+        rest = sum(earlier.pop(other).to(seen.device) for other in point.plus) if point.plus else None
+        seen = seen if gain is None else seen * gain
+        seen = seen if rest is None else seen + rest
         # Autograd may keep what `visit` was given, and a write in place would spoil that.
         new = visit(seen.clone() if point.bypassed and torch.is_grad_enabled() else seen)
-        return None if new is None else point.written(tensor, new)
+        if new is None:
+            return None
+        new = new if rest is None else new - rest
+        return point.written(tensor, new if gain is None else new / gain)
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         old = input_tensors(args, kwargs)[point.index]
@@ -98,9 +128,14 @@ def attach(
         return None if new is None else _swapped(output, old, new)
 
     module = model.get_submodule(point.module)
-    if point.side == "input":
-        return module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)
-    return module.register_forward_hook(after, prepend=first)
+    with ExitStack() as hooks:
+        for other in point.plus:
+            hooks.enter_context(attach(model, other, partial(keep, other)))
+        if point.side == "input":
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=first))
+        else:
+            hooks.enter_context(module.register_forward_hook(after, prepend=first))
+        return hooks.pop_all()
 
 
 def is_within(path: str, ancestor: str) -> bool:

@@ -1,35 +1,110 @@
 """Finds what a block adds to the residual, by taking apart the sum that it returns."""
 
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
-from distcap.model.sites.block_flow import BlockFlow, Found
+from distcap.model.sites.block_flow import CHOICES, BlockFlow, Found
+from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, View
 
-SUMMED_SITES = ("resid_mid", "attn_out", "mlp_out")
+ADDED_SITES = ("attn_out", "mlp_out")
+SUMMED_SITES = ("resid_mid", *ADDED_SITES)
 NO_SUM = "resid_pre + attn_out + mlp_out is not resid_post there"
 _HIDDEN = "no module takes or returns that tensor"
+_MIXING_OPS = ("convolution", "bmm", "baddbmm", "cumsum", "constant_pad_nd")
+"""A token mixer without softmax attention has one of these: a short convolution, a scan or a shift."""
 
 
-def find_residual(flow: BlockFlow, attention_output: Call | None) -> dict[str, Found]:
-    entry, result = flow.block.inputs[0].value, flow.block.outputs[0].value
+class ResidualSites(NamedTuple):
+    sites: dict[str, Found]
+    mlp_values: list[Value]
+    """The part of the block in which its MLP lies, if it has one."""
+    gain: str | None = None
+    added: tuple[str, ...] = ()
+    """The sites that make up all that the block adds."""
+
+
+def find_residual(flow: BlockFlow, attention_output: Call | None) -> ResidualSites:
+    entry = flow.block.inputs[0].value
+    result, gain = _before_gain(flow, flow.block.outputs[0].value)
     terms = _added_to(entry, result) or []
     if len(terms) == 1 and _is_sum(terms[0].value):
         terms = terms[0].value.inputs
-    from_attention = [term for term in terms if list(flow.sources(term)) == [attention_output]]
-    if len(terms) != 2 or not from_attention:
-        why = (
-            "the block normalises after it adds" if "norm" in result.op else "the block is of an unusual form"
-        )
-        return dict.fromkeys(SUMMED_SITES, f"{why}, so {NO_SUM}")
-    # Experts may be plain weights and no projections; the MLP's term then seems to come from attention too.
-    attention = min(from_attention, key=lambda term: term.value.step)
-    mlp = terms[1] if attention is terms[0] else terms[0]
-    sites = {"attn_out": _term_site(flow, attention.value), "mlp_out": _term_site(flow, mlp.value)}
-    middle = next((value for value in flow.ancestors([mlp]) if _added_to(entry, value) == [attention]), None)
+    terms = sorted(terms, key=lambda term: term.value.step)
+    mixer = next(
+        (term for term in terms if _mixes(flow, term, attention_output, alone=len(terms) == 1)), None
+    )
+    others = [term for term in terms if term is not mixer]
+    if len(terms) == 1:
+        lacks = "the block has no MLP" if mixer else "the block has nothing that mixes tokens"
+        sites: dict[str, Found] = dict.fromkeys(SUMMED_SITES, lacks)
+        only = "attn_out" if mixer else "mlp_out"
+        sites[only] = _term_site(flow, terms[0].value, gain)
+        return ResidualSites(sites, [] if mixer else flow.values, gain, (only,))
+    if mixer is None or not all(_is_own_input(flow, term, others[0]) for term in others[1:]):
+        why = "normalises after it adds" if "norm" in result.op else "is of an unusual form"
+        sites = dict.fromkeys(SUMMED_SITES, f"the block {why}, so {NO_SUM}")
+        return ResidualSites(sites, _after_the_mixer(flow, attention_output))
+    mlp, of_mixer = others[0], flow.ancestors([mixer])
+    sites = {"resid_mid": _middle(flow, mixer, mlp)}
+    if others[1:]:
+        sites |= dict.fromkeys(ADDED_SITES, f"the block also adds an input of its own, so {NO_SUM}")
+    else:
+        sites |= {
+            "attn_out": _term_site(flow, mixer.value, gain),
+            "mlp_out": _term_site(flow, mlp.value, gain),
+        }
+    values = [value for value in flow.values if value not in of_mixer and value.step <= mlp.value.step]
+    return ResidualSites(sites, values, gain, ADDED_SITES)
+
+
+def _before_gain(flow: BlockFlow, result: Value) -> tuple[Value, str | None]:
+    """A block may end by multiplying its sum by a weight."""
+    if result.op == "mul" and len(result.inputs) == 2:
+        module, path = flow.block.module, flow.block.path
+        for name, weight in chain(module.named_buffers(path, False), module.named_parameters(path, False)):
+            if flow.trace.value_of(weight) is result.inputs[1].value:
+                return result.inputs[0].value, name
+    return result, None
+
+
+def _mixes(flow: BlockFlow, term: View, attention_output: Call | None, *, alone: bool) -> bool:
+    made_of = flow.ancestors([term])
+    if attention_output is not None:
+        return attention_output.outputs[0].value in made_of
+    ops = {value.op for value in made_of if flow.block.spans(value.step)}
+    # Experts are batched products too.
+    return not ops.isdisjoint(_MIXING_OPS) and not (alone and not ops.isdisjoint(CHOICES))
+
+
+def _is_own_input(flow: BlockFlow, term: View, mlp: View) -> bool:
+    """Whether a third term brings in something that the model gives this block, and mixes no tokens."""
+    own = flow.ancestors([term]) - flow.ancestors([mlp])
+    given = {view.value for view in flow.block.inputs[1:]}
+    mixing = any(value.op in _MIXING_OPS and flow.block.spans(value.step) for value in own)
+    return not own.isdisjoint(given) and not mixing
+
+
+def _after_the_mixer(flow: BlockFlow, projection: Call | None) -> list[Value]:
+    """Where there is no sum to go by, the mixer ends with its output projection."""
+    if projection is None:
+        routed = min((value.step for value in flow.values if value.op in CHOICES), default=flow.block.end)
+        mixed = [value for value in flow.values if value.op in _MIXING_OPS and value.step < routed]
+        projection = flow.first_projection_of(mixed[-1]) if mixed else None
+    if projection is None:
+        return []
+    of_mixer = flow.ancestors(projection.outputs)
+    return [value for value in flow.values if value not in of_mixer]
+
+
+def _middle(flow: BlockFlow, mixer: View, mlp: View) -> Found:
+    entry = flow.block.inputs[0].value
+    middle = next((value for value in flow.ancestors([mlp]) if _added_to(entry, value) == [mixer]), None)
     if middle is None:
-        return sites | {"resid_mid": "the block runs attention and the MLP in parallel"}
+        return "the block runs attention and the MLP in parallel"
     point = flow.point_of(middle, "input")
-    return sites | {"resid_mid": replace(point, bypassed=True) if point else _HIDDEN}
+    return replace(point, bypassed=True) if point else _HIDDEN
 
 
 def _is_sum(value: Value) -> bool:
@@ -48,13 +123,17 @@ def _added_to(entry: Value, value: Value) -> list[View] | None:
     return None
 
 
-def _term_site(flow: BlockFlow, term: Value) -> Found:
+def _term_site(flow: BlockFlow, term: Value, gain: str | None) -> Found:
+    """As it enters the block's output."""
     if point := flow.point_of(term, "output"):
-        return point
-    if (
-        term.op == "mul"
-        and len(term.inputs) == 1
-        and (point := flow.point_of(term.inputs[0].value, "output"))
-    ):
-        return replace(point, scale=float(term.constants[0]))
+        return replace(point, gain=gain)
+    if term.op == "mul" and len(term.inputs) == 1:
+        found = _term_site(flow, term.inputs[0].value, gain)
+        if isinstance(found, Point) and not found.plus:
+            return replace(found, scale=found.scale * float(term.constants[0]))
+    if _is_sum(term):  # Such as attention and a state-space model, side by side.
+        sides = [_term_site(flow, view.value, gain) for view in term.inputs]
+        parts = sorted((part for part in sides if isinstance(part, Point)), key=flow.trace.step_of)
+        if len(parts) == 2 and all(len(flow.trace.calls_of[part.module]) == 1 for part in parts):
+            return replace(parts[1], plus=(*parts[1].plus, parts[0]))
     return _HIDDEN

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from torch import nn
 from distcap.errors import DistcapError
 from distcap.model.sites.attention import find_attention
 from distcap.model.sites.block_flow import PROJECTIONS, BlockFlow, Found, is_norm
+from distcap.model.sites.blocks import TRACED_SHAPE, BlockCall, find_blocks
 from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.mlp import find_mlp
 from distcap.model.sites.points import Point, is_within
-from distcap.model.sites.residual import find_residual
-from distcap.model.sites.trace import Call, Trace, View
+from distcap.model.sites.residual import ADDED_SITES, NO_SUM, find_residual
+from distcap.model.sites.trace import Trace, View
 
 BLOCK_SITES = (
     *("resid_pre", "attn_q", "attn_k", "attn_v", "attn_z", "attn_out", "resid_mid", "mlp_in"),
@@ -27,15 +28,15 @@ SPLICE_SITES = ("base_loss", "kl")
 """With a splice, a model that has `loss` has these too."""
 HEAD_SITES = (*PREDICTION_SITES, *SPLICE_SITES)
 
-TRACED_SHAPE = (2, 11)
-"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
-
 
 class Block(NamedTuple):
     path: str
     sites: dict[str, Found]
     mlp: str | None
     """The module that is the whole MLP, if one is."""
+    entry: Point
+    summed: dict[str, Point]
+    """The terms as they enter the block's output, and last their sum. Empty where some have no site."""
 
 
 class Head(NamedTuple):
@@ -60,6 +61,8 @@ class Structure:
         shape = self.trace.view_at(point).shape
         if point.channels_first:
             shape = (*shape[:1], *shape[2:], *shape[1:2])
+        if axis := point.first_axis_to:
+            shape = (*shape[1 : axis + 1], shape[0], *shape[axis + 1 :])
         if len(shape) > 2 and shape[:2] == TRACED_SHAPE:
             return math.prod(shape[2:])
         return shape[1] if len(shape) == 2 and shape[0] == math.prod(TRACED_SHAPE) else None
@@ -100,7 +103,7 @@ def find_structure(model: nn.Module, name: str) -> Structure:
     except Exception as error:
         advice = "If its input is not tokens, set data.kind=arrays."
         raise DistcapError(f"{model_failure(name, 'a batch of token ids', error)} {advice}") from error
-    calls = _block_calls(trace, model)
+    calls = find_blocks(trace, model)
     head = _head(trace, model)
     predictions = Point(head.path, "input") if head else "it is not a causal language model with a plain head"
     sites = {"final_norm": _final_norm(trace, calls), **dict.fromkeys(PREDICTION_SITES, predictions)}
@@ -115,36 +118,28 @@ def is_causal(model: nn.Module) -> bool:
     return any(claims) if claims else type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def _block_calls(trace: Trace, model: nn.Module) -> list[Call]:
-    """The first list of modules that hand one row a token from each to the next."""
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 0:
-            runs = [trace.calls_of.get(f"{path}.{name}".lstrip("."), []) for name in module._modules]
-            if all(len(calls) == 1 and _is_block(calls[0]) for calls in runs):
-                return [calls[0] for calls in runs]
-    return []
-
-
-def _is_block(call: Call) -> bool:
-    if not (call.inputs and call.outputs and any(call.module.children())):
-        return False
-    shape = call.inputs[0].shape
-    return shape[:-1] == TRACED_SHAPE and call.outputs[0].shape == shape
-
-
-def _block(trace: Trace, call: Call) -> Block:
-    flow = BlockFlow(trace, call)
+def _block(trace: Trace, block: BlockCall) -> Block:
+    flow = BlockFlow(trace, block.call)
     attention = find_attention(flow)
-    mlp = find_mlp(flow, attention.projection)
-    sites = attention.sites | mlp.sites | find_residual(flow, attention.projection)
-    sites |= {"resid_pre": Point(call.path, "input"), "resid_post": Point(call.path, "output")}
-    return Block(call.path, {site: sites[site] for site in BLOCK_SITES}, mlp.module)
+    residual = find_residual(flow, attention.projection)
+    mlp = find_mlp(flow, residual.mlp_values)
+    inner = attention.sites | mlp.sites | residual.sites
+    if block.exit.side == "input":
+        inner |= dict.fromkeys(ADDED_SITES, f"the model changes the stream after the block, so {NO_SUM}")
+    sites = {site: flow.in_this_call(found) for site, found in inner.items()}
+    sites |= {"resid_pre": block.entry, "resid_post": block.exit}
+    own_mlp = mlp.module if mlp.module and len(trace.calls_of[mlp.module]) == 1 else None
+    added = {site: point for site in residual.added if isinstance(point := sites[site], Point)}
+    summed = {"resid_pre": replace(block.entry, gain=residual.gain), **added, "resid_post": block.exit}
+    whole = added and len(added) == len(residual.added)
+    ordered = {site: sites[site] for site in BLOCK_SITES}
+    return Block(block.call.path, ordered, own_mlp, block.entry, summed if whole else {})
 
 
-def _final_norm(trace: Trace, blocks: list[Call]) -> Found:
+def _final_norm(trace: Trace, blocks: list[BlockCall]) -> Found:
     for call in trace.calls if blocks else []:
-        follows = call.start > blocks[-1].end and len(trace.calls_of[call.path]) == 1
-        if follows and is_norm(call.module) and call.inputs[0].value is blocks[-1].outputs[0].value:
+        follows = call.start > blocks[-1].call.end and len(trace.calls_of[call.path]) == 1
+        if follows and is_norm(call.module) and call.inputs[0].value is trace.view_at(blocks[-1].exit).value:
             return Point(call.path, "output")
     return "no norm follows its last block"
 

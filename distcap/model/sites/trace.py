@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distcap.model.sites.meta_dispatch import run_with_meta_weights
-from distcap.model.sites.points import Point, input_tensors, output_tensors
+from distcap.model.sites.points import Point, Side, input_tensors, output_tensors
 
 
 @dataclass(eq=False)
@@ -83,15 +83,22 @@ class Trace(TorchDispatchMode):
         return trace
 
     def view_at(self, point: Point) -> View:
-        call = self.calls_of[point.module][0]
+        call = self.calls_of[point.module][point.call]
         return (call.inputs if point.side == "input" else call.outputs)[point.index]
 
     def step_of(self, point: Point) -> int:
-        call = self.calls_of[point.module][0]
+        call = self.calls_of[point.module][point.call]
         return call.start if point.side == "input" else call.end
 
+    def point_at(self, call: Call, side: Side) -> Point:
+        calls = self.calls_of[call.path]
+        return Point(call.path, side, call=calls.index(call), calls=len(calls))
+
+    def value_of(self, weight: Tensor) -> Value | None:
+        return self._held.get(StorageWeakRef(weight.untyped_storage()))
+
     def first_use(self, weight: Tensor) -> float:
-        value = self._held.get(StorageWeakRef(weight.untyped_storage()))
+        value = self.value_of(weight)
         return math.inf if value is None else value.step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -148,8 +148,7 @@ def test_a_pass_stays_on_its_device_and_reads_no_value_back(family, name, positi
         sent.add(tensor.device.type)
         return torch.empty_like(tensor, device="cpu").numpy()
 
-    for optimisation in ("packed weights", "fused norms"):
-        monkeypatch.delitem(catalogue.OPTIMISATIONS, optimisation)
+    monkeypatch.delitem(catalogue.OPTIMISATIONS, "packed weights")
     with started(job_for(family(name)[0], hooks, positions=positions), samples) as (capturer, _):
         capturer.hooked.device = capturer.hooked.model.to("meta").device
         monkeypatch.setattr(transfer.Transfer, "send", send)

@@ -198,3 +198,11 @@ def test_hooks_are_named_or_refused(tiny_model, hooks, outcome):
     else:
         with pytest.raises(DistcapError, match=outcome):
             plan_hooks(job, pin_model(job), token_sample(3))
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_map_whose_channels_come_first_is_not_taken_as_rows_in_silence(channels_first, caplog):
+    job = array_job("square_maps", [{"module": "*", "channels_first": channels_first}])
+    plan_hooks(job, pin_model(job), array_samples(normal(1, 6, 6))[0])
+    warned = [record.args[0] for record in caplog.records if "Set channels_first" in record.message]
+    assert warned == ([] if channels_first else ["0", "1", "2", "3", "4"])

@@ -32,6 +32,10 @@ _EVERY_TOKEN = RowSelection("all")
 _PROBE_LENGTHS = (40, 23, 9)
 
 
+def _starts(counts: Sequence[int]) -> OnDevices:
+    return OnDevices(np.cumsum([0, *counts[:-1]]))
+
+
 class TokenBatch(InputBatch):
     def __init__(self, samples: Sequence[Sample], layout: Layout, rows: RowSelection = _EVERY_TOKEN) -> None:
         self.samples, self.layout, self._pool = samples, layout, rows.pool
@@ -39,7 +43,7 @@ class TokenBatch(InputBatch):
         self._positions = [rows.indices(sample) for sample in samples]
         self._counts = [len(positions) for positions in self._positions]
         self._cells = OnDevices(self._chosen(layout.cells))
-        self._offsets = OnDevices(np.cumsum([0, *self._counts[:-1]]))
+        self._offsets = _starts(self._counts)
         self._takes_all = np.array_equal(self._cells.host, np.arange(layout.tokens.size))
         self.groups = {"content": None}
         is_special = self._chosen([np.asarray(sample.special) for sample in samples])
@@ -72,13 +76,15 @@ class TokenBatch(InputBatch):
             raise DistcapError(
                 f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
             )
-        return HookRows(flat) if self._takes_all and not self._pool else self._rows(flat, self._cells)
+        if self._takes_all and not self._pool:
+            return HookRows(flat)
+        return self._rows(flat, self._cells, self._offsets)
 
-    def _rows(self, source: Tensor, index: OnDevices) -> HookRows:
+    def _rows(self, source: Tensor, index: OnDevices, starts: OnDevices) -> HookRows:
         chosen = index.on(source.device)
         if not self._pool:
             return HookRows(source, chosen)
-        offsets = self._offsets.on(source.device)
+        offsets = starts.on(source.device)
         return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode=self._pool))
 
     def counts(self, rows: int) -> list[int]:
@@ -108,9 +114,14 @@ class TokenBatch(InputBatch):
         """The chosen cells, each once: several sequences may ask for those of a shared prefix."""
         return self._unique[0]
 
-    def from_distinct(self, values: Tensor) -> HookRows:
-        """From one row for each distinct cell to the rows that are stored."""
-        return self._rows(values, self._unique[2])
+    def from_distinct(self, values: Tensor, *, skip_first: bool = False) -> HookRows:
+        """From one row for each distinct cell to those that are stored. A pool can leave out position 0."""
+        index = self._unique[2]
+        if not (skip_first and self._pool):
+            return self._rows(values, index, self._offsets)
+        later = [positions > 0 for positions in self._positions]
+        starts = _starts([int(mask.sum()) for mask in later])
+        return self._rows(values, OnDevices(index.host[np.concatenate(later)]), starts)
 
     @cached_property
     def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:

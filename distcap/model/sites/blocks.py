@@ -1,0 +1,85 @@
+"""Finds a model's blocks: the modules that hand the residual stream from each to the next."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import nn
+
+from distcap.model.sites.block_flow import PRODUCTS, is_norm
+from distcap.model.sites.forward import takes_mask
+from distcap.model.sites.points import Point
+from distcap.model.sites.trace import Call, Trace, Value, upstream
+
+TRACED_SHAPE = (2, 11)
+"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
+
+
+class BlockCall(NamedTuple):
+    call: Call
+    entry: Point
+    exit: Point
+    """Where what follows takes over. That is past the block if the model changes the stream in between."""
+
+
+def find_blocks(trace: Trace, model: nn.Module) -> list[BlockCall]:
+    """From the first list of such modules, in the order of their calls. One may run often, or never."""
+    products = {value for value in trace.values if value.op in PRODUCTS}
+    for module in model.modules():
+        if not isinstance(module, nn.ModuleList | nn.Sequential):
+            continue
+        members = list(module.children())
+        calls = [call for call in trace.calls if call.module in members]
+        if not calls or not all(map(_keeps_the_shape, calls)):
+            continue
+        # Some models list their attentions, MLPs and norms apart, and add them up themselves.
+        if takes_mask(model) and not all(_has_skip_connection(call, products) for call in calls):
+            continue
+        exits = [_exit(trace, *pair, members) for pair in pairwise(calls)] + [_last_exit(trace, calls[-1])]
+        axis = _first_axis_to(calls[0].inputs[0].shape) or 0
+        return [
+            BlockCall(call, *(replace(p, first_axis_to=axis) for p in (trace.point_at(call, "input"), end)))
+            for call, end in zip(calls, exits, strict=True)
+        ]
+    return []
+
+
+def _first_axis_to(shape: tuple[int, ...]) -> int | None:
+    """None unless there is a row, or one in each of several streams, for each token."""
+    if len(shape) in (3, 4) and shape[:2] == TRACED_SHAPE:
+        return 0
+    if len(shape) == 4 and shape[1:3] == TRACED_SHAPE:
+        return 2
+    return 1 if len(shape) == 3 and shape[1::-1] == TRACED_SHAPE else None
+
+
+def _keeps_the_shape(call: Call) -> bool:
+    if not (call.inputs and call.outputs and any(True for _ in call.module.children())):
+        return False
+    shape = call.inputs[0].shape
+    return _first_axis_to(shape) is not None and call.outputs[0].shape == shape
+
+
+def _has_skip_connection(call: Call, products: set[Value]) -> bool:
+    reached = upstream(call.outputs[:1], call.start, until=products)
+    return any(view.value is call.inputs[0].value for view in reached)
+
+
+def _exit(trace: Trace, block: Call, following: Call, members: list[nn.Module]) -> Point:
+    feeds = following.inputs[0].value is block.outputs[0].value
+    # Between two rounds of a stack that is run in a loop lies more than this block's doing.
+    if feeds or members.index(following.module) <= members.index(block.module):
+        return trace.point_at(block, "output")
+    return trace.point_at(following, "input")
+
+
+def _last_exit(trace: Trace, block: Call) -> Point:
+    """A model that rescales the stream after some blocks may do so after the last."""
+    for call in trace.calls:
+        if call.start > block.end and is_norm(call.module) and call.inputs:
+            given = call.inputs[0].value
+            if given.op in ("mul", "div") and [view.value for view in given.inputs] == [
+                block.outputs[0].value
+            ]:
+                return trace.point_at(call, "input")
+    return trace.point_at(block, "output")
