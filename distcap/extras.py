@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from distcap.errors import DistcapError
 
-_MODULES = {"s3": "s3fs", "peft": "peft", "hdf5": "h5py", "plot": "matplotlib"}
+_MODULES = {"s3": "s3fs", "peft": "peft", "hdf5": "h5py", "xlsx": "openpyxl", "plot": "matplotlib"}
 
 
 def require_extra(extra: str, purpose: str) -> None:

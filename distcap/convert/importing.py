@@ -1,7 +1,6 @@
 """Turns HDF5 activation files into an ordinary output of one lane, with statistics."""
 
 import contextlib
-import glob
 import itertools
 import json
 import logging
@@ -36,6 +35,7 @@ from distcap.job.quantities import first_few, format_size
 from distcap.runtime.plan.claim import claim
 from distcap.runtime.plan.cuts import cut_shards
 from distcap.storage.folder import Folder
+from distcap.storage.globs import local_matches
 
 SHARD_BYTES = 256_000_000
 """A shard's samples stay in memory until it is committed."""
@@ -132,7 +132,7 @@ def _matches(pattern: str) -> list[str]:
     if os.path.isdir(path):
         found = [os.path.join(path, n) for n in os.listdir(path) if n.lower().endswith((".h5", ".hdf5"))]
     else:
-        found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+        found = local_matches(path)
     if not found:
         raise DistcapError(f"{pattern} matches no HDF5 file. Check the path.")
     return found

@@ -77,6 +77,11 @@ class DataKeys(Section):
     """Globs that name files inside a Hub dataset."""
     revision: str | None = None
     """A Hub dataset's branch, tag or commit. The plan pins its commit."""
+    format: Literal[
+        "auto", "csv", "tsv", "json", "text", "parquet", "arrow", "npy", "hdf5", "xlsx", "fasta",
+        "uint16", "uint32",
+    ] = "auto"  # fmt: skip
+    """`auto` goes by each file's name, or else its content. `uint16` and `uint32` are flat token ids."""
     kind: Literal["auto", "ids", "bytes", "arrays"] = "auto"
     """`auto` takes text, chats or lists of token ids, as the column holds them."""
     column: str | None = None

@@ -1,10 +1,14 @@
-"""Reads a file block by block, decompressing gzip and zstd."""
+"""Reads a file block by block, decompressing gzip, zstd, bzip2 and xz."""
 
+import bz2
+import functools
 import gzip
 import io
+import lzma
+import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from distcap.data.sources.files import RangeFile
@@ -18,9 +22,14 @@ FIRST_READ = 1 << 16
 
 _OVERRUN_READ = 1 << 10
 _GZIP_MAGIC = b"\x1f\x8b\x08"
-# The second is the skippable frame that pzstd starts with.
-_ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
+_COMPRESSED_READ = 1 << 14
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    # The second is the skippable frame that pzstd starts with.
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": functools.partial(zstd.ZstdDecompressor, options=_ZSTD_OPTIONS),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.BZ2Decompressor,
+    rb"\xfd7zXZ\0": lzma.LZMADecompressor,
+}
 
 
 def read_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Iterator[bytes]:
@@ -37,7 +46,7 @@ def read_blocks(file: RangeFile, start: int = 0, end: int | None = None) -> Iter
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith((_GZIP_MAGIC, *_ZSTD_MAGIC))
+    return head.startswith(_GZIP_MAGIC) or any(re.match(magic, head) for magic in _DECOMPRESSORS)
 
 
 class _BlockStream(io.RawIOBase):
@@ -64,14 +73,34 @@ def as_stream(blocks: Iterable[bytes]) -> io.BufferedReader:
 
 
 def decompress(file: RangeFile, stream: io.BufferedReader, block_size: int) -> Iterator[bytes]:
-    is_gzip = stream.peek().startswith(_GZIP_MAGIC)
+    head = stream.peek()
+    start_frame = next((start for magic, start in _DECOMPRESSORS.items() if re.match(magic, head)), None)
     try:
-        with gzip.open(stream) if is_gzip else zstd.open(stream, options=_ZSTD_OPTIONS) as content:
+        if start_frame:
+            yield from _frames(stream, start_frame, block_size)
+            return
+        with gzip.open(stream) as content:
             while block := content.read(block_size):
                 yield block
-    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+    except (EOFError, OSError, zlib.error, zstd.ZstdError, lzma.LZMAError) as error:
         cause = "it ends too soon" if isinstance(error, EOFError) else error
         raise file.damaged("compressed file", cause) from None
+
+
+def _frames(stream: io.BufferedReader, start_frame: Callable[[], Any], block_size: int) -> Iterator[bytes]:
+    """The libraries' file objects refuse padding (zstd), or drop what follows it in silence (bzip2, xz)."""
+    rest = b""
+    while rest := rest or stream.read(_COMPRESSED_READ):
+        if not (rest := rest.lstrip(b"\0")):
+            continue
+        frame = start_frame()
+        while not frame.eof:
+            if frame.needs_input and not (rest := rest or stream.read(_COMPRESSED_READ)):
+                raise EOFError
+            if block := frame.decompress(rest, block_size):
+                yield block
+            rest = b""
+        rest = frame.unused_data
 
 
 def join_blocks(blocks: Iterator[bytes], size: int) -> bytes:

@@ -44,6 +44,8 @@ class ReadOptions:
     """The columns that hold the document. Empty until the plan has chosen them."""
     from_chat_keys: bool = False
     """`tokens.chat` names those columns, rather than `data.column`."""
+    sequence_ids: int = 1024
+    """How many of a flat file's ids fill a sequence."""
 
     @property
     def wanted(self) -> tuple[str, ...]:

@@ -1,16 +1,10 @@
-"""Which format a file has, and which reader reads it."""
+"""Which reader reads each format, and each layout of one."""
 
-import codecs
-import contextlib
 import importlib
 
-from distcap.data.formats.blocks import as_stream, decompress, is_compressed, read_blocks
 from distcap.data.formats.reader import START, PieceReader, ReadOptions, ReadPosition
-from distcap.data.sources.files import RangeFile
-from distcap.data.sources.names import format_of
 from distcap.data.sources.opening import SourceFiles
-from distcap.format.plan.data_plan import Format, Piece, Source
-from distcap.job.schema import Job
+from distcap.format.plan.data_plan import Piece
 
 # By name, so that a job imports only the libraries of its own formats.
 _READERS = {
@@ -18,47 +12,24 @@ _READERS = {
     "csv": ("text.delimited", "DelimitedReader"),
     "tsv": ("text.delimited", "DelimitedReader"),
     "text": ("text.plain", "TextReader"),
+    "fasta": ("text.fasta", "FastaReader"),
+    "xlsx": ("spreadsheets", "XlsxReader"),
     "parquet": ("tables", "ParquetReader"),
     "arrow": ("tables", "ArrowReader"),
     "npy": ("arrays", "NpyReader"),
     "hdf5": ("arrays", "Hdf5Reader"),
     "bytes": ("chunks", "ChunkReader"),
+    "wrapped": ("text.json_objects", "WrappedJsonReader"),
+    "table": ("text.json_objects", "TableJsonReader"),
+    "flat": ("flat", "FlatIdsReader"),
 }
-_MAGIC_BYTES = 16
-_MAGIC: dict[bytes, Format] = {
-    b"PAR1": "parquet",
-    b"ARROW1": "arrow",
-    b"\x93NUMPY": "npy",
-    b"\x89HDF": "hdf5",
-    b'{"': "json",
-    b"[{": "json",
-}
-
-
-def detect_formats(source: Source, job: Job) -> Source:
-    """Files whose names do not tell their format are plain text, unless their first bytes say otherwise."""
-    opened = SourceFiles(job, source)
-    files = list(source.files)
-    for index, planned in enumerate(files):
-        if format_of(planned.name, job.data) is None:
-            with contextlib.closing(opened.open(index)) as file:
-                files[index] = planned.model_copy(update={"format": _format_by_content(file)})
-    return source.model_copy(update={"files": files})
-
-
-def _format_by_content(file: RangeFile) -> Format:
-    head = file.read(0, _MAGIC_BYTES)
-    if is_compressed(head):
-        head = next(decompress(file, as_stream(read_blocks(file)), _MAGIC_BYTES), b"")
-    head = head.removeprefix(codecs.BOM_UTF8)
-    return next((format_ for magic, format_ in _MAGIC.items() if head.startswith(magic)), "text")
 
 
 def open_piece(
     files: SourceFiles, piece: Piece, options: ReadOptions, position: ReadPosition = START
 ) -> PieceReader:
     file = files.open(piece.file)
-    module, name = _READERS[file.format]
+    module, name = _READERS[file.layout or file.format]
     reader: type[PieceReader] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     return reader(file, piece, options, position)
 

@@ -26,7 +26,7 @@ class FileTensor(NamedTuple):
 
 def tensors_of(file: RangeFile) -> list[FileTensor]:
     """A file that is no checkpoint is one tensor of bytes."""
-    kind = extension(file.name) if not file.name.lower().endswith((".gz", ".zst")) else ""
+    kind = extension(file.name) if not file.name.lower().endswith((".gz", ".zst", ".bz2", ".xz")) else ""
     if kind == "safetensors":
         return _safetensors(file)
     if kind == "npy":

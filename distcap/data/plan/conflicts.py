@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from distcap.errors import DistcapError
-from distcap.format.plan.data_plan import Kind, Source
+from distcap.format.plan.data_plan import TEXT_FORMATS, Kind, Source
 from distcap.format.row_selection import RowSelection
 from distcap.job.fields import Section
 from distcap.job.schema import Job
-
-_TEXT_FORMATS = {"json", "csv", "tsv", "text"}
 
 
 def given_keys(section: Section) -> dict[str, Any]:
@@ -28,10 +26,12 @@ def check_keys(job: Job) -> None:
     """What can be refused before the source is looked at."""
     data, chat = job.data, job.tokens.chat
     if data.kind == "bytes":
-        keys = ("column", "keep", "where", "text_unit")
+        keys = ("column", "keep", "where", "text_unit", "format")
         refuse_given(data, "data", keys, "data.kind=bytes reads files, which have no columns or lines")
     else:
         refuse_given(data, "data", ["bytes"], "it needs data.kind=bytes")
+    if data.text_unit == "file" and data.format != "text":
+        refuse_given(data, "data", ["format"], "data.text_unit=file reads each file as plain text")
     if data.kind == "arrays":
         reason = "data.kind=arrays has no tokens"
         refuse_given(job.tokens, "tokens", given_keys(job.tokens), reason)
@@ -51,7 +51,7 @@ def check_source(job: Job, source: Source) -> None:
     formats = {file.format for file in source.files}
     if not formats & {"csv", "tsv"}:
         refuse_given(job.data, "data", ["delimiter"], "the source has no .csv or .tsv file")
-    if not formats & _TEXT_FORMATS:
+    if not formats & TEXT_FORMATS:
         refuse_given(job.data, "data", ["encoding"], "the source has no text file")
 
 

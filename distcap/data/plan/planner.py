@@ -5,16 +5,17 @@ import itertools
 import logging
 import math
 
-from distcap.data.formats.registry import detect_formats, split_files
+from distcap.data.formats.registry import split_files
+from distcap.data.formats.sniffing import detect_formats
 from distcap.data.plan import partition
 from distcap.data.plan.conflicts import check_keys, check_kind, check_source
 from distcap.data.plan.detection import find_column
 from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, SourceProfile, estimate_source, measure
 from distcap.data.plan.replay import output_location, plan_replay
-from distcap.data.plan.tokens import plan_tokens
+from distcap.data.plan.tokens import plan_tokens, suited_to
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.stream.documents import RecordParser
+from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
@@ -32,12 +33,12 @@ def plan_data(job: Job, model: ModelPlan | None) -> DataPlan:
     check_keys(job)
     if location := output_location(job):
         return plan_replay(job, model, location)
-    source = detect_formats(find_source(job), job)
+    source = detect_formats(SourceFiles(job, find_source(job)), read_options(job, job.data.column))
     check_source(job, source)
     files = SourceFiles(job, source)
     column, kind = find_column(job, files)
     check_kind(job, kind, column)
-    tokenizer, tokens = (None, None) if kind == "arrays" else plan_tokens(job, model, kind)
+    tokenizer, tokens = (None, None) if kind == "arrays" else plan_tokens(suited_to(source, job), model, kind)
     parser = RecordParser(job, kind, column, tokens)
     profile = SourceProfile(job, files, parser)
     whole = estimate_source(job, profile, kind, tokens, tokenizer)

@@ -8,7 +8,7 @@ from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chats import ChatTemplate
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError
-from distcap.format.plan.data_plan import Kind, TokenPlan
+from distcap.format.plan.data_plan import Kind, Source, TokenPlan
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
@@ -62,6 +62,18 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         separator=_separator(job, kind, tokenizer) if mode == "pack" else None,
     )
     return tokenizer, fit_to_model(plan, model)
+
+
+def suited_to(source: Source, job: Job) -> Job:
+    """A flat file of ids is read a sequence at a time. Packing would join places that lie far apart."""
+    if all(file.layout != "flat" for file in source.files):
+        return job
+    if job.tokens.mode == "pack":
+        raise DistcapError(
+            "a flat file of token ids has no documents to pack", key="tokens.mode", remedy="Remove it."
+        )
+    tokens = job.tokens.model_copy(update={"mode": job.tokens.mode or "chunk"})
+    return job.model_copy(update={"tokens": tokens})
 
 
 def fit_to_model(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:

@@ -23,6 +23,7 @@ class RangeFile(ABC):
         """For messages: it holds no credentials."""
         self._planned = file
         self.name, self.format, self.size = file.name, file.format, file.size
+        self.layout = file.layout
         self.bytes_read = 0
         self.cache: dict[str, Any] = {}
         """What one piece's reader learnt of the file, for the readers of its other pieces."""

@@ -17,6 +17,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.job.run_keys import RunKeys
 from distcap.job.schema import Job
+from distcap.storage.globs import escape_folders
 from distcap.storage.retry import describe, retrying
 
 T = TypeVar("T")
@@ -115,7 +116,8 @@ class _Repository:
         folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         rest = pattern.removeprefix(folder).lstrip("/")
         found = self.files(folder, recursive="/" in rest or "**" in rest)
-        is_match = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern))).match
+        escaped = escape_folders(pattern, lambda name: any(path.startswith(f"{name}/") for path in found))
+        is_match = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", escaped))).match
         return {path: size for path, size in found.items() if path == pattern or is_match(path)}
 
     def source(self, files: list[SourceFile]) -> Source:

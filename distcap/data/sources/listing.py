@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distcap.data.sources.demo import DEMO, demo_source
 from distcap.data.sources.files import content_digest, unreadable
-from distcap.data.sources.names import data_files, extension, format_of
+from distcap.data.sources.names import data_files, extension, format_of, refuse_receipts
 from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.data_plan import Source, SourceFile
@@ -17,6 +17,7 @@ from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
+from distcap.storage.globs import local_matches
 
 _DIGESTED_BYTES = 256_000_000
 
@@ -121,6 +122,7 @@ def _entry(given: str, job: Job) -> list[_Found]:
         raise DistcapError(
             f"data.split is for Hub datasets and folders, and {redacted(given)} names files. Remove it."
         )
+    refuse_receipts([file.location for file in found])
     return found
 
 
@@ -139,7 +141,7 @@ def _local(root: str) -> Iterator[_Found]:
     if os.path.isdir(root):
         paths = [os.path.join(folder, name) for folder, _, names in _walk(root) for name in names]
     else:
-        paths = [root] if os.path.exists(root) else glob.glob(root, recursive=True)
+        paths = local_matches(root)
     for path in paths:
         try:
             status = os.stat(path)

@@ -3,14 +3,19 @@
 import logging
 import re
 from collections.abc import Sequence
+from posixpath import splitext
 
 from distcap.errors import DistcapError
-from distcap.format.names import PLAN_PATH
+from distcap.format.names import LOGS, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.plan.data_plan import Format
 from distcap.job.data_keys import DataKeys
 
 _log = logging.getLogger(__name__)
 
+JSON_LINES = ("jsonl", "ndjson", "jsonlines")
+
+_COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.I)
+_RECEIPT = re.compile(rf"(.*)/{RECEIPTS}/(lanes/)?(train|validation)-\d{{5,9}}[/.]")
 _EXTENSIONS: dict[Format, str] = {
     "json": "jsonl json ndjson jsonlines",
     "csv": "csv",
@@ -20,6 +25,8 @@ _EXTENSIONS: dict[Format, str] = {
     "arrow": "arrow feather",
     "npy": "npy",
     "hdf5": "h5 hdf5",
+    "xlsx": "xlsx xlsm",
+    "fasta": "fasta fa faa fna ffn fas",
 }
 _FORMATS = {extension: format_ for format_, names in _EXTENSIONS.items() for extension in names.split()}
 _METADATA_FILES = re.compile(
@@ -36,24 +43,42 @@ _SPLIT_WORDS = {
 def extension(name: str) -> str:
     """In lower case, without a URL's query or the extension of a compression."""
     base = re.sub(r"\?[^/]*=.*", "", name).rpartition("/")[2].lower()
-    base = re.sub(r"\.(gz|gzip|zst|zstd)$", "", base)
+    base = _COMPRESSION.sub("", base)
     return base.rpartition(".")[2] if "." in base else ""
 
 
 def format_of(name: str, data: DataKeys) -> Format | None:
     if data.kind == "bytes":
         return "bytes"
+    if data.format != "auto":
+        return data.format
     return "text" if data.text_unit == "file" else _FORMATS.get(extension(name))
 
 
 def data_files(names: Sequence[str], data: DataKeys, where: str) -> list[str]:
     """Those of a folder's files that hold the split's data. Names are relative to the folder."""
+    if PLAN_PATH in names and any(name.partition("/")[0] in (SHARDS, RECEIPTS, LOGS) for name in names):
+        raise _an_output(where)
     candidates, chosen = readable(names, data, where)
     # In a folder of code or checkpoints, `test` and `train` in a name mean something else.
     if data.split != "train" or not takes_any_file(data):
         chosen = _of_split(chosen, data.split, where)
     warn_of_left_out(candidates, chosen, where)
     return chosen
+
+
+def refuse_receipts(locations: Sequence[str]) -> None:
+    """A glob may reach into an output, whose receipts are JSON."""
+    if receipt := next(filter(None, map(_RECEIPT.match, locations)), None):
+        raise _an_output(receipt[1])
+
+
+def _an_output(where: str) -> DistcapError:
+    return DistcapError(
+        f"{where} is a distcap output, whose files are not documents",
+        key="data.source",
+        remedy="Leave it out, or name its folder as the only source to read its sequences.",
+    )
 
 
 def takes_any_file(data: DataKeys) -> bool:
@@ -66,13 +91,28 @@ def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str
     names = [name for name in names if not name.startswith(outputs)]
     visible = [name for name in names if not re.search(r"(^|/)(\.|__\w+/|~\$)", name)]
     candidates = [name for name in visible if not _METADATA_FILES.fullmatch(name.rpartition("/")[2])]
-    known = [name for name in candidates if format_of(name, data)]
+    known = candidates if takes_any_file(data) else _of_a_known_format(candidates, data)
+    if not known and outputs and not candidates:
+        raise _an_output(f"{where.rstrip('/')}/{outputs[0].rstrip('/')}")
     if not known:
+        others = f", only such as {candidates[0]}" if candidates else ""
         raise DistcapError(
-            f"data.source: {where} holds no data file. The extensions are {', '.join(_FORMATS)}; name other "
-            "files by a glob, or set data.text_unit=file or data.kind=bytes."
+            f"data.source: {where} holds no data file{others}. The extensions are {', '.join(_FORMATS)}; "
+            "for other files set data.format, data.text_unit=file or data.kind=bytes."
         )
     return candidates, known
+
+
+def _of_a_known_format(names: list[str], data: DataKeys) -> list[str]:
+    present = set(names)
+    # `xz -k` leaves the same documents twice.
+    names = [name for name in names if not (name.endswith((".bz2", ".xz")) and splitext(name)[0] in present)]
+    if data.format != "auto":
+        endings = _EXTENSIONS.get(data.format, "bin").split()
+        return [name for name in names if extension(name) in endings] or names
+    known = [name for name in names if format_of(name, data)]
+    # A table is often made from the workbook or the FASTA file that lies beside it.
+    return [name for name in known if format_of(name, data) not in ("xlsx", "fasta")] or known
 
 
 def warn_of_left_out(candidates: Sequence[str], chosen: Sequence[str], where: str) -> None:

@@ -9,6 +9,7 @@ from distcap.format.plan.data_plan import SourceFile
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.storage.filesystems import S3_SCHEMES, filesystem
+from distcap.storage.globs import escape_folders
 from distcap.storage.retry import retrying
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
@@ -36,7 +37,7 @@ def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, s
 
     def listing() -> dict[str, Any]:
         if is_glob and not fs.exists(path):
-            return dict(fs.glob(path, detail=True))
+            return dict(fs.glob(escape_folders(path, fs.isdir), detail=True))
         info = fs.info(path)
         return {path: info} if info["type"] == "file" else dict(fs.find(path, detail=True))
 

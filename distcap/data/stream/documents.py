@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,9 @@ class RecordParser:
 
     def __init__(self, job: Job, kind: Kind, column: str | None, tokens: TokenPlan | None) -> None:
         self.options = read_options(job, column)
+        if tokens:
+            room = tokens.length - len(tokens.prefix) - len(tokens.suffix)
+            self.options = replace(self.options, sequence_ids=room)
         self._job = job
         self._vocab_size = tokens.vocab_size if tokens else 0
         self._where = [(name, frozenset(values)) for name, values in job.data.where.items()]

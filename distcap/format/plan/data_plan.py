@@ -12,7 +12,14 @@ from distcap.format.records import Natural, OutputRecord, Split
 Kind = Literal["text", "chat", "ids", "bytes", "arrays", "sequences"]
 """What a document is. `sequences` are those of another job's output."""
 
-Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes"]
+Format = Literal[
+    "json", "csv", "tsv", "text", "fasta", "xlsx", "parquet", "arrow", "npy", "hdf5", "uint16", "uint32",
+    "bytes",
+]  # fmt: skip
+TEXT_FORMATS = frozenset({"json", "csv", "tsv", "text", "fasta"})
+
+Layout = Literal["wrapped", "table", "flat"]
+"""Records in an array inside one JSON object; a table as one JSON object; token ids with no documents."""
 
 
 class TokenPlan(OutputRecord):
@@ -60,6 +67,8 @@ class SourceFile(OutputRecord):
     folder: Natural = 0
     """An index into `Source.folders`."""
     format: Format
+    layout: Layout | None = Field(default=None, exclude_if=lambda layout: layout is None)
+    """None is the format's usual one."""
     size: Natural
     version: str | None = None
     """An ETag or a modification time."""

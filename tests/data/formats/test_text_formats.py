@@ -1,9 +1,11 @@
 """Files as people save them give the documents of a clean file, or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import tracemalloc
 
 import pytest
@@ -52,6 +54,11 @@ ENCODINGS = {
     "two gzip members": lambda text: gzip.compress(text.encode()[:30]) + gzip.compress(text.encode()[30:]),
     "two zstd frames": lambda text: (
         zstandard.compress(text.encode()[:30]) + zstandard.compress(text.encode()[30:])
+    ),
+    "zstd padded with zeros": lambda text: zstandard.compress(text.encode()) + bytes(40_000),
+    "two bzip2 streams": lambda text: bz2.compress(text.encode()[:30], 1) + bz2.compress(text.encode()[30:]),
+    "xz padded between streams": lambda text: (
+        lzma.compress(text.encode()[:30], preset=0) + bytes(8) + lzma.compress(text.encode()[30:], preset=0)
     ),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
@@ -273,12 +280,14 @@ def test_a_huge_document_is_never_held_whole(planned, refusal, save, name, befor
     [
         ("a.jsonl.gz", gzip.compress(CLEAN["a.jsonl"].encode())[:-12], "ends too soon"),
         ("a.jsonl.zst", zstandard.compress(CLEAN["a.jsonl"].encode())[:-12], "ends too soon"),
+        ("a.txt.xz", lzma.compress(b"a\n", preset=0)[:-12], "ends too soon"),
+        ("a.txt.bz2", bz2.compress(b"a\n") + b"and more", "not a whole compressed file"),
         ("a.txt.gz", gzip.compress(b"a\n")[:-8] + bytes(8), "CRC"),
         ("a.txt", "a line\n".encode("utf-16") * 9 + b"\0\xd8a\0", "damaged UTF-16"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "with no ]"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("a.arrow", b"not an arrow file at all", "not a whole Arrow file"),
-        ("a.xlsx", b"PK\x03\x04 and so on", "spreadsheet"),
+        ("a.xlsx", b"PK\x03\x04 and so on", "not a whole Excel workbook"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
 )
@@ -309,4 +318,9 @@ def test_a_first_row_with_a_number_is_not_lost_as_the_header(planned, refusal, s
 
 
 def test_records_inside_an_object_are_not_taken_for_a_chat(refusal, save):
-    assert "top-level array" in refusal(save("a.json", '{"version": "1", "data": [{"text": "a"}]}'))
+    assert "top-level array" in refusal(save("a.json", '{"posts": [{"text": "a"}]}'))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_few_bytes_of_utf16_without_a_mark(planned, save, encoding):
+    assert planned(save("a.txt", "hi\n".encode(encoding))).texts() == ["hi"]

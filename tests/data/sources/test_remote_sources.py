@@ -311,6 +311,11 @@ def test_a_glob_leaves_out_metadata_files_and_code_has_no_splits(planned, hub, p
     assert planned("org/code", text_unit="file").texts() == ["a.py", "train.py"]
 
 
+def test_brackets_in_a_datasets_folder_are_not_a_glob(planned, hub, proxy):
+    hub.dataset("org/runs", {"run[1]/a.txt": b"right", "run1/a.txt": b"wrong"})
+    assert planned("org/runs", files="run[1]/*.txt").texts() == ["right"]
+
+
 def test_a_dataset_is_found_by_its_former_name(planned, hub, proxy):
     hub.renamed["c4"] = "org/c4"
     job = planned("c4", config="en")

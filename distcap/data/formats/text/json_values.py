@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
 from distcap.data.formats.text.lines import LineReader
-from distcap.data.sources.names import extension
+from distcap.data.sources.names import JSON_LINES, extension
 from distcap.format.plan.data_plan import Piece
 
 _INSIDE_STRING = re.compile(rb'(?:[^"\\]++|\\.)*+', re.S)
@@ -63,13 +63,21 @@ class JsonReader(LineReader):
             raise Malformed(f"not valid JSON ({re.sub(r'( starting)? at$', '', cause)})") from None
         return value if isinstance(value, dict) else {PLAIN_COLUMN: value}, len(text)
 
+    def _first_line(self) -> tuple[bytes, bytes]:
+        """It, and the rest of the head."""
+        return self.head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[::2]
+
+    def has_several_lines(self) -> bool:
+        first, rest = self._first_line()
+        return bool(rest.strip(b" \t\r\n\x1a")) and _is_json(first)
+
     def _layout(self) -> str:
         """By the content, since files named .json hold lines as often as arrays."""
-        first, _, rest = self.head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
-        if self.piece.end is not None or (rest.strip(b" \t\r\n\x1a") and _is_json(first)):
+        first, rest = self._first_line()
+        if self.piece.end is not None or self.has_several_lines():
             return "lines"
         if first.startswith(b"["):
-            is_named_lines = extension(self.file.name) in ("jsonl", "ndjson", "jsonlines")
+            is_named_lines = extension(self.file.name) in JSON_LINES
             return "lines" if is_named_lines and _LIST_DOCUMENT.match(first) else "array"
         is_indented = rest.lstrip().startswith(b'"') and first.rstrip().endswith((b"{", b"[", b","))
         return "objects" if first.startswith(b"{") and is_indented else "lines"
@@ -83,7 +91,7 @@ class JsonReader(LineReader):
         """Finds where each value ends without parsing it, so that a bad or huge one can be passed over."""
         limit = self.options.data.max_doc_bytes
         if self.at == 0 and self._layout() == "array":
-            self.at = self.head.index(b"[") + 1
+            self.at = self._array_start()
             self.line = self.head.count(b"\n", 0, self.at)
         is_open = self._layout() == "array"
         held: list[bytes] = []
@@ -105,7 +113,12 @@ class JsonReader(LineReader):
             yield raw if size <= limit else None
             if sign == b"]":
                 self.at, is_open = self.at + 1, False
+                if self.file.layout == "wrapped":
+                    return
             held, size, breaks = [], 0, 0
+
+    def _array_start(self) -> int:
+        return self.head.index(b"[") + 1
 
     def split(self, size: int) -> list[Piece]:
         self.open()

@@ -18,17 +18,18 @@ from distcap.data.formats.blocks import (
     skip_bytes,
 )
 from distcap.data.formats.reader import Malformed, PieceReader, warn_once
-from distcap.encoding import detect_encoding
+from distcap.data.sources.files import RangeFile
+from distcap.encoding import binary_type, detect_encoding
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Piece
+
+LFS_POINTER = b"version https://git-lfs"
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"%PDF-": "a PDF",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"version https://git-lfs": "a Git LFS pointer",
+    LFS_POINTER: "a Git LFS pointer",
 }
 _DECOMPRESSED_BLOCK = 1 << 20
 # Western text has its accents in ones and twos; longer runs are another alphabet.
@@ -40,9 +41,28 @@ class NotTextError(DistcapError):
     pass
 
 
+def not_text(file: RangeFile, what: str) -> NotTextError:
+    remedy = (
+        "If it is a flat file of token ids, set data.format=uint16 or uint32"
+        if what == "binary"
+        else "Save its documents as JSONL, CSV, Parquet or plain text"
+    )
+    return NotTextError(
+        f"{file.location} is {what}, not text", remedy=f"{remedy}. data.kind=bytes reads it as raw bytes."
+    )
+
+
 def _is_wide(encoding: str) -> bool:
     """Whether a line break takes several bytes, as in UTF-16."""
     return len("\n\n".encode(encoding)) - len("\n".encode(encoding)) > 1
+
+
+def other_format(head: bytes, encoding: str) -> str | None:
+    """What a file is, if it is plain from its first bytes that it is not text."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not _is_wide(encoding):
+        return "damaged UTF-16"
+    what = next((what for magic, what in _OTHER_FORMATS.items() if head.startswith(magic)), None)
+    return what or ((binary_type(head) or "binary") if b"\0" * 8 in head[:4096] else None)
 
 
 def _may_be_western(raw: bytes) -> bool:
@@ -74,7 +94,8 @@ class LineReader(PieceReader):
             encoding = detect_encoding(head[:FIRST_READ]) or "utf-8"
             if given and not (_is_wide(given) and encoding in ("utf-16", "utf-32")):  # Those have a mark.
                 encoding = given
-            self._refuse_other_formats(head, encoding)
+            if what := other_format(head, encoding):
+                raise not_text(self.file, what)
             if _is_wide(encoding):
                 blocks = self._as_utf8(itertools.chain([head], blocks), encoding)
                 self._is_seekable, given, head = False, "utf-8", join_blocks(blocks, FIRST_READ)
@@ -122,18 +143,6 @@ class LineReader(PieceReader):
                 return itertools.chain([after], blocks)
         return iter(())
 
-    def _refuse_other_formats(self, head: bytes, encoding: str) -> None:
-        what = next((what for magic, what in _OTHER_FORMATS.items() if head.startswith(magic)), None)
-        if what is None and b"\0" * 8 in head[:4096]:
-            what = "binary"
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not _is_wide(encoding):
-            what = "damaged UTF-16"
-        if what:
-            raise NotTextError(
-                f"{self.file.location} is {what}, not text. Save its documents as JSONL, CSV, Parquet or "
-                "plain text, or set data.kind=bytes to read it as raw bytes."
-            )
-
     def blocks(self) -> Iterator[bytes]:
         """What follows `at`: by a seek where the file needs no conversion."""
         if self._is_seekable and self.at > len(self._opening):
@@ -143,10 +152,10 @@ class LineReader(PieceReader):
             self._produced += len(block)
             yield block
 
-    def lines(self) -> Iterator[bytes | None]:
+    def lines(self, past_the_end: bool = False) -> Iterator[bytes | None]:
         """Each line that starts in the piece, without its break. None stands for one that is too large."""
         limit = self.options.data.max_doc_bytes
-        stop = math.inf if self.piece.end is None else self.piece.end - self.byte
+        stop = math.inf if self.piece.end is None or past_the_end else self.piece.end - self.byte
         stream = as_stream(self.blocks())
         while self.at < stop and (line := stream.readline(limit + 1)):
             size, end = len(line), line

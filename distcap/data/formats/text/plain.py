@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from distcap.data.formats.blocks import join_blocks
 from distcap.data.formats.reader import PLAIN_COLUMN, Malformed, RawRecord
 from distcap.data.formats.text.lines import LineReader, NotTextError
+from distcap.encoding import binary_type
 from distcap.format.plan.data_plan import Piece
 
 
@@ -25,13 +26,15 @@ class TextReader(LineReader):
         limit = self.options.data.max_doc_bytes
         try:
             self.open()
-        except NotTextError:
-            return "not a text file", 0
+        except NotTextError as error:
+            return error.problem.removeprefix(f"{self.file.location} is "), 0
         if self._is_seekable and self.piece.size > limit:
             return self._record(None)
         raw = join_blocks(self.blocks(), limit + 1)
         self.at = len(raw)
-        return self._record(raw.replace(b"\r\n", b"\n") if len(raw) <= limit else None)
+        record = self._record(raw.replace(b"\r\n", b"\n") if len(raw) <= limit else None)
+        what = isinstance(record[0], str) and binary_type(self.head)
+        return (f"{what}, not text", 0) if what else record
 
     def _record(self, raw: bytes | None) -> RawRecord:
         if raw is None:
