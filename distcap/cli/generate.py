@@ -96,7 +96,10 @@ def _default(settings: dict[str, Any], path: str, value: object) -> None:
 def _only_show_stats(settings: dict[str, Any]) -> bool:
     """Scripts pass --show_stats with little else to look at an output that is there."""
     from distcap.format.names import MANIFEST_PATH
+    from distcap.format.output.losses import lost_among
     from distcap.format.output.reader import Output
+    from distcap.format.plan.job_plan import read_plan
+    from distcap.runtime.plan.inputs import require_same_inputs
     from distcap.storage.opening import open_folder
 
     output = settings.get("output")
@@ -109,6 +112,10 @@ def _only_show_stats(settings: dict[str, Any]) -> bool:
     found = Output.open(output, options)
     if job and not is_job_of(found.manifest.fingerprint, job):
         warn(f"{found.folder.name} holds another job, which these figures are of. Nothing ran.", "warning: ")
+    elif job and lost_among(found.folder, found.manifest.shards):
+        return False
+    else:
+        require_same_inputs(found.folder, read_plan(found.folder), job)
     say_stats(found.manifest)
     return True
 

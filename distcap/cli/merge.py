@@ -1,7 +1,7 @@
 """`distcap merge`: writes the manifest of a job whose shards are all there."""
 
 from distcap.cli.arguments import OutputOrJob, target_from
-from distcap.cli.status import say_unfinished
+from distcap.cli.status import refuse_lost, say_unfinished
 from distcap.errors import FailureError
 
 
@@ -10,14 +10,19 @@ def merge(arguments: OutputOrJob) -> None:
     from distcap.cli.outcome import say_complete
     from distcap.format.output import merge as merging
     from distcap.format.plan.job_plan import read_plan
-    from distcap.runtime.status import job_status
+    from distcap.runtime.plan.inputs import require_same_inputs
+    from distcap.runtime.status import shard_status
     from distcap.storage.opening import open_folder
 
-    output, options, _ = target_from(arguments)
+    output, options, job = target_from(arguments)
     folder = open_folder(output, options)
     plan = read_plan(folder)
+    # Not thorough, since a merge is promised to need no model and no source.
+    require_same_inputs(folder, plan, job, thorough=False)
     manifest = merging.merge(folder, plan)
     if manifest is None:
-        say_unfinished(folder.name, job_status(folder, plan))
+        found = shard_status(folder, plan)
+        say_unfinished(folder.name, found)
+        refuse_lost(folder.name, found)
         raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")
     say_complete(folder.name, manifest)

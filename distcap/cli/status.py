@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
 from distcap.cli.printing import say, say_json, say_table
+from distcap.errors import FailureError
 from distcap.job.quantities import counted, first_few, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -16,19 +17,30 @@ _NAMED = 5
 def status(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     """Show a job's progress, what is missing, and the command that finishes it."""
     from distcap.format.plan.job_plan import read_plan
+    from distcap.runtime.plan.inputs import refuse_changed
     from distcap.runtime.status import job_status
     from distcap.storage.opening import open_folder
 
-    output, options, _ = target_from(arguments)
+    output, options, job = target_from(arguments)
     folder = open_folder(output, options)
-    found = job_status(folder, read_plan(folder))
+    found = job_status(folder, read_plan(folder), job)
     if as_json:
         say_json(asdict(found))
     elif found.complete:
         amount = f"{counted(found.tokens, 'token')} in {counted(found.shards, 'shard')}"
         say(f"{folder.name} is complete: {amount}, {format_size(found.bytes)}.")
+    elif found.changed_inputs:
+        say(f"{folder.name} is out of date. Its {counted(found.shards, 'shard')} can still be read.")
     else:
         say_unfinished(folder.name, found)
+    refuse_changed(folder, found.changed_inputs)
+    refuse_lost(folder.name, found)
+
+
+def refuse_lost(output: str, found: "Status") -> None:
+    if found.lost:
+        problem = f"{output} has lost {counted(found.lost, 'finished shard')}"
+        raise FailureError(problem, remedy="Put back what is missing, or run the job again to rewrite it.")
 
 
 def say_unfinished(output: str, found: "Status") -> None:

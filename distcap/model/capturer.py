@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ from distcap.model.kernels.catalogue import optimisations_for
 from distcap.model.kernels.heap import keep_large_blocks
 from distcap.model.loading.devices import place, threads_asked, usable_cores
 from distcap.model.loading.loader import restoring_modules
-from distcap.model.loading.meta_model import DTYPES
+from distcap.model.loading.meta_model import DTYPES, text_config
 from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.sites.forward import model_failure
 
@@ -55,6 +56,7 @@ class Capturer:
             with restoring_modules() as restore:
                 self.hooked = HookedModel(job, model, hooks, placement)
                 undo.push(restore.pop_all())
+            self._attention = getattr(text_config(self.hooked.model), "_attn_implementation", None)
             if not threads_asked(job.run) and not self.hooked.adapter.rows.is_one_row:
                 weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
@@ -65,10 +67,22 @@ class Capturer:
     @property
     def description(self) -> str:
         threads = f"{self._threads} thread{'s' if self._threads > 1 else ''}"
-        spread = dict.fromkeys(map(str, getattr(self.hooked.model, "hf_device_map", {}).values()))
-        devices = " + ".join(f"cuda:{to}" if to.isdigit() else to for to in spread) or str(self.hooked.device)
+        devices = " + ".join(self._devices())
         text = f"{devices}, {self.hooked.plan.dtype}, {threads}, {self.hooked.batch_tokens:,} tokens a batch"
         return f"{text}; {', '.join(self._optimisations)}" if self._optimisations else text
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        named = (f"{d} ({torch.cuda.get_device_name(d)})" if "cuda" in d else d for d in self._devices())
+        return {
+            "device": " + ".join(named),
+            "attention": self._attention,
+            "optimisations": self._optimisations,
+        }
+
+    def _devices(self) -> list[str]:
+        spread = dict.fromkeys(map(str, getattr(self.hooked.model, "hf_device_map", {}).values()))
+        return [f"cuda:{to}" if to.isdigit() else to for to in spread] or [str(self.hooked.device)]
 
     def trial(self, samples: Sequence[Sample]) -> None:
         """Check the hooks on the job's first samples, and switch on the optimisations that change no row."""

@@ -29,6 +29,10 @@ class PendingRows(Protocol):
 class Engine(Protocol):
     @property
     def description(self) -> str: ...
+    @property
+    def setup(self) -> dict[str, Any]:
+        """`device`, `attention` and `optimisations`, for the rank's record."""
+
     def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
         """Batches that cover each sample once, in any order. Called on the main thread."""
 
@@ -61,6 +65,10 @@ class _NoRows:
 
 class TokensOnly:
     description = "no model"
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        return {}
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
         yield _NoRows(list(range(len(samples))))

@@ -37,13 +37,17 @@ class ShardWork(NamedTuple):
     bytes: int
 
 
+def own_lanes(plan: Plan, identity: Identity) -> list[LaneId]:
+    """Validation first: it is small, and training can then start on a job that is still running."""
+    numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
+    return [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]
+
+
 class Feed:
     def __init__(self, job: Job, folder: Folder, plan: Plan, identity: Identity) -> None:
         self._folder, self._plan, self._identity = folder, plan, identity
         self._sizes = SampleSizes(plan.hooks, plan.rows)
-        numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
-        # Validation first: it is small, and training can then start on a job that is still running.
-        self.lanes = [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]
+        self.lanes = own_lanes(plan, identity)
         records = list_lane_records(folder)
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
         if self._unfinished:

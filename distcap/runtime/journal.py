@@ -10,6 +10,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
 
 from distcap.errors import DistcapError, Stopped
 from distcap.format.names import LOGS
@@ -23,6 +26,7 @@ from distcap.storage.folder import Folder
 _SAVE_EVERY_SECONDS = 60
 _SECONDS_TO_SAVE = {"stopped": 0.7, "failed": 5.0, "done": 30.0}
 _MOST_LINES = 5000
+_LIBRARIES = ("distcap", "torch", "transformers", "tokenizers")
 
 
 class Journal(logging.Handler):
@@ -36,9 +40,15 @@ class Journal(logging.Handler):
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._outcome: Outcome = "running"
         self._ended = threading.Event()
+        self.setup: dict[str, Any] = {}
+        """The engine's, once there is one."""
         self.note(
             f"share {identity.share} of {identity.shares} on {socket.gethostname()}, process {os.getpid()}"
         )
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return {name: version(name) for name in _LIBRARIES}
 
     def note(self, text: str) -> None:
         self._lines.append(f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {redacted(text)}\n")
@@ -99,6 +109,8 @@ class Journal(logging.Handler):
             tokens=sum(tokens for tokens, _ in published),
             bytes=sum(size for _, size in published),
             padding=progress.padding,
+            versions=self._versions,
+            **self.setup,
             seconds={activity: round(seconds, 3) for activity, seconds in progress.seconds.items()},
         )
         times = ", ".join(

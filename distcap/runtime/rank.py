@@ -9,16 +9,18 @@ from typing import Any
 
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import PROBE_PATH
+from distcap.format.output.losses import lost_among, reopen
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
 from distcap.format.plan.job_plan import Plan, find_plan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.engine import Engine, load_engine
-from distcap.runtime.feed import Feed
+from distcap.runtime.feed import Feed, own_lanes
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.journal import Journal
 from distcap.runtime.plan import claim
+from distcap.runtime.plan.inputs import relocated, require_same_inputs
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.sink import folder_sink
@@ -51,15 +53,21 @@ class Rank:
     def run(self, announce: Callable[[Plan], None] = lambda plan: None) -> Manifest | None:
         """The manifest, if the whole job is complete. `announce` gets the plan before any weights load."""
         folder = self.folder
-        found = find_plan(folder)
+        found, manifest = find_plan(folder), None
         if found is not None:
             claim.require_job(folder, found, self._job)
-            if manifest := manifest_of(folder, found):
+            manifest = manifest_of(folder, found)
+            thorough = manifest is not None or self._identity.share == 0
+            require_same_inputs(folder, found, self._job, thorough=thorough)
+            if manifest is not None and not lost_among(folder, manifest.shards):
                 return manifest
         folder.require_writable(PROBE_PATH)
         with self._journal.listening(), ExitStack() as on_exit:
             on_exit.callback(self._unload)
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)
+            claim.hold(folder, plan)
+            if found is not None:
+                reopen(folder, own_lanes(plan, self._identity), has_manifest=manifest is not None)
             try:
                 with self._journal.saved_in(folder):
                     return self._write_share(plan)
@@ -84,7 +92,8 @@ class Rank:
 
     def _load(self, plan: Plan, at_hand: Sequence[Sample]) -> Engine:
         if self._engine is None:
-            self._engine = load_engine(self._job, plan, self._identity.local, at_hand)
+            self._engine = load_engine(self._job, relocated(self._job, plan), self._identity.local, at_hand)
+            self._journal.setup = self._engine.setup
             if plan.model is not None:
                 self._journal.note(f"{plan.model.name}: {self._engine.description}")
         return self._engine
@@ -116,9 +125,13 @@ class Rank:
         return plan
 
     def _write_share(self, plan: Plan) -> Manifest | None:
-        feed = Feed(self._job, self.folder, plan, self._identity)
+        feed = Feed(self._job, self.folder, relocated(self._job, plan), self._identity)
         left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
         sink = folder_sink(self.folder, plan)
         Stages(feed.shards, partial(self._load, plan), sink, self.progress, self._stop).run()
-        return merge(self.folder, plan, feed.lanes)
+        self.folder.before_writing()
+        manifest = merge(self.folder, plan, feed.lanes)
+        if manifest is None and self._identity.shares == 1:
+            raise FailureError(f"{self.folder.name} lost shards while the job ran", remedy="Run it again.")
+        return manifest

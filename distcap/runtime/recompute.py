@@ -19,6 +19,7 @@ from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
 from distcap.model.checks.plain import PlainModel
 from distcap.runtime.plan.claim import require_job
+from distcap.runtime.plan.inputs import relocated
 from distcap.storage.folder import Folder
 
 
@@ -36,9 +37,10 @@ def recompute_samples(
     folder: Folder, plan: Plan, job: Job, shards: Sequence[ShardEntry], count: int
 ) -> Iterator[Problem | None]:
     """For each of `count` random samples of these shards, what is wrong with it."""
-    assert plan.model is not None
     # The hooks are all that it needs, and the manifest may be damaged.
     output = Output(folder, assemble(plan, [])[0])
+    plan = relocated(job, plan)
+    assert plan.model is not None
     model = PlainModel(job, plan.model, plan.hooks)
     starts = [0, *accumulate(entry.sequences for entry in shards)]
     for place in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):

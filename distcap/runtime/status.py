@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 from distcap.format.names import ShardId
 from distcap.format.output.inventory import LaneInventory, list_lane_records, list_tars, take_inventory
+from distcap.format.output.losses import lost_among, lost_shards
 from distcap.format.output.merge import manifest_of
 from distcap.format.output.rank_record import RankRecord, read_rank_records
 from distcap.format.plan.job_plan import Plan
+from distcap.job.schema import Job
+from distcap.runtime.plan.inputs import changed_inputs
 from distcap.runtime.plan.slices import lanes_of, share_of
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import FileInfo, Folder
@@ -33,7 +36,10 @@ class Status:
     missing: list[str] = field(default_factory=list)
     """Shards that are known to be missing. Unfinished lanes may have more."""
     unfinished_lanes: list[str] = field(default_factory=list)
+    lost: int = 0
+    """How many of the missing ones a manifest or a summary says are there."""
     damaged: list[str] = field(default_factory=list)
+    changed_inputs: list[str] = field(default_factory=list)
     tasks: int = 1
     """Into how many tasks the latest launch divided the job."""
     unfinished_tasks: list[int] = field(default_factory=list)
@@ -41,13 +47,24 @@ class Status:
     """What finishes the job."""
 
 
-def job_status(folder: Folder, plan: Plan) -> Status:
-    if manifest := manifest_of(folder, plan):
+def job_status(folder: Folder, plan: Plan, job: Job | None = None) -> Status:
+    """`job` is the live one, if the user gave it."""
+    status = shard_status(folder, plan)
+    if changes := changed_inputs(folder, plan, job):
+        status.complete, status.changed_inputs, status.command = False, changes, None
+    return status
+
+
+def shard_status(folder: Folder, plan: Plan) -> Status:
+    manifest = manifest_of(folder, plan)
+    lost = lost_among(folder, manifest.shards) if manifest else lost_shards(folder, plan.lanes)
+    if manifest and not lost:
         totals = manifest.totals.values()
         figures = len(manifest.shards), sum(t.bytes for t in totals), sum(t.tokens for t in totals)
         return Status(True, *figures, *figures)
     tars, records = list_tars(folder), list_lane_records(folder)
-    unsummarised = [lane for lane in plan.lanes if lane.summary_path not in records]
+    reopened = {shard.lane for shard in lost}
+    unsummarised = [lane for lane in plan.lanes if lane.summary_path not in records or lane in reopened]
     lanes = map_ahead(
         lambda lane: take_inventory(folder, lane, tars[lane]), unsummarised, folder.requests_at_once
     )
@@ -66,6 +83,7 @@ def job_status(folder: Folder, plan: Plan) -> Status:
         expected_bytes=expected_bytes,
         expected_tokens=round(expected_bytes * tokens_a_byte),
         missing=[shard.path for shard in missing],
+        lost=len(lost),
         unfinished_lanes=[str(inventory.lane) for inventory in unfinished if inventory.end is None],
         damaged=[ShardId(i.lane, number).path for i in unfinished for number in i.without_receipt],
     )

@@ -17,6 +17,7 @@ Buffer = bytes | bytearray | memoryview
 STAGING = ".staging"
 
 _CHUNK_BYTES = 32 * 2**20
+_STAGING_TRIES = 8
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _S3_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 
@@ -49,6 +50,14 @@ class StagedFile(ABC):
         """
 
 
+class StagingRemovedError(FailureError):
+    """A staged file vanished before it was published."""
+
+
+def _allow() -> None:
+    pass
+
+
 class Folder(ABC):
     """An output's folder. Paths are relative to it. Safe to use from threads, and to pickle or fork."""
 
@@ -62,14 +71,15 @@ class Folder(ABC):
     def __init__(self, url: str, retry_seconds: float) -> None:
         self.name = redacted(url).rstrip("/") or "/"
         self.retry_seconds = retry_seconds
+        self.before_writing: Callable[[], None] = _allow
+        """Called before a file or folder appears or goes. It raises if this folder is no longer ours."""
 
     def where(self, path: str) -> str:
         """For messages."""
         return f"{self.name}/{path}" if path else self.name
 
-    def staging_removed(self, path: str) -> FailureError:
-        """For a staged file that vanished before it was published."""
-        return FailureError(
+    def staging_removed(self, path: str) -> StagingRemovedError:
+        return StagingRemovedError(
             f"{self.where(path)} was removed while it was being written, perhaps by `distcap verify "
             "--repair`. Run the same command again."
         )
@@ -99,12 +109,12 @@ class Folder(ABC):
     @abstractmethod
     def move(self, path: str, target: str) -> None: ...
 
-    def clear_staging(self, subfolders: Sequence[str], suffix: str = "") -> int:
-        """Free what killed writers left staged for paths in `subfolders` that end in `suffix`, and count it.
+    def clear_staging(self, subfolders: Sequence[str]) -> int:
+        """Free what killed writers left staged for paths in `subfolders`, and count it.
 
         On S3 an upload elsewhere may be another program's. Whatever is in .staging is ours.
         """
-        stale = [name for name in self.names(STAGING) if name.endswith(f"{suffix}.part")]
+        stale = [name for name in self.names(STAGING) if name.endswith(".part")]
         for name in stale:
             self.remove(f"{STAGING}/{name}")
         return len(stale)
@@ -140,13 +150,26 @@ class Folder(ABC):
 
     def create(self, path: str, content: bytes) -> bool:
         """Write a small file, whole, unless one is there. False if so."""
-        staged = self.stage(path, len(content))
-        try:
-            staged.write([content])
-            staged.sync()
-            return staged.publish()
-        finally:
-            staged.discard()
+        return self.write_whole(path, content, lambda staged: staged.publish())
+
+    def ensure(self, path: str, content: bytes) -> None:
+        """Write a small file that racing writers agree on, but of which an outdated one may be there."""
+        if not self.create(path, content) and self.read_if_present(path) != content:
+            self.replace(path, content)
+
+    def write_whole(self, path: str, content: bytes, publish: Callable[[StagedFile], T]) -> T:
+        """It starts again if another rank's merge clears the staging meanwhile."""
+        for _ in range(_STAGING_TRIES):
+            staged = self.stage(path, len(content))
+            try:
+                staged.write([content])
+                staged.sync()
+                return publish(staged)
+            except StagingRemovedError:
+                continue
+            finally:
+                staged.discard()
+        raise self.staging_removed(path)
 
     def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
         """Do something that is safe to repeat. Transient faults are retried; others name their cause."""

@@ -1,7 +1,13 @@
-"""What the path of a file in the Hub's cache says about it."""
+"""What can be told of the Hub's names and cached files without a request."""
 
+import os
 import re
 from os import PathLike
+
+
+def may_be_a_path(name: str) -> bool:
+    """Of a name that was not found: logging in cannot help, as a private repository is OWNER/NAME."""
+    return name.count("/") != 1 or os.path.isdir(os.path.dirname(name))
 
 
 def commit_of(cached: str | PathLike[str]) -> str | None:

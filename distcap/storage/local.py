@@ -57,21 +57,25 @@ class LocalFolder(Folder):
         return self.request("reading", path, (self.root / path).exists)
 
     def stage(self, path: str, expected_bytes: int) -> "_LocalStagedFile":
+        self.before_writing()
         return self.request("writing", path, lambda: _LocalStagedFile(self, path))
 
     def replace(self, path: str, content: bytes) -> None:
-        staged = self.stage(path, len(content))
-        try:
-            staged.write([content])
-            staged.sync()
-            self.move(f"{STAGING}/{staged.temporary.name}", path)
-        finally:
-            staged.discard()
+        def publish(staged: StagedFile) -> None:
+            assert isinstance(staged, _LocalStagedFile)
+            try:
+                self.move(f"{STAGING}/{staged.temporary.name}", path)
+            except FileNotFoundError as error:
+                raise self.staging_removed(path) from error
+
+        self.write_whole(path, content, publish)
 
     def remove(self, path: str) -> None:
+        self.before_writing()
         self.request("removing", path, lambda: (self.root / path).unlink(missing_ok=True))
 
     def remove_tree(self, path: str) -> None:
+        self.before_writing()
         with contextlib.suppress(FileNotFoundError):
             self.request("removing", path, lambda: shutil.rmtree(self.root / path))
 
@@ -80,6 +84,7 @@ class LocalFolder(Folder):
             (self.root / target).parent.mkdir(parents=True, exist_ok=True)
             os.replace(self.root / path, self.root / target)
 
+        self.before_writing()
         self.request("writing", target, action)
 
     def free_bytes(self) -> int | None:
@@ -129,6 +134,7 @@ class _LocalStagedFile(StagedFile):
             self._file.close()
 
     def publish(self) -> bool:
+        self._folder.before_writing()
         return self._folder.request("publishing", self._path, self._link)
 
     def _link(self) -> bool:

@@ -78,6 +78,7 @@ class RemoteFolder(Folder):
         self.request("writing", path, lambda: self.fs.pipe_file(self.full(path), content))
 
     def remove(self, path: str) -> None:
+        self.before_writing()
         with contextlib.suppress(FileNotFoundError):
             self.request("removing", path, lambda: self.fs.rm_file(self.full(path)))
 
@@ -99,6 +100,7 @@ class RemoteFolder(Folder):
             self.request("writing", target, lambda: self.fs.mv(*ends))
 
     def make_parent(self, path: str) -> None:
+        self.before_writing()  # Every write begins here.
         parent = self.full(path).rpartition("/")[0]
         self.request("writing", path, lambda: self.fs.makedirs(parent, exist_ok=True))
 
@@ -134,7 +136,10 @@ class _StagedCopy(StagedFile):
     def publish(self) -> bool:
         if self._folder.exists(self._path):
             return False
-        self._folder.move(self._hidden, self._path)
+        try:
+            self._folder.move(self._hidden, self._path)
+        except FileNotFoundError as error:
+            raise self._folder.staging_removed(self._path) from error
         return True
 
     def discard(self) -> None:

@@ -102,16 +102,18 @@ class S3Folder(RemoteFolder):
             self.fs.call_s3("abort_multipart_upload", timeout=_ABORT_SECONDS, **upload)
 
     def replace(self, path: str, content: bytes) -> None:
+        self.before_writing()
         self.call("writing", path, "put_object", Body=content)
 
     def remove(self, path: str) -> None:
+        self.before_writing()
         self.call("removing", path, "delete_object")
 
     def move(self, path: str, target: str) -> None:
         self.request("writing", target, lambda: self.fs.cp_file(self.full(path), self.full(target)))
         self.remove(path)
 
-    def clear_staging(self, subfolders: Sequence[str], suffix: str = "") -> int:
+    def clear_staging(self, subfolders: Sequence[str]) -> int:
         root = self._key_prefix("")
         ours = tuple(f"{root}{name}/" for name in subfolders)
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
@@ -119,7 +121,7 @@ class S3Folder(RemoteFolder):
         uploads = [
             u for page in self._pages("", "list_multipart_uploads", markers) for u in page.get("Uploads", [])
         ]
-        stale = [u for u in uploads if u["Key"].startswith(ours) and u["Key"].endswith(suffix)]
+        stale = [u for u in uploads if u["Key"].startswith(ours)]
         for upload in stale:
             with contextlib.suppress(FileNotFoundError):
                 path = upload["Key"].removeprefix(root)
@@ -202,6 +204,7 @@ class _Upload(StagedFile):
 
     def publish(self) -> bool:
         self._require_live()
+        self._folder.before_writing()
         try:
             if self._upload_id is None and len(self._part) < _SMALL_BYTES:
                 self._put()

@@ -105,9 +105,9 @@ def test_a_lane_end_that_comes_too_early_does_not_shorten_the_healed_output(outp
 def test_no_manifest_promises_a_shard_that_went_after_its_lane_was_summarised(output, reference, job_file):
     for path in ("manifest.json", "stats.npz", shard(3)):
         (output / path).unlink()
-    for command in (["merge", output], ["generate", job_file]):
-        done = distcap(*command)
-        assert (done.returncode, f"{shard(3)} was written, but is gone" in done.stderr) == (1, True)
+    for command in ("merge", "status"):
+        done = distcap(command, output)
+        assert (done.returncode, shard(3) in done.stdout, "lost 1 finished" in done.stderr) == (1, True, True)
     assert not (output / "manifest.json").exists()
     assert list(problems(output, "--repair")) == [shard(3)]
     assert distcap("generate", job_file).returncode == 0

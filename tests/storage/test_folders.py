@@ -125,8 +125,7 @@ def test_a_discarded_file_is_never_published_by_a_thread_that_goes_on(folder, si
 def test_a_rank_whose_staging_the_merge_has_cleared_just_loses_the_race(folder):
     late = staged(folder, "shards/a.tar", bytes(SIZES["multipart"]))
     folder.create("shards/a.tar", b"first")
-    assert folder.clear_staging(["shards"], ".json") == 0
-    assert folder.clear_staging(["shards"], ".tar") == 1
+    assert folder.clear_staging(["shards"]) == 1
     assert not late.publish()
     assert folder.read("shards/a.tar") == b"first"
 

@@ -22,7 +22,7 @@ from distcap.storage.globs import local_matches
 _DIGESTED_BYTES = 256_000_000
 
 
-class _Found(NamedTuple):
+class FoundFile(NamedTuple):
     location: str
     size: int
     version: str | None
@@ -64,7 +64,7 @@ def _is_on_the_hub(given: str, data: DataKeys) -> bool:
 
 
 def _files_source(job: Job) -> Source:
-    found = [file for given in job.data.source for file in _entry(given, job)]
+    found = [file for given in job.data.source for file in list_entry(given, job)]
     seen: set[str] = set()
     hosts: dict[str, list[str]] = {}
     for file in found:
@@ -108,7 +108,7 @@ def _digest(path: str) -> str:
         raise unreadable(path, error) from None
 
 
-def _entry(given: str, job: Job) -> list[_Found]:
+def list_entry(given: str, job: Job) -> list[FoundFile]:
     given = given.removeprefix("file://")
     is_local = "://" not in given
     root = os.path.abspath(os.path.expanduser(given)) if is_local else redacted(given).rstrip("/")
@@ -137,7 +137,7 @@ def _missing(given: str, root: str) -> DistcapError:
     return DistcapError(f"data.source: {redacted(given)} {problem}.{near or ' Check the path.'}")
 
 
-def _local(root: str) -> Iterator[_Found]:
+def _local(root: str) -> Iterator[FoundFile]:
     if os.path.isdir(root):
         paths = [os.path.join(folder, name) for folder, _, names in _walk(root) for name in names]
     else:
@@ -152,7 +152,7 @@ def _local(root: str) -> Iterator[_Found]:
                 f"data.source: the name {path!a} is not UTF-8, so it cannot be recorded. Rename it."
             )
         if os.path.isfile(path):
-            yield _Found(path, status.st_size, str(status.st_mtime_ns))
+            yield FoundFile(path, status.st_size, str(status.st_mtime_ns))
         elif path == root:
             raise DistcapError(f"data.source: {path} is not a regular file. Save its content to one first.")
 
@@ -170,7 +170,7 @@ def _walk(root: str) -> Iterator[tuple[str, list[str], list[str]]]:
             yield folder, below, names
 
 
-def _remote(url: str, job: Job) -> Iterator[_Found]:
+def _remote(url: str, job: Job) -> Iterator[FoundFile]:
     if is_web(url):
         from distcap.data.sources.web import describe_url
 
@@ -179,12 +179,12 @@ def _remote(url: str, job: Job) -> Iterator[_Found]:
                 f"data.source: HTTP cannot list the files of {redacted(url)}. Give a list of URLs."
             )
         if described := describe_url(url, job.run):
-            yield _Found(redacted(url), *described)
+            yield FoundFile(redacted(url), *described)
         return
     from distcap.data.sources.remote import list_remote
 
     for location, (size, version) in list_remote(url, glob.has_magic(url), job.run).items():
-        yield _Found(redacted(location), size, version)
+        yield FoundFile(redacted(location), size, version)
 
 
 def _sampled(files: list[SourceFile], job: Job) -> list[SourceFile]:

@@ -1,8 +1,12 @@
 """Opens the files that a plan pins, with the credentials of the live job."""
 
 import functools
+import glob
+import itertools
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from distcap.data.sources.demo import DEMO, DemoFile
@@ -17,6 +21,34 @@ _CACHED_FILES = 32
 
 def is_web(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
+
+
+def local_path(planned: str, entries: Sequence[str]) -> str:
+    """Where a planned file is today, if the folder that `data.source` is relative to has moved.
+
+    A plan does not say which folder that was, so the longest end of the path that is found here decides.
+    """
+    roots = _roots(tuple(entries), os.getcwd(), os.path.expanduser("~"))
+    path = Path(planned)
+    if not any(root in roots for root in (path, *path.parents)) or not path.exists():
+        for start, base in itertools.product(range(1, len(path.parts)), sorted(set(roots.values()) - {""})):
+            moved = Path(base, *path.parts[start:])
+            if any(roots.get(root) == base for root in (moved, *moved.parents)) and moved.is_file():
+                return str(moved)
+    return planned
+
+
+@functools.lru_cache(4)
+def _roots(entries: tuple[str, ...], here: str, home: str) -> dict[Path, str]:
+    """Each local entry up to its first wildcard, and the folder that it is relative to, if any."""
+    roots = {}
+    for entry in (entry.removeprefix("file://") for entry in entries):
+        if "://" not in entry:
+            start = home if entry.startswith("~") else here
+            parts = itertools.takewhile(lambda part: not glob.has_magic(part), Path(entry).parts)
+            root = os.path.abspath(os.path.expanduser(Path(*parts)))
+            roots[Path(root)] = "" if os.path.isabs(entry) else os.path.commonpath([start, root])
+    return roots
 
 
 class SourceFiles:
@@ -42,7 +74,7 @@ class SourceFiles:
         if location == DEMO:
             return DemoFile(file)
         if "://" not in location:
-            return LocalFile(location, file, run.retry_seconds)
+            return LocalFile(local_path(location, self._job.data.source), file, run.retry_seconds)
         if is_web(location):
             from distcap.data.sources.web import WebFile
 

@@ -8,7 +8,7 @@ from typing import Any
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import vocabulary_digest
 from distcap.job.schema import Job
-from distcap.storage.hub_cache import commit_of
+from distcap.storage.hub_cache import commit_of, may_be_a_path
 from distcap.storage.retry import describe, retrying
 
 
@@ -109,9 +109,13 @@ def _from_the_hub(name: str, job: Job, request: Any) -> Any:
     except DistcapError:
         raise
     except Exception as error:  # The library raises many kinds for a folder that is not a tokenizer.
+        if "/" in name and may_be_a_path(name) and not os.path.isdir(name):
+            problem = f"there is no folder {os.path.abspath(name)}"
+            raise DistcapError(problem, key="tokens.tokenizer", remedy="Check the path.") from None
+        gated = " For a gated one, accept its terms on the Hub and run `hf auth login`."
         raise DistcapError(
             f"tokens.tokenizer: cannot load a tokenizer from {name} ({describe(error)}). Name a Hub id or "
-            "a folder that holds one. For a gated one, accept its terms on the Hub and run `hf auth login`."
+            f"a folder that holds one.{'' if may_be_a_path(name) else gated}"
         ) from None
 
 

@@ -9,6 +9,7 @@ from statistics import median, stdev
 from distcap.errors import DistcapError
 from distcap.format.names import MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
+from distcap.format.output.losses import lost_among
 from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
 from distcap.format.output.summary import (
     LaneSummary,
@@ -19,7 +20,7 @@ from distcap.format.output.summary import (
     write_summary,
 )
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import Split, damaged
+from distcap.format.records import DamageError, Split
 from distcap.format.shard.statistics import (
     STATISTICS_PATH,
     Statistics,
@@ -46,7 +47,7 @@ def manifest_of(folder: Folder, plan: Plan) -> Manifest | None:
 def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
     """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are."""
     if manifest := manifest_of(folder, plan):
-        return manifest
+        return None if lost_among(folder, manifest.shards) else manifest
     records = list_lane_records(folder)
     ended = [lane for lane in (plan.lanes if lanes is None else lanes) if lane.end_path in records]
     ready = [lane for lane in ended if lane.summary_path not in records]
@@ -60,31 +61,29 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
     if any(lane.summary_path not in records for lane in plan.lanes):
         return None
     summarised = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
-    manifest, statistics = assemble(plan, summarised)
+    try:
+        manifest, statistics = assemble(plan, summarised)
+    except DamageError:
+        if records <= list_lane_records(folder):
+            raise
+        return None  # Another rank has just reopened a lane, and will merge.
     if not manifest.shards:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
         raise DistcapError(
             f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
         )
-    _require_shards(folder, manifest)
-    clear_leftovers(folder, ".tar")  # Before the manifest, since a rerun stops at that.
-    folder.create(STATISTICS_PATH, statistics_archive(statistics))
+    if lost_among(folder, manifest.shards):
+        return None
+    clear_leftovers(folder)  # Before the manifest, since a rerun stops at that.
+    folder.ensure(STATISTICS_PATH, statistics_archive(statistics))
     folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
     return manifest
 
 
-def _require_shards(folder: Folder, manifest: Manifest) -> None:
-    """A lane may have been summarised days ago, and scratch disks are purged."""
-    listed = {f"{SHARDS}/{name}" for name in folder.names(SHARDS)}
-    for entry in manifest.shards:
-        if entry.path not in listed and not folder.exists(entry.path):
-            raise damaged(folder, entry.path, "was written, but is gone")
-
-
-def clear_leftovers(folder: Folder, suffix: str = "") -> int:
+def clear_leftovers(folder: Folder) -> int:
     """Many bucket policies do not allow listing uploads, and the output is valid without it."""
     try:
-        return folder.clear_staging((SHARDS, RECEIPTS), suffix)
+        return folder.clear_staging((SHARDS, RECEIPTS))
     except DistcapError as error:
         _log.warning("could not look for uploads that killed ranks left behind: %s", error)
         return 0

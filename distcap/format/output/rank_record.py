@@ -37,6 +37,14 @@ class RankRecord(VersionedRecord):
     padding: Natural
     seconds: dict[str, float]
     """`start_up`, `waiting_for_data`, `forward` and `waiting_for_writer`: together, its whole time."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """Of distcap and the libraries that decide the rows' last bits."""
+    device: str | None = None
+    """None until a model is loaded, like `attention`."""
+    attention: str | None = None
+    """The model's back end, as transformers names it."""
+    optimisations: list[str] = Field(default_factory=list)
+    """Those that passed the trial. Some stand in for that back end."""
 
     @property
     def running(self) -> bool:

@@ -73,7 +73,7 @@ def write_summary(plan: Plan, inventory: LaneInventory) -> None:
         raise damaged(folder, ShardId(lane, max(inventory.tars)).path, "lies past the end of its lane")
     summarised = summarise_lane(plan, inventory)
     if plan.hooks:
-        folder.create(lane.statistics_path, pack_statistics(summarised.statistics))
+        folder.ensure(lane.statistics_path, pack_statistics(summarised.statistics))
     folder.create(lane.summary_path, summarised.summary.to_bytes())
 
 

@@ -87,6 +87,8 @@ class Plan(VersionedRecord):
     model: ModelPlan | None = None
     data: DataPlan | None = None
     """None for imported activations, which are one lane."""
+    tokenizer_files: dict[str, str] = Field(default_factory=dict)
+    """A digest of each file of a local tokenizer, by which a change is seen without loading it."""
     limits: ShardLimits
     estimate: Estimate
     trial: list[TrialSequence] = Field(default_factory=list)

@@ -5,16 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from huggingface_hub import errors, hf_hub_download
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
-from distcap.storage.hub_cache import commit_of
+from distcap.model.loading.digests import of_weights
+from distcap.storage.hub_cache import commit_of, may_be_a_path
 from distcap.storage.retry import causes, describe, is_transient, retrying
-
-_DECISIVE = ("config.json", "adapter_config.json", "*.index.json", "*.safetensors", "*_model*.bin", "*.py")
-_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 
 
 class AbsentFileError(DistcapError):
@@ -82,21 +79,31 @@ def fetch(
 def _absence(name: str, file: str, error: Exception) -> str:
     answered = any(isinstance(cause, errors.HfHubHTTPError) for cause in causes(error))
     if isinstance(error, errors.LocalEntryNotFoundError) and not answered:
+        if os.path.isdir(os.path.dirname(name)):
+            return f"there is no folder {os.path.abspath(name)}. Check the path."
         return (
             f"{name} is neither a folder nor in the Hub's cache, and the Hub was not reached "
             f"({describe(error)}). Run `hf download {name}` where there is a network."
         )
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return f"{name} has no {file} on the Hub. Check the name.{_wrong_kind(file)}"
+    if may_be_a_path(name):
+        return f"there is no folder {os.path.abspath(name)}, and the Hub has no {name}. Check the path."
     return (
-        f"{name} is neither a folder nor a repository that the Hub shows you. Check the name; "
-        "for a private one, run `hf auth login` or set HF_TOKEN."
+        f"there is no folder {os.path.abspath(name)}, and no repository {name} that the Hub shows you. "
+        "Check the name; for a private repository, run `hf auth login` or set HF_TOKEN."
     )
 
 
 def refuse_changes(key: str, pinned: Pinned, options: Mapping[str, Any]) -> None:
     if pinned.revision is not None:
         return
+    if not os.path.isdir(pinned.name):
+        raise DistcapError(
+            f"the folder {pinned.name}, which the job was planned with, is gone",
+            key=key,
+            remedy="Put it back, or run the job from the folder that its paths are relative to.",
+        )
     now = _digests(Path(pinned.name), options)
     changed = sorted(file for file in pinned.files | now if pinned.files.get(file) != now.get(file))
     if changed:
@@ -107,22 +114,4 @@ def refuse_changes(key: str, pinned: Pinned, options: Mapping[str, Any]) -> None
 
 
 def _digests(folder: Path, options: Mapping[str, Any]) -> dict[str, str]:
-    folder /= options.get("subfolder", "")
-    has_own_code = b'"auto_map"' in _read(folder / "config.json")
-    patterns = _DECISIVE if has_own_code else _DECISIVE[:-1]
-    return {file.name: file_digest(file) for pattern in patterns for file in sorted(folder.glob(pattern))}
-
-
-def _read(file: Path) -> bytes:
-    return file.read_bytes() if file.is_file() else b""
-
-
-def file_digest(file: Path) -> str:
-    """Of the content, since times change in a copy. Every rank does this, so a large file is only sampled."""
-    with file.open("rb") as stream:
-        size = stream.seek(0, os.SEEK_END)
-        digest = xxhash.xxh3_128(str(size).encode())
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            stream.seek(start)
-            digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    return of_weights(folder / options.get("subfolder", ""))

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.secrets import redacted
-from distcap.model.loading.pinning import AbsentFileError, fetch, file_digest
+from distcap.model.loading.digests import file_digest
+from distcap.model.loading.pinning import AbsentFileError, fetch
 from distcap.model.sae.formats import GEMMA_SCOPE_FILE, SAELENS_FILE, SETTINGS_FILE, SPARSIFY_FILE
 from distcap.storage.hub_cache import commit_of
 

@@ -3,14 +3,16 @@
 import logging
 from typing import Any
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, FailureError
 from distcap.format.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.output.inventory import list_tars
 from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
+from distcap.format.records import DamageError, find_record
 from distcap.job.fingerprint import differences, is_job_of, stored_settings
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job, parse_job
+from distcap.runtime.plan.inputs import require_same_inputs
 from distcap.storage.folder import Folder
 from distcap.storage.opening import open_folder
 
@@ -75,6 +77,29 @@ def claim(folder: Folder, plan: Plan) -> Plan:
     return plan if folder.create(PLAN_PATH, plan.to_bytes(indent=1)) else read_plan(folder)
 
 
+def hold(folder: Folder, plan: Plan) -> None:
+    """From now on, this object writes only while the folder at its path has this plan."""
+    seen = None
+
+    def require_plan() -> None:
+        nonlocal seen
+        now = folder.entries("", PLAN_PATH).get(PLAN_PATH)
+        if now is not None and now == seen:
+            return
+        try:
+            found = find_record(Plan, folder, PLAN_PATH)
+        except DamageError:
+            found = None
+        if found is None or found.to_bytes() != plan.to_bytes():
+            raise FailureError(
+                f"{folder.name} was moved, removed or given another plan while this rank was writing to it",
+                remedy="The rank has stopped. To go on, run the job again with its output where that is now.",
+            )
+        seen = now
+
+    folder.before_writing = require_plan
+
+
 def withdraw(folder: Folder) -> None:
     """Remove a plan that has no shard. It goes last: without it, its records would be a stranger's files."""
     assert not has_shards(folder)
@@ -90,6 +115,7 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     found = find_plan(folder)
     if found is not None and has_shards(folder) and (write or is_job_of(found.fingerprint, job)):
         require_job(folder, found, job)
+        require_same_inputs(folder, found, job)
         return found
     from distcap.runtime.plan.planner import make_plan  # Slow to import.
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from importlib.metadata import version
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from distcap.format.shard.sample import DocSpan, Sample
 from distcap.format.shard.writer import sample_json
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
+from distcap.model.loading.digests import of_tokenizer
 from distcap.runtime.plan.cuts import SampleSizes, shard_limits
 
 _ESTIMATE_SAMPLES = 64
@@ -54,6 +56,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         hooks=hooks,
         model=model,
         data=data,
+        tokenizer_files=_tokenizer_files(data),
         limits=limits,
         estimate=_estimate(data, hooks, RowSelection(job.capture.positions), limits, first, weight_bytes),
         trial=[_stored(sample) for sample in _few(first) if sample.tokens is not None and model],
@@ -67,6 +70,12 @@ def _pin_model(job: Job) -> ModelPlan | None:
     from distcap.model.planning import pin_model  # Imports torch, which a job that only tokenises can spare.
 
     return pin_model(job)
+
+
+def _tokenizer_files(data: DataPlan) -> dict[str, str]:
+    if data.tokens is None or data.kind == "sequences" or not Path(data.tokens.tokenizer).is_absolute():
+        return {}
+    return of_tokenizer(Path(data.tokens.tokenizer))
 
 
 def _first_samples(job: Job, data: DataPlan) -> list[Sample]:

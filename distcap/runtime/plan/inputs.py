@@ -1,0 +1,186 @@
+"""Finds a plan's inputs where the job names them today, and says which are no longer what was planned."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distcap.data.sources.changes import changed_files, warn_of_new_files
+from distcap.errors import DistcapError
+from distcap.format.names import PLAN_PATH
+from distcap.format.output.manifest import find_manifest
+from distcap.format.plan.job_plan import Plan
+from distcap.format.plan.model_plan import Pinned
+from distcap.job.fingerprint import is_job_of
+from distcap.job.quantities import first_few
+from distcap.job.schema import Job, parse_job
+from distcap.model.loading import digests
+from distcap.storage.folder import Folder
+from distcap.storage.opening import open_folder
+
+P = TypeVar("P", bound=Pinned)
+
+_log = logging.getLogger(__name__)
+
+_NAMED = 5
+
+
+def relocated(job: Job, plan: Plan, *, only_if_gone: bool = False) -> Plan:
+    """With today's folders for the recorded ones, which may have moved. To load from, never to store."""
+
+    def today(planned: str, given: str | None) -> str:
+        path = os.path.expanduser(given or "")
+        if not os.path.isabs(planned) or (only_if_gone and os.path.exists(planned)):
+            return planned
+        if not os.path.exists(path):
+            return planned  # The job may just be run from another folder.
+        return os.path.realpath(path if os.path.isdir(path) else os.path.dirname(path))
+
+    def moved(pinned: P, given: str | None) -> P:
+        return pinned.model_copy(update={"name": today(pinned.name, given)})
+
+    model, data, keys = plan.model, plan.data, job.model
+    if model is not None and keys is not None:
+        adapter = model.adapter and moved(model.adapter, keys.adapter)
+        splice = model.splice and keys.splice and moved(model.splice, keys.splice.sae)
+        model = moved(model, keys.name).model_copy(update={"adapter": adapter, "splice": splice})
+    if data is not None and data.kind == "sequences":
+        folders = [today(data.source.folders[0], job.data.source[0].removeprefix("file://"))]
+        data = data.model_copy(update={"source": data.source.model_copy(update={"folders": folders})})
+    elif data is not None and data.tokens is not None:
+        name = today(data.tokens.tokenizer, job.tokens.tokenizer or (keys.name if keys else None))
+        data = data.model_copy(update={"tokens": data.tokens.model_copy(update={"tokenizer": name})})
+    return plan.model_copy(update={"model": model, "data": data})
+
+
+def require_same_inputs(folder: Folder, plan: Plan, job: Job | None, *, thorough: bool = True) -> None:
+    refuse_changed(folder, changed_inputs(folder, plan, job, thorough=thorough))
+
+
+def refuse_changed(folder: Folder, changes: list[str]) -> None:
+    if changes:
+        problem = f"{folder.name} was made from other inputs than today's. {'; '.join(changes)}"
+        raise DistcapError(problem, remedy="Choose a new output, or restore what has changed.")
+
+
+def changed_inputs(folder: Folder, plan: Plan, job: Job | None, *, thorough: bool = True) -> list[str]:
+    """A phrase for each. What is gone or only touched has not changed, and what cannot be told is warned of.
+
+    Only local files are read without `thorough`, which is not for a thousand ranks to do, and without a
+    `job`, since an output is not trusted to name code or servers.
+    """
+    is_given = job is not None and is_job_of(plan.fingerprint, job)
+    if job is not None and not is_given:
+        _log.warning("%s holds another job than the one given, and this is about that one", folder.name)
+    job = job if is_given else _stored_job(plan)
+    if job is None or plan.data is None:
+        return []
+    plan = relocated(job, plan, only_if_gone=not is_given)
+    changed = [
+        *_changed_source(plan, job, is_given=is_given, thorough=thorough and is_given),
+        *_changed_folders(folder, plan, job, warn=thorough),
+    ]
+    changes = [
+        f"{key}: {where} has changed since the job was planned ({first_few(names, _NAMED)})"
+        for key, where, names in changed
+        if names
+    ]
+    for key, pinned, kwargs in _loaders(plan, job) if thorough else ():
+        if not is_given:
+            _log.warning("%s: only a command that is given the job checks what %s returns", key, pinned.name)
+        elif _returns_other_weights(key, pinned, kwargs, job.seed):
+            changes.append(f"{key}: {pinned.name} returned other weights than when the job was planned")
+    return changes
+
+
+def _stored_job(plan: Plan) -> Job | None:
+    try:
+        return parse_job(plan.job | {"output": "."})
+    except DistcapError:
+        return None  # An import, which pins nothing, or the job of a later version.
+
+
+_Changed = tuple[str, str, list[str]]
+"""A job key, what it names, and the files in that which have changed."""
+
+
+def _changed_source(plan: Plan, job: Job, *, is_given: bool, thorough: bool) -> Iterator[_Changed]:
+    assert plan.data is not None
+    source = plan.data.source
+    if plan.data.kind != "sequences":
+        yield "data.source", "the source", changed_files(job, source, is_given=is_given, remote=thorough)
+        if thorough:
+            warn_of_new_files(job, source)
+    elif thorough or "://" not in source.folders[0]:
+        from distcap.data.stream.replay import sequences_digest  # Slow to import.
+
+        url = job.data.source[0] if "://" in source.folders[0] else source.folders[0]
+        try:
+            manifest = find_manifest(open_folder(url, job.run.source_options, 0))
+        except DistcapError as error:
+            _log.warning("data.source was not checked for changes: %s", error)
+            return
+        if manifest is not None and sequences_digest(manifest) != source.revision:
+            yield "data.source", source.folders[0], ["it holds other sequences now"]
+
+
+def _changed_folders(folder: Folder, plan: Plan, job: Job, *, warn: bool) -> Iterator[_Changed]:
+    planned = folder.entries("", PLAN_PATH).get(PLAN_PATH)
+    for key, place, pinned, digests_of in _folders(plan, job):
+        if not os.path.isabs(place):
+            continue  # A loader, or a commit on the Hub.
+        try:
+            now = digests_of(Path(place))
+        except OSError as error:
+            _log.warning("%s was not checked for changes: %s", key, error)
+            continue
+        changed = [name for name, digest in now.items() if pinned.get(name) != digest]
+        yield key, place, changed
+        if warn and planned and planned.modified and not changed:
+            doubtful = [name for name in now if digests.may_differ(Path(place, name), planned.modified)]
+            if doubtful:
+                _log.warning(
+                    "%s: %s in %s was written after the job was planned. It is taken to be a copy, since 64 "
+                    "MiB from all over it are the same. If a few weights were edited, choose a new output",
+                    key,
+                    first_few(doubtful, _NAMED),
+                    place,
+                )
+
+
+def _folders(
+    plan: Plan, job: Job
+) -> Iterator[tuple[str, str, Mapping[str, str], Callable[[Path], dict[str, str]]]]:
+    """Each with its key, its planned digests, and what gives today's."""
+    if (model := plan.model) is not None and job.model is not None:
+        inside = os.path.join(model.name, str(job.model.kwargs.get("subfolder", ""))).rstrip("/")
+        yield "model.name", inside, model.files, digests.of_weights
+        if model.adapter is not None:
+            yield "model.adapter", model.adapter.name, model.adapter.files, digests.of_weights
+        if (sae := model.splice) is not None:
+            yield "model.splice.sae", sae.name, sae.files, lambda place: digests.of_files(place, sae.files)
+    if plan.tokenizer_files and plan.data is not None and plan.data.tokens is not None:
+        yield "tokens.tokenizer", plan.data.tokens.tokenizer, plan.tokenizer_files, digests.of_tokenizer
+
+
+def _loaders(plan: Plan, job: Job) -> Iterator[tuple[str, Pinned, Mapping[str, Any]]]:
+    """Named by the job, never by the plan."""
+    if plan.model is not None and (keys := job.model) is not None:
+        for key, pinned, part in (
+            ("model", plan.model, keys),
+            ("model.splice", plan.model.splice, keys.splice),
+        ):
+            if pinned is not None and part is not None and part.loader is not None:
+                yield f"{key}.loader", pinned.model_copy(update={"name": part.loader}), part.kwargs
+
+
+def _returns_other_weights(key: str, pinned: Pinned, kwargs: Mapping[str, Any], seed: int) -> bool:
+    from distcap.model.loading.loader import call_loader, restoring_modules, weights_digest  # Imports torch.
+
+    try:
+        with restoring_modules():
+            return weights_digest(call_loader(key, pinned.name, kwargs, seed)) != pinned.files
+    except DistcapError as error:
+        _log.warning("%s Its weights were not checked for changes", error)
+        return False
