@@ -154,12 +154,11 @@ def _as_table(text: str, delimiter: str, is_whole: bool, options: ReadOptions) -
         return None
     format_: Format = "tsv" if delimiter == "\t" else "csv"
     has_the_name = any(matching(name, rows[0]) for name in options.needed or USUAL_NAMES)
-    if has_the_name and len(rows[0]) == 1:
-        return _Guess("csv", "a table of one column", may_be_prose=True)
     whole_rows = rows if is_whole else rows[:-1] or rows
     width, count = collections.Counter(map(len, whole_rows)).most_common(1)[0]
-    if has_the_name and len(rows[0]) == width and len(rows) > 1:
-        return _Guess(format_, "a table", is_certain=True)
+    if has_the_name:
+        is_certain = len(rows[0]) == width > 1 and len(rows) > 1
+        return _Guess(format_ if len(rows[0]) > 1 else "csv", "a table", is_certain, may_be_prose=True)
     # A title may stand above the header.
     if width < 2 or count < 2 or count < min(0.9 * len(whole_rows), max(3, len(whole_rows) - 2)):
         return None

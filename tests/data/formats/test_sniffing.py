@@ -106,6 +106,8 @@ def test_prose_with_no_extension_is_read_without_a_word(planned, save, caplog, l
     ("name", "lines", "key"),
     [
         ("a", ["Hello, world", "Goodbye, moon"], "csv"),
+        ("a", ["text", "one", "two"], "csv"),
+        ("a", ["id,text", "1,a,b", "2,c,d"], "csv"),
         ("a.txt", ["id\ttext", "1\ta"], "tsv"),
         ("a.txt", [">one", "MKVLA"], "fasta"),
         ("a.txt", ['{"text": "a"}'], "json"),
