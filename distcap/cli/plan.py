@@ -6,12 +6,14 @@ import typer
 
 from distcap.cli.arguments import JobArguments, JsonOption, job_from
 from distcap.cli.printing import say, say_json, say_table
+from distcap.errors import DistcapError
 from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 
 if TYPE_CHECKING:
     from distcap.format.plan.job_plan import Plan
+    from distcap.model.memory_plan import MemoryPlan
 
 
 def plan(
@@ -27,6 +29,7 @@ def plan(
     job = job_from(arguments)
     planned = preview_plan(job, write=write)
     estimate, advice = planned.estimate, _advice(job, planned)
+    memory = _memory(job, planned, advice)
     if as_json:
         hooks = {name: hook.model_dump(mode="json") for name, hook in planned.hooks.items()}
         about = {"output": redacted(job.output), "fingerprint": planned.fingerprint, "hooks": hooks}
@@ -34,6 +37,7 @@ def plan(
             about
             | estimate.model_dump()
             | {"lanes": planned.lane_count, "busy_ranks": estimate.shards, "notes": advice}
+            | {"memory": memory and memory._asdict()}
         )
         return
     if planned.hooks:
@@ -59,11 +63,46 @@ def plan(
                 f"{format_size(estimate.weight_bytes)} to load on each rank, in {planned.model.dtype}",
             )
         )
-    say_table(lines)
+    say_table(lines + (_memory_lines(memory) if memory else []))
     for note in advice:
         say(f"\nNote: {note}")
     if write:
         say(f"\nThe plan is in {redacted(job.output).rstrip('/')}/job.json.")
+
+
+def _memory(job: Job, planned: "Plan", notes: list[str]) -> "MemoryPlan | None":
+    if planned.model is None:
+        return None
+    from distcap.model.memory_plan import plan_memory
+    from distcap.runtime.sweeps import SWEEP_TOKENS
+
+    try:
+        return plan_memory(job, planned, SWEEP_TOKENS)
+    except DistcapError as error:  # A job is often planned on a machine without its GPUs.
+        notes.append(f"the job would not run on this machine. {error}")
+        return None
+
+
+def _memory_lines(memory: "MemoryPlan") -> list[tuple[str, str]]:
+    weights, limit = format_size(memory.weight_bytes), format_size(memory.limit_bytes)
+    if memory.way != "layerwise":
+        ways = {
+            "resident": f"with the whole model on {memory.device}",
+            "device_map": "mapped over the devices",
+        }
+        return [
+            ("runs", f"{ways[memory.way]} of this machine"),
+            ("memory", f"{weights} of weights; {limit} fit"),
+        ]
+    residuals, rows = format_size(memory.residual_bytes), format_size(memory.row_bytes)
+    sweeps = f"in sweeps of about {memory.sweep_tokens:,} tokens"
+    return [
+        ("runs", f"a layer at a time on {memory.device} of this machine, {sweeps}"),
+        (
+            "memory",
+            f"{weights} of weights and {residuals} of residuals; {limit} fit. {rows} of rows on the host",
+        ),
+    ]
 
 
 def _advice(job: Job, planned: "Plan") -> list[str]:

@@ -20,7 +20,7 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 
 def progress_line(progress: Progress) -> str:
-    tokens, expected = progress.tokens, max(progress.expected_tokens, progress.tokens)
+    tokens, expected = progress.done, max(progress.expected_tokens, progress.done)
     left = f", {format_duration((expected - tokens) / progress.rate)} left" if progress.rate else ""
     rate = f"{progress.rate:,.0f} a second"
     return f"{tokens:,} of {expected:,} tokens, {rate}, {format_size(progress.bytes)}{left}"
@@ -43,7 +43,7 @@ def showing(progress: Progress, *, live: bool) -> Iterator[None]:
 def _print_lines(progress: Progress, done: threading.Event) -> None:
     # Often at first, when somebody is watching, and then seldom enough for a log of days.
     while not done.wait(min(max(_FIRST_PAUSE_SECONDS, progress.capture_seconds / 4), _LONGEST_PAUSE_SECONDS)):
-        if progress.tokens:
+        if progress.done:
             warn(progress_line(progress))
 
 
@@ -52,7 +52,7 @@ def _draw_bar(progress: Progress, done: threading.Event) -> None:
         grid = Table.grid(padding=(0, 1))
         total = max(progress.expected_tokens, 1)
         grid.add_row(
-            ProgressBar(total=total, completed=progress.tokens, width=16), Text(progress_line(progress))
+            ProgressBar(total=total, completed=progress.done, width=16), Text(progress_line(progress))
         )
         return grid
 

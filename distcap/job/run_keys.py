@@ -17,8 +17,10 @@ class RunKeys(Section):
     """`auto` (this rank's GPU, else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
     device_map: Annotated[Literal["auto"] | dict[str, int | str] | None, BeforeValidator(typed)] = None
     """`auto` spreads the model over this rank's GPUs, the CPU and disk. Or a map, as in transformers."""
+    layerwise: bool | Literal["auto"] = "auto"
+    """Hold a block or two on the device at a time. `auto` does so where the weights do not fit."""
     max_memory: Annotated[dict[str, Size] | None, BeforeValidator(_text_keys)] = None
-    """The most that a device map may put on each device, as in `{0: 70GB, cpu: 200GB}`."""
+    """The most that a device map or `layerwise` may put on each device, as in `{0: 70GB, cpu: 200GB}`."""
     offload_folder: Location | None = None
     """Where a device map offloads weights to disk. Default: the temporary folder."""
     batch_tokens: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"

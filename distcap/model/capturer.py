@@ -57,6 +57,7 @@ class Capturer:
                 self.hooked = HookedModel(job, model, hooks, placement)
                 undo.push(restore.pop_all())
             self._attention = getattr(text_config(self.hooked.model), "_attn_implementation", None)
+            undo.callback(self.hooked.close)
             if not threads_asked(job.run) and not self.hooked.adapter.rows.is_one_row:
                 weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
@@ -68,6 +69,7 @@ class Capturer:
     def description(self) -> str:
         threads = f"{self._threads} thread{'s' if self._threads > 1 else ''}"
         devices = " + ".join(self._devices())
+        devices += ", a layer at a time" if self.hooked.streamed else ""
         text = f"{devices}, {self.hooked.plan.dtype}, {threads}, {self.hooked.batch_tokens:,} tokens a batch"
         return f"{text}; {', '.join(self._optimisations)}" if self._optimisations else text
 
@@ -105,12 +107,15 @@ class Capturer:
             keep_large_blocks(self._undo)
         self._optimisations = trial.keep_correct(optimisations_for(self._job.run), self._undo)
 
-    def _limits(self) -> Limits:
+    def limits(self) -> Limits:
         return self.hooked.adapter.limits(self.hooked.batch_tokens, self._row_bytes, self.hooked.device)
 
+    def batches(self, samples: Sequence[Sample]) -> Iterator[list[int]]:
+        return batches([self.size(sample) for sample in samples], self.limits())
+
     def capture(self, samples: Sequence[Sample]) -> Iterator[CapturedBatch]:
-        sizes = [self._size(sample) for sample in samples]
-        pending = deque(batches(sizes, self._limits()))
+        sizes = [self.size(sample) for sample in samples]
+        pending = deque(batches(sizes, self.limits()))
         while pending:
             indices = pending.popleft()
             if batch := self._attempt(indices, [samples[index] for index in indices]):
@@ -121,7 +126,7 @@ class Capturer:
             self.hooked.batch_tokens = max(1, tokens // 2)
             _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
             left = sorted([*indices, *(index for rest in pending for index in rest)])
-            smaller = batches([sizes[index] for index in left], self._limits())
+            smaller = batches([sizes[index] for index in left], self.limits())
             pending = deque([left[number] for number in numbers] for numbers in smaller)
 
     def close(self) -> None:
@@ -129,22 +134,20 @@ class Capturer:
         hooked = vars(self).pop("hooked", None)
         if hooked is not None and (hooked.device.type != "cpu" or self._job.run.device_map):
             del hooked
-            _free_memory()  # Also removes the offload folder.
+            free_memory()  # Also removes the offload folder.
 
     def _attempt(self, indices: list[int], samples: list[Sample]) -> CapturedBatch | None:
         """None if the batch did not fit in memory, and can be halved."""
         try:
-            return self._forward(indices, samples)
-        except DistcapError:
-            raise
+            return self.forward(indices, samples)
         except Exception as error:
-            if not is_out_of_memory(error):
-                raise self._failure(samples[0], error) from error
-        _free_memory()  # Only now has the traceback let go of the pass's tensors.
+            if isinstance(error, DistcapError) or not is_out_of_memory(error):
+                raise
+        free_memory()  # Only now has the traceback let go of the pass's tensors.
         if len(samples) == 1:
             raise FailureError(
                 f"out of memory on the one sequence from {samples[0].origin()}. "
-                "Set run.device_map=auto with a lower run.max_memory, or lower tokens.length."
+                "Set run.layerwise=true, or a lower run.max_memory or tokens.length."
             )
         return None
 
@@ -153,16 +156,29 @@ class Capturer:
             model_failure(self.hooked.name, f"a batch that starts with {first.origin()}", error)
         )
 
+    def forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
+        """One batch. A lack of memory is raised as it is."""
+        try:
+            return self._forward(indices, samples)
+        except Exception as error:
+            if isinstance(error, DistcapError) or is_out_of_memory(error):
+                raise
+            raise self._failure(samples[0], error) from error
+
+    @property
+    def stack_elements(self) -> int:
+        """Off the CPU, as much as one layer's widest activation, which the batch leaves room for."""
+        hooked = self.hooked
+        return _CPU_STACK_ELEMENTS if hooked.device.type == "cpu" else hooked.batch_tokens * self._widest
+
     def _forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
         hooked, transfer = self.hooked, Transfer(self._streams)
-        batch = hooked.adapter.batch(samples, self._limits())
-        # Off the CPU, as much as one layer's widest activation, which the batch leaves room for.
-        elements = _CPU_STACK_ELEMENTS if hooked.device.type == "cpu" else hooked.batch_tokens * self._widest
-        encoder = StackEncoder(self._hooks, batch, transfer, elements)
+        batch = hooked.adapter.batch(samples, self.limits())
+        encoder = StackEncoder(self._hooks, batch, transfer, self.stack_elements)
         hooked.run(batch, encoder.add)
         return CapturedBatch(indices, batch, self._hooks, encoder.finish(), transfer, hooked.plan.dtype)
 
-    def _size(self, sample: Sample) -> Size:
+    def size(self, sample: Sample) -> Size:
         rows = self.hooked.adapter.rows.count(sample)
         return self.hooked.adapter.size(sample, sum((own or rows) * size for own, size in self._hook_sizes))
 
@@ -189,6 +205,10 @@ class Capturer:
         hooked, widest = self.hooked, self._widest
         if hooked.device.type != "cuda":
             return cpu_batch_tokens(widest, self._row_bytes, self._threads)
+        if hooked.streamed:
+            return gpu_batch_tokens(
+                widest, DTYPES[hooked.plan.dtype].itemsize, hooked.streamed.budget.batch_room
+            )
         weights: Counter[torch.device] = Counter({hooked.device: 0})
         for weight in hooked.model.parameters():
             weights[weight.device] += weight.nbytes
@@ -205,6 +225,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()

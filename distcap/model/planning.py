@@ -13,6 +13,7 @@ from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
+from distcap.model.layerwise.rule import refuse_obstacle
 from distcap.model.loading.adapters import adapter_config
 from distcap.model.loading.loader import call_loader, restoring_modules, weights_digest
 from distcap.model.loading.meta_model import (
@@ -98,7 +99,9 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     if len(set(members)) < len(members):
         twice = next(member for member in members if members.count(member) > 1)
         refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
-    weight_bytes = _weight_bytes(job, traced, unneeded_modules(job, traced, hooks))
+    unneeded = unneeded_modules(job, traced, hooks)
+    refuse_obstacle(job, traced, unneeded)
+    weight_bytes = _weight_bytes(job, traced, unneeded)
     return HookPlan(records, weight_bytes + _checked_splice_bytes(job, traced, hooks))
 
 

@@ -1,9 +1,9 @@
 """The engine turns a shard's samples into batches of rows. This file chooses which one a job runs on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
@@ -39,18 +39,32 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class SweepingEngine(Engine, Protocol):
+    """It is faster with several shards at once, and has their rows only when all are through."""
+
+    def fraction(self, samples: Sequence[Sample]) -> float:
+        """What a shard takes of a sweep's memory."""
+
+    def sweep(
+        self, shards: Sequence[Sequence[Sample]], advanced: Callable[[float], None]
+    ) -> Iterator[PendingRows]:
+        """As `capture`, shard after shard. It often tells `advanced` the tokens' worth of work just done."""
+
+
 def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample]) -> Engine:
     """With its weights loaded and its trial pass run."""
     if plan.model is None:
         return TokensOnly()
     from distcap.model.capturer import Capturer  # Imports torch, which a job that only tokenises can spare.
+    from distcap.model.sweeper import Sweeper
     from distcap.runtime.plan.planner import trial_samples
 
     with ExitStack() as on_error:
         capturer = on_error.enter_context(closing(Capturer(job, plan.model, plan.hooks, local)))
         capturer.trial(trial_samples(plan, at_hand))
         on_error.pop_all()
-    return capturer
+    return Sweeper(capturer) if capturer.hooked.streamed else capturer
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ class Progress:
     """An estimate of what this launch has to do."""
     tokens: int = 0
     """Written, like `bytes`, though perhaps into a shard that is not yet published."""
+    swept: float = 0
+    """The tokens' worth of work done in sweeps, whose rows are written only as each ends."""
     bytes: int = 0
     padding: int = 0
     published: list[tuple[int, int]] = field(default_factory=list)
@@ -37,6 +39,11 @@ class Progress:
         return (self.capture_ended or time.monotonic()) - self.capture_began if self.capture_began else 0.0
 
     @property
+    def done(self) -> int:
+        """In tokens. Work on a sweep that never ended counts only while the rank runs."""
+        return self.tokens if self.capture_ended else max(self.tokens, int(self.swept))
+
+    @property
     def rate(self) -> float:
         """Tokens a second."""
-        return self.tokens / self.capture_seconds if self.tokens else 0.0
+        return self.done / self.capture_seconds if self.done else 0.0

@@ -2,11 +2,14 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
@@ -41,15 +44,22 @@ def recompute_samples(
     output = Output(folder, assemble(plan, [])[0])
     plan = relocated(job, plan)
     assert plan.model is not None
-    model = PlainModel(job, plan.model, plan.hooks)
     starts = [0, *accumulate(entry.sequences for entry in shards)]
-    for place in sorted(random.sample(range(starts[-1]), min(count, starts[-1]))):
+    names: deque[tuple[str, str]] = deque()
+
+    def case(place: int) -> tuple[Sample, Mapping[str, NDArray[Any]]]:
         number = bisect_right(starts, place) - 1
         entry = shards[number]
         receipt = output.receipt(entry)
         (stored,) = output.samples(entry, list(plan.hooks), [place - starts[number]], receipt)
-        mismatch = model.mismatch(_input_of(stored, receipt, plan, job), stored.members)
-        yield Problem(entry.path, f"{entry.shard.lane.key(stored.ordinal)}: {mismatch}") if mismatch else None
+        names.append((entry.path, entry.shard.lane.key(stored.ordinal)))
+        return _input_of(stored, receipt, plan, job), stored.members
+
+    places = sorted(random.sample(range(starts[-1]), min(count, starts[-1])))
+    with closing(PlainModel(job, plan.model, plan.hooks)) as model:
+        for mismatch in model.mismatches(map(case, places)):
+            path, key = names.popleft()
+            yield Problem(path, f"{key}: {mismatch}") if mismatch else None
 
 
 def _stored_job(plan: Plan, output: str) -> Job:

@@ -1,5 +1,7 @@
 """Overlaps a rank's three stages: the feed, the engine on the main thread, and writing to the sink."""
 
+import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -8,11 +10,12 @@ from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 from distcap.format.shard.sample import Sample
-from distcap.runtime.engine import Engine, PendingRows
+from distcap.runtime.engine import Engine, PendingRows, SweepingEngine
 from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
 from distcap.runtime.sink import Sink
+from distcap.runtime.sweeps import SWEEP_TOKENS, sweeps
 from distcap.runtime.writing import Writing
 from distcap.storage.background import in_background
 
@@ -26,6 +29,8 @@ _POLL_SECONDS = 0.05
 _SAMPLE_BYTES = 1024  # What Python spends on a sample beside its arrays.
 _READ_AHEAD_BYTES = 256 * 1024
 _WRITE_BEHIND_BYTES = 256 * 2**20
+_SWEEP_AHEAD_BYTES = 12 * SWEEP_TOKENS  # A token's id, and its part of a sample of 128.
+_SECONDS_TO_FILL_A_SWEEP = 10.0  # The source may be waiting for the very shards that the sweep holds.
 # After a signal a rank has 5 s, of which discarding and the last log take a part.
 _SECONDS_TO_PUBLISH_ON_A_SIGNAL = 3.0
 _SECONDS_TO_DISCARD = 0.7
@@ -39,7 +44,7 @@ class Channel(Generic[T]):
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._items: deque[tuple[T, int]] = deque()
         self._bytes = 0
         self._closed = False
@@ -48,7 +53,7 @@ class Channel(Generic[T]):
     def put(self, item: T, size: int, check: Callable[[], None]) -> None:
         with self._changed:
             # One item is always admitted, since a single sequence can be larger than the limit.
-            while self._items and self._bytes + size > self._limit:
+            while self._items and self._bytes + size > self.limit:
                 check()
                 self._changed.wait(_POLL_SECONDS)
             self._items.append((item, size))
@@ -61,13 +66,21 @@ class Channel(Generic[T]):
             self._closed = True
             self._changed.notify_all()
 
-    def take_all(self, check: Callable[[], None]) -> Iterator[T]:
-        while True:
-            with self._changed:
+    def wait(self, seconds: float, check: Callable[[], None]) -> bool:
+        """Whether an item or the end has come in that time."""
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            check()
+            while not self._items and not self._closed:
+                if time.monotonic() > deadline:
+                    return False
+                self._changed.wait(_POLL_SECONDS)
                 check()
-                while not self._items and not self._closed:
-                    self._changed.wait(_POLL_SECONDS)
-                    check()
+        return True
+
+    def take_all(self, check: Callable[[], None]) -> Iterator[T]:
+        while self.wait(math.inf, check):
+            with self._changed:
                 if not self._items:
                     return
                 item, size = self._items.popleft()
@@ -118,24 +131,59 @@ class Stages:
             self._progress.capture_ended = time.monotonic()
 
     def _forward(self) -> None:
-        progress, engine = self._progress, None
-        for work in self._shards.take_all(self._check):
-            if engine is None:
-                progress.turn_to("start_up")
-                with self._stop.deferred(False):
-                    engine = self._load(work.samples)
-                progress.capture_began = time.monotonic()
-            progress.turn_to("forward")
+        shards = self._shards.take_all(self._check)
+        if (first := next(shards, None)) is None:
+            return
+        self._progress.turn_to("start_up")
+        with self._stop.deferred(False):
+            engine = self._load(first.samples)
+        self._progress.capture_began = time.monotonic()
+        shards = itertools.chain(iter([first]), shards)
+        del first
+        if not isinstance(engine, SweepingEngine):
+            for work in shards:
+                self._hand_on([work], engine.capture(work.samples))
+            return
+        self._shards.limit = _SWEEP_AHEAD_BYTES
+        for sweep in sweeps(self._with_pauses(shards), engine.fraction):
+            self._hand_on(sweep, self._swept(engine, sweep))
+
+    def _hand_on(self, shards: Sequence[ShardWork], batches: Iterator[PendingRows]) -> None:
+        self._progress.turn_to("forward")
+        for work in shards:
             left = len(work.samples)
-            for batch in engine.capture(work.samples):
-                progress.turn_to("waiting_for_writer")
+            while left:
+                batch = next(batches, None)
+                assert batch is not None, "a shard's batches must cover its samples"
+                self._progress.turn_to("waiting_for_writer")
                 left -= len(batch.indices)
                 size = batch.nbytes + _held_bytes([work.samples[index] for index in batch.indices])
                 self._batches.put((work, batch), size, self._check)
                 self._check()
-                progress.turn_to("forward")
-            assert left == 0, "a shard's batches must cover its samples"
-            progress.turn_to("waiting_for_data")
+                self._progress.turn_to("forward")
+        assert next(batches, None) is None, "a shard's batches must cover each sample once"
+        self._progress.turn_to("waiting_for_data")
+
+    def _with_pauses(self, shards: Iterator[ShardWork]) -> Iterator[ShardWork | None]:
+        for work in shards:
+            yield work
+            if not self._shards.wait(_SECONDS_TO_FILL_A_SWEEP, self._check):
+                yield None
+
+    def _swept(self, engine: SweepingEngine, shards: Sequence[ShardWork]) -> Iterator[PendingRows]:
+        """The queue takes all that a sweep gives at once, so that it is written beside the next sweep."""
+        burst = 0
+
+        def advanced(tokens: float) -> None:
+            nonlocal burst
+            burst = 0
+            self._progress.swept += tokens
+            self._check()
+
+        for batch in engine.sweep([work.samples for work in shards], advanced):
+            burst += batch.nbytes
+            self._batches.limit = _WRITE_BEHIND_BYTES + burst
+            yield batch
 
     def _read(self) -> None:
         for work in self._source(self._check_halted):

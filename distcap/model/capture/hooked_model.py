@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from distcap.model.capture.inputs.arrays import ArrayAdapter
 from distcap.model.capture.inputs.layout import Layout
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.capture.predictions import comparisons, likeliest, losses, predicting_rows
+from distcap.model.layerwise.blocks import Step, StreamedBlocks
+from distcap.model.layerwise.rule import layerwise_budget
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
 from distcap.model.loading.weights import input_device, load_model
@@ -25,6 +28,8 @@ from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.forward import run_to_hooks
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import HEAD_SITES, SPLICE_SITES
+
+T = TypeVar("T")
 
 
 def input_adapter(job: Job, traced: TracedModel) -> InputAdapter:
@@ -53,7 +58,10 @@ class HookedModel:
                 "Use the same version of transformers on every rank, or choose a new output."
             )
         self.splice = None if plan.splice is None else Splice(job, traced, placement.device)
-        self.model = load_model(job, traced, placement, unneeded_modules(job, traced, self.hooks))
+        unneeded = unneeded_modules(job, traced, self.hooks)
+        budget = layerwise_budget(job, traced, unneeded, placement, self.splice.nbytes if self.splice else 0)
+        self.streamed = None if budget is None else StreamedBlocks(job, traced, unneeded, budget)
+        self.model = self.streamed.model if self.streamed else load_model(job, traced, placement, unneeded)
         self.device = input_device(self.model, placement)
         self.points = {name: hook.point for name, hook in self.hooks.items()}
         self.adapter = input_adapter(job, traced)
@@ -68,6 +76,16 @@ class HookedModel:
         """Whether rounding can change which experts or SAE latents a token gets, and so move its row far."""
         blocks = self.structure.blocks if self.structure else []
         return self.splice is not None or any(isinstance(block.sites["router"], Point) for block in blocks)
+
+    def together(self, runs: Sequence[Callable[[], T]], step: Step = lambda _: None) -> list[T]:
+        """The results of functions that each make their own passes. Streamed blocks load once for all."""
+        if self.streamed is None or self.streamed.is_sweeping:
+            return [run() for run in runs]
+        return self.streamed.sweep(runs, [(self, "batch")], step)
+
+    def close(self) -> None:
+        if self.streamed is not None:
+            self.streamed.close()
 
     @torch.inference_mode()
     def run(self, batch: InputBatch, take: Callable[[str, HookRows], None]) -> None:

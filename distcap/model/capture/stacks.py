@@ -33,6 +33,13 @@ class _Stack(NamedTuple):
     names: list[str]
 
 
+def unsent_elements(hooks: Mapping[str, HookRecord], rows: int, most_elements: int) -> int:
+    """The most that a batch's stacks hold on the device while they wait for later hooks."""
+    groups = Counter((hook.width, hook.store) for hook in hooks.values())
+    slots = {group: min(count, most_elements // max(1, rows * group[0])) for group, count in groups.items()}
+    return sum(count * rows * width for (width, _), count in slots.items() if count > 1)
+
+
 class StackEncoder:
     """For one batch, on the forward thread: all the arithmetic, and no waiting."""
 

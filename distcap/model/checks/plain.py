@@ -1,6 +1,8 @@
 """Recomputes a sample with no batching and no optimisation, to check what an output holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from distcap.model.loading.placement import LocalRank
 from distcap.model.tolerance import excess, row_errors
 
 _STORE_ROUNDING = {"float16": 1e-3, "bfloat16": 4e-3, "int8": 3e-2}
+_SAMPLES_A_SWEEP = 8
 _SPARE_LOGITS = 16
 """Rounding can swap near ties, so a stored id is sought among a few more of the likeliest."""
 
@@ -28,6 +31,15 @@ class PlainModel:
         self._hooks, self._dtype = hooks, model.dtype
         wider = {name: _with_spare_logits(hook) for name, hook in hooks.items()}
         self._hooked = HookedModel(job, model, wider, place(job.run, LocalRank()))
+
+    def close(self) -> None:
+        self._hooked.close()
+
+    def mismatches(self, cases: Iterable[tuple[Sample, Mapping[str, NDArray[Any]]]]) -> Iterator[str | None]:
+        """`mismatch` of each. A layer at a time, several share a trip through the weights."""
+        runs = (partial(self.mismatch, *case) for case in cases)
+        while some := list(islice(runs, _SAMPLES_A_SWEEP if self._hooked.streamed else 1)):
+            yield from self._hooked.together(some)
 
     def mismatch(self, sample: Sample, stored: Mapping[str, NDArray[Any]]) -> str | None:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""

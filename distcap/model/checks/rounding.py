@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from distcap.format.shard.sample import Sample
 from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.capture.inputs.adapter import HookRows
 from distcap.model.kernels.patching import loaded_blocks
 from distcap.model.sites.points import Point, attach
 from distcap.model.tolerance import row_errors
@@ -19,15 +21,20 @@ def rounding_allowances(hooked: HookedModel, samples: Sequence[Sample]) -> dict[
     """For each hook, from a second pass in which every block's input is off in its last bit."""
     if hooked.plan.dtype == "float32":
         return dict.fromkeys(hooked.hooks, 0.0)
-    exact = hooked.float_rows(samples)
-    with ExitStack() as hooks:
-        for block, _ in loaded_blocks(hooked):
-            hooks.enter_context(attach(hooked.model, Point(block.path, "input"), _nudged))
-        nudged = hooked.float_rows(samples)
+    exact, nudged = hooked.together(
+        [partial(hooked.float_rows, samples), partial(_nudged_rows, hooked, samples)]
+    )
     errors = {
         name: row_errors(nudged[name].values - rows.values, rows.values) for name, rows in exact.items()
     }
     return {name: _MARGIN * float(rows.nan_to_num(0, 0).median()) for name, rows in errors.items()}
+
+
+def _nudged_rows(hooked: HookedModel, samples: Sequence[Sample]) -> dict[str, HookRows]:
+    with ExitStack() as hooks:
+        for block, _ in loaded_blocks(hooked):
+            hooks.enter_context(attach(hooked.model, Point(block.path, "input"), _nudged))
+        return hooked.float_rows(samples)
 
 
 def _nudged(tensor: Tensor) -> Tensor:

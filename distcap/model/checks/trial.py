@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -41,20 +42,34 @@ class Trial:
         self._mixed, equal = hooked.adapter.probes(samples)
         self._checks: list[_Check] = []
         self._allowances = rounding_allowances(hooked, self._mixed[:1])
+        if hooked.streamed:
+            self._require_passes_apart()
         self.batching = self._find_batching(equal)
+
+    def _require_passes_apart(self) -> None:
+        """Blocks may hand each other any argument. What they leave on the model, the next pass overwrites."""
+        [first] = self._checks_of([(self._mixed[:1], None)])
+        checks = [first, _Check(self._mixed[1:2], None, {})]
+        problem, _ = self._hooked.together([partial(self._problem_in, check) for check in checks])
+        if problem and not self._problem_in(first):
+            raise DistcapError(
+                f"the blocks of {self._hooked.name} pass more than their arguments to each other: they keep "
+                "it on the model, where batches that take turns would mix it up",
+                key="run.layerwise",
+                remedy="Set run.layerwise=false and run.device_map=auto.",
+            )
 
     def _find_batching(self, equal: list[Sample]) -> Batching:
         """The freest way of batching that gives the rows of one sample a pass."""
-        in_rows = self._check(equal, _IN_ROWS)
-        ways: dict[Batching, list[_Check]] = {}
-        if self._hooked.adapter.can_pad:
-            ways["padded"] = [self._check(self._mixed), in_rows]
+        mixed = [(self._mixed, None)] if self._hooked.adapter.can_pad else []
+        *padded, in_rows = self._checks_of([*mixed, (equal, _IN_ROWS)])
+        ways: dict[Batching, list[_Check]] = {"padded": [*padded, in_rows]} if padded else {}
         ways["equal"] = [in_rows]
         for batching, self._checks in ways.items():
             if (problem := self._problem()) is None:
                 return batching
             _log.warning("With %s sequences a batch, %s; trying a plainer way.", batching, problem)
-        self._checks = [self._check(self._mixed[:1])]
+        self._checks = self._checks_of([(self._mixed[:1], None)])
         if (problem := self._problem()) is None:
             return "single"
         raise DistcapError(
@@ -62,13 +77,18 @@ class Trial:
             remedy="Switch off its dropout or noise, or hook a module before that.",
         )
 
-    def _check(self, probes: list[Sample], limits: Limits | None = None) -> _Check:
-        alone = [self._hooked.float_rows([probe]) for probe in probes]
-        expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
-        return _Check(probes, limits, expected)
+    def _checks_of(self, cases: list[tuple[list[Sample], Limits | None]]) -> list[_Check]:
+        passes = [partial(self._hooked.float_rows, [probe]) for probes, _ in cases for probe in probes]
+        found, checks = iter(self._hooked.together(passes)), []
+        for probes, limits in cases:
+            alone = [next(found) for _ in probes]
+            expected = {name: torch.cat([rows[name].values for rows in alone]) for name in alone[0]}
+            checks.append(_Check(probes, limits, expected))
+        return checks
 
     def _problem(self) -> str | None:
-        return next(filter(None, map(self._problem_in, self._checks)), None)
+        problems = self._hooked.together([partial(self._problem_in, check) for check in self._checks])
+        return next(filter(None, problems), None)
 
     def _problem_in(self, check: _Check) -> str | None:
         try:

@@ -1,6 +1,7 @@
 """On a CPU: linear layers through the faster library. oneDNN packs weights once, and fuses the activation."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from distcap.model.kernels.heap import release_free_blocks
 from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
 from distcap.model.kernels.pointwise import activation_kind
 from distcap.model.loading.cpu import has_kernels, uses_onednn
+from distcap.model.loading.weights import absent
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import HEAD_SITES
@@ -53,8 +55,20 @@ _opaque_product.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], w
 
 def _weight(layer: Any) -> Tensor:
     """`[outputs, inputs]`."""
-    weight: Tensor = layer.weight
-    return weight.t() if isinstance(layer, Conv1D) else weight
+    return _oriented(layer.weight, isinstance(layer, Conv1D))
+
+
+def _oriented(weight: Tensor, transposed: bool) -> Tensor:
+    return weight.t() if transposed else weight
+
+
+def _on_weight(product: Callable[..., Tensor], weight: Tensor, transposed: bool, *rest: Any) -> Tensor:
+    """A view is taken for each call, since a streamed weight's memory comes and goes."""
+    return product(_oriented(weight, transposed), *rest)
+
+
+def _with_weight(product: Callable[..., Tensor], layer: Any, *rest: Any) -> Callable[[Tensor], Tensor]:
+    return partial(_on_weight, product, layer.weight, isinstance(layer, Conv1D), layer.bias, *rest)
 
 
 def _plain_layers(hooked: HookedModel) -> list[Any]:
@@ -102,15 +116,29 @@ def pack_linear_layers(hooked: HookedModel, undo: ExitStack) -> bool:
             fusion = _FUSIONS[kind]
             patch_forward(undo, activations[layer], lambda x: x)
         # Packed, a weight that the embedding shares would be held twice. The compiler takes no packed one.
-        stays = layer in shared or hooked.job.run.compile
-        weight = _weight(layer) if stays else _packed(layer, undo)
-        patch_forward(undo, layer, partial(_linear, weight, layer.bias, fusion))
+        if layer in shared or hooked.job.run.compile:
+            forward = _with_weight(_linear, layer, fusion)
+        elif hooked.streamed and hooked.streamed.streams(layer.weight):
+            packed = hooked.streamed.replace(layer.weight, partial(_pack, layer), undo)
+            forward = partial(_streamed_linear, packed, layer.bias, fusion)
+        else:
+            forward = partial(_linear, _packed(layer, undo), layer.bias, fusion)
+        patch_forward(undo, layer, forward)
     return bool(layers)
+
+
+def _streamed_linear(packed: Callable[[], Tensor], bias: Tensor | None, fusion: Fusion, x: Tensor) -> Tensor:
+    return _linear(packed(), bias, fusion, x)
+
+
+def _pack(layer: Any) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).contiguous(), _TYPICAL_ROWS)
+    return packed
 
 
 def _packed(layer: Any, undo: ExitStack) -> Tensor:
     """It takes the weight's place. Code that reads that behind the layer's back meets NaN in the trial."""
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).contiguous(), _TYPICAL_ROWS)
+    packed = _pack(layer)
 
     def unpack() -> None:
         dense = packed.to_dense()
@@ -119,8 +147,7 @@ def _packed(layer: Any, undo: ExitStack) -> Tensor:
         release_free_blocks()
 
     undo.callback(unpack)
-    absent = layer.weight.new_full((), torch.nan).expand(layer.weight.shape)
-    layer.weight = nn.Parameter(absent, requires_grad=False)
+    layer.weight = absent(layer.weight, layer.weight.device)
     release_free_blocks()
     return packed
 
@@ -132,7 +159,7 @@ def multiply_in_float32(hooked: HookedModel, undo: ExitStack) -> bool:
     slow = [layer for layer in layers if not has_kernels(layer.weight.dtype)]
     for layer in slow:
         by_onednn = uses_onednn(torch.float32)
-        patch_forward(undo, layer, partial(_float32_linear, _weight(layer), layer.bias, by_onednn))
+        patch_forward(undo, layer, _with_weight(_float32_linear, layer, by_onednn))
     return bool(slow)
 
 

@@ -33,6 +33,7 @@ class Placement(NamedTuple):
     device_map: Literal["auto"] | dict[str, int | str] | None = None
     max_memory: dict[int | str, int] | None = None
     offload_folder: str | None = None
+    local: LocalRank = LocalRank()
 
 
 def place(run: RunKeys, local: LocalRank) -> Placement:
@@ -42,19 +43,22 @@ def place(run: RunKeys, local: LocalRank) -> Placement:
             "this rank has one CPU core for reading, driving its GPU and writing, so the GPU will often "
             "wait. Give each rank two or more, as with SLURM's --cpus-per-gpu=4."
         )
-    if run.max_memory is not None and run.device_map != "auto":
-        raise DistcapError("run.max_memory only guides run.device_map=auto. Set that, or leave it out.")
+    streams = run.device_map is None and run.layerwise is not False
+    if run.max_memory is not None and run.device_map != "auto" and not streams:
+        raise DistcapError(
+            "run.max_memory only guides run.device_map=auto and run.layerwise. Set one, or leave it out."
+        )
     if run.device_map is None:
         if run.offload_folder is not None:
             _log.warning("run.offload_folder is not used without run.device_map.")
-        return Placement(device)
+        return Placement(device, local=local)
     if run.device.startswith("cuda:"):
         raise DistcapError(f"run.device={run.device} names one GPU, and run.device_map several. Keep one.")
     gpus = gpus_of(local, torch.cuda.device_count() if device.type == "cuda" else 0)
     if run.device_map != "auto":
         own = {path: own_device("run.device_map", to, gpus) for path, to in run.device_map.items()}
         first = next((to for to in own.values() if to not in ("cpu", "disk")), "cpu")
-        return Placement(torch.device(first), own, None, run.offload_folder)
+        return Placement(torch.device(first), own, None, run.offload_folder, local)
     free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
     host = free_host_memory()
     budgets = memory_budgets(local, gpus, free, host, run.max_memory or {})
@@ -63,7 +67,7 @@ def place(run: RunKeys, local: LocalRank) -> Placement:
             "run.max_memory: cpu is lowered to the %s that this rank can have.", format_size(own_host)
         )
         budgets["cpu"] = own_host
-    return Placement(torch.device(gpus[0] if gpus else "cpu"), "auto", budgets, run.offload_folder)
+    return Placement(torch.device(gpus[0] if gpus else "cpu"), "auto", budgets, run.offload_folder, local)
 
 
 def _device(asked: str, local: LocalRank, *, alone: bool) -> torch.device:
@@ -116,6 +120,16 @@ def free_host_memory() -> int:
                 usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
                 free = min(free, int((group / limit).read_text()) - int(usage[used]))
     return max(0, free)
+
+
+def total_host_memory() -> int:
+    """For the node's ranks together, within their cgroup's limit."""
+    total: int = psutil.virtual_memory().total
+    for group in _cgroups("memory"):
+        for limit in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                total = min(total, int((group / limit).read_text()))
+    return total
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

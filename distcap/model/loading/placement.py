@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from distcap.errors import DistcapError
 
 _BATCH_ROOM_FRACTION = 0.15
-_LEAST_BATCH_ROOM = 2 * 2**30
+LEAST_BATCH_ROOM = 2 * 2**30
 _HOST_FRACTION = 0.7
 _PRODUCTS_A_WRITTEN_BYTE = 50  # A core multiplies by this many weights in the time that it writes a byte.
 
@@ -62,12 +62,14 @@ def own_device(key: str, device: int | str, gpus: range) -> int | str:
     return gpus[int(number)]
 
 
+def batch_room(memory: int) -> int:
+    return max(LEAST_BATCH_ROOM, int(memory * _BATCH_ROOM_FRACTION))
+
+
 def memory_budgets(
     local: LocalRank, gpus: range, free: Mapping[int, int], free_host: int, limits: Mapping[str, int]
 ) -> dict[int | str, int]:
     """The bytes of weights that each device may take. The job's own limits stand as they are."""
-    budgets: dict[int | str, int] = {
-        gpu: max(0, free[gpu] - max(_LEAST_BATCH_ROOM, int(free[gpu] * _BATCH_ROOM_FRACTION))) for gpu in gpus
-    }
+    budgets: dict[int | str, int] = {gpu: max(0, free[gpu] - batch_room(free[gpu])) for gpu in gpus}
     budgets["cpu"] = int(free_host * _HOST_FRACTION) // local.count
     return budgets | {own_device("run.max_memory", device, gpus): size for device, size in limits.items()}

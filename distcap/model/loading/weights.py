@@ -4,13 +4,13 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import accelerate
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
@@ -49,10 +49,23 @@ class Unloaded(nn.Module):
         raise RuntimeError("the pass reached a module that was not loaded")
 
 
+def absent(weight: Tensor, device: torch.device) -> nn.Parameter:
+    """Like the weight in all but memory. Code that computes with it meets NaN."""
+    nan = torch.full((), torch.nan, dtype=weight.dtype, device=device)
+    return nn.Parameter(nan.expand(weight.shape), requires_grad=False)
+
+
 def load_model(
-    job: Job, traced: TracedModel, placement: Placement, unneeded: Sequence[str] = ()
+    job: Job,
+    traced: TracedModel,
+    placement: Placement,
+    unneeded: Sequence[str] = (),
+    read: Callable[..., Any] | None = None,
 ) -> nn.Module:
-    """Untuned, in evaluation mode, with the job's adapter. With no `unneeded` paths it is the whole model."""
+    """Untuned, in evaluation mode, with the job's adapter. With no `unneeded` paths it is the whole model.
+
+    `read` takes over from transformers once that has the files. The weights that it leaves out are `absent`.
+    """
     keys, plan = model_keys(job), traced.plan
     options = hub_options(keys.kwargs)
     options.pop("subfolder", None)
@@ -61,7 +74,7 @@ def load_model(
     folder = _offload_folder(placement)
     try:
         if keys.loader is None:
-            model = _pretrained(job, traced, placement, list(unneeded), folder)
+            model = _pretrained(job, traced, placement, list(unneeded), folder, read)
         else:
             model, unneeded = _dispatched(traced.module, placement, folder), ()
     except BaseException as error:
@@ -69,7 +82,8 @@ def load_model(
             shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, torch.OutOfMemoryError):
             raise FailureError(
-                f"{plan.name} does not fit on {placement.device}. Set run.device_map=auto."
+                f"{plan.name} does not fit on {placement.device}",
+                remedy="Set run.layerwise=true, or run.device_map=auto.",
             ) from None
         if isinstance(error, Exception) and not isinstance(error, DistcapError):
             raise DistcapError(f"model: cannot load {plan.name} ({one_line(error)}).") from error
@@ -102,7 +116,12 @@ def _offload_folder(placement: Placement) -> str | None:
 
 
 def _pretrained(
-    job: Job, traced: TracedModel, placement: Placement, unneeded: list[str], folder: str | None
+    job: Job,
+    traced: TracedModel,
+    placement: Placement,
+    unneeded: list[str],
+    folder: str | None,
+    read: Callable[..., Any] | None,
 ) -> nn.Module:
     keys, plan = model_keys(job), traced.plan
     device_map: Any = placement.device_map or {"": placement.device}
@@ -122,12 +141,18 @@ def _pretrained(
         **keys.kwargs,
     }
     kind = _without(type(traced.module), unneeded)
+    if read is not None:
+        kind = _subclass(kind, _load_pretrained_model=staticmethod(read))
     reading = reading_unmapped(traced.module) if _copies_weights(job, traced, placement) else nullcontext()
     with quiet_transformers(), skipping_files(unneeded), reading:
         request = lambda: kind.from_pretrained(plan.name, **arguments)  # noqa: E731
         model, report = retrying(f"loading {plan.name}", request, job.run.retry_seconds)
     refuse_misfit(plan.name, model, report)
     loaded: nn.Module = model
+    for module in loaded.modules() if read else ():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.is_meta:
+                setattr(module, name, absent(weight, placement.device))
     return loaded
 
 
@@ -151,10 +176,12 @@ def _without(kind: Any, unneeded: list[str]) -> Any:
                 if any(is_within_any(f"{prefix}.{end}".lstrip("."), unneeded) for end in tie):
                     del ties[tie[0]]
 
+    return _subclass(kind, __init__=build) if unneeded else kind
+
+
+def _subclass(kind: Any, **methods: object) -> Any:
     # transformers looks a class up by its name and module, to rename a checkpoint's weights.
-    return (
-        type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__}) if unneeded else kind
-    )
+    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
 
 
 def _dispatched(model: nn.Module, placement: Placement, folder: str | None) -> nn.Module:

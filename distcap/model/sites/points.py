@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 Side = Literal["input", "output"]
+
+current_pass: ContextVar[object] = ContextVar("current_pass", default=None)
+"""Tells apart passes that are under way together. What one of them attaches is for that one alone."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def attach(
 
     `first` puts it ahead of the visitors that the point has already, so that they see the replacement.
     """
-    calls, earlier = count(), dict[Point, Tensor]()
+    calls, earlier, owner = count(), dict[Point, Tensor](), current_pass.get()
 
     def keep(other: Point, tensor: Tensor) -> None:
         earlier[other] = tensor.clone()
@@ -118,11 +122,15 @@ def attach(
         return point.written(tensor, new if gain is None else new / gain)
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if owner not in (None, current_pass.get()):
+            return None
         old = input_tensors(args, kwargs)[point.index]
         new = replacement(old)
         return None if new is None else (_swapped(args, old, new), _swapped(kwargs, old, new))
 
     def after(_: nn.Module, __: Any, output: Any) -> Any:
+        if owner not in (None, current_pass.get()):
+            return None
         old = output_tensors(output)[point.index]
         new = replacement(old)
         return None if new is None else _swapped(output, old, new)

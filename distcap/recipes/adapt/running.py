@@ -58,7 +58,7 @@ def _checked_keys(job: Job) -> AdaptKeys:
     refuse_given(job.model, "model", ["loader"], "peft needs a transformers model, from model.name")
     refuse_given(job.model, "model", ["adapter"], "the new adapter could not be loaded together with it")
     refuse_given(job.tokens, "tokens", ["gzip_ratio"], "adapt stores no sequences")
-    spreading = ["device_map", "max_memory", "offload_folder"]
+    spreading = ["device_map", "layerwise", "max_memory", "offload_folder"]
     refuse_given(job.run, "run", spreading, "each rank trains a whole copy of the model")
     require_extra("peft", "distcap adapt")
     return job.adapt

@@ -1,0 +1,129 @@
+"""Keeps one block's matrices on the device, and reads the next block's meanwhile."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from distcap.job.schema import Job
+from distcap.model.layerwise.checkpoint import BlockReader
+from distcap.model.layerwise.passes import Attributes, in_step, pause
+from distcap.model.layerwise.rule import Budget
+from distcap.model.loading.devices import Placement
+from distcap.model.loading.traced_model import TracedModel
+from distcap.model.loading.weights import load_model
+from distcap.model.sites.points import current_pass
+from distcap.storage.background import in_background
+
+T = TypeVar("T")
+
+Step = Callable[[int | None], None]
+"""Told the number of each pass that enters a block, and None now and then while a block loads."""
+
+_POLL_SECONDS = 0.05
+
+
+class StreamedBlocks:
+    """A matrix that is not loaded is a NaN of its shape, so that the model looks like a resident one."""
+
+    def __init__(self, job: Job, traced: TracedModel, unneeded: Sequence[str], budget: Budget) -> None:
+        self.budget, self._paths = budget, budget.footprint.blocks
+        self.reader = BlockReader(self._paths, budget.device)
+        self.model = load_model(job, traced, Placement(budget.device), unneeded, self.reader.load_the_rest)
+        self._weights: list[dict[str, nn.Parameter]] = [
+            {key: getattr(*place) for key, place in self.reader.places[path].items()} for path in self._paths
+        ]
+        self._absent = {weight: weight.data for block in self._weights for weight in block.values()}
+        self._forms: dict[nn.Parameter, Callable[[], Tensor]] = {}
+        self._formed: dict[nn.Parameter, Tensor] = {}
+        self._loaded: int | None = None
+        self._next: tuple[int, Future[dict[str, Tensor]], threading.Event] | None = None
+        for number, path in enumerate(self._paths):
+            self.model.get_submodule(path).register_forward_pre_hook(partial(self._enter, number))
+
+    @property
+    def is_sweeping(self) -> bool:
+        return current_pass.get() is not None
+
+    def streams(self, weight: Tensor) -> bool:
+        return weight in self._absent
+
+    def replace(
+        self, weight: nn.Parameter, form: Callable[[], Tensor], undo: ExitStack
+    ) -> Callable[[], Tensor]:
+        """Each time the weight has loaded, `form` makes what takes its place. The result fetches that."""
+        self._unload()
+        self._forms[weight] = form
+        undo.callback(self._unload)
+        undo.callback(self._forms.pop, weight)
+        return lambda: self._formed[weight]
+
+    def sweep(self, runs: Sequence[Callable[[], T]], own: Attributes, step: Step) -> list[T]:
+        def before(run: int, block: int) -> None:
+            self._load(block, step)
+            step(run)
+
+        # Our attention is switched on in the model's configurations, for one pass.
+        found = (getattr(module, "config", None) for module in self.model.modules())
+        configs = {id(config): config for config in found if isinstance(config, PreTrainedConfig)}
+        return in_step(
+            runs, [*own, *((c, "_attn_implementation_internal") for c in configs.values())], before
+        )
+
+    def close(self) -> None:
+        self._cancel()
+        self._unload()
+
+    def _enter(self, number: int, *_: object) -> None:
+        pause(number)
+        self._load(number, lambda _: None)
+
+    def _load(self, number: int, step: Step) -> None:
+        if number == self._loaded:
+            return
+        self._unload()
+        future = self._read(number)
+        while not wait([future], _POLL_SECONDS).done:
+            step(None)
+        self._next = None
+        tensors = future.result()
+        for key, weight in self._weights[number].items():
+            weight.data = tensors.pop(key)
+            if weight in self._forms:
+                self._formed[weight] = self._forms[weight]()
+                weight.data = self._absent[weight]
+        self._loaded = number
+        if len(self._paths) > 1:
+            self._read((number + 1) % len(self._paths))
+
+    def _read(self, number: int) -> Future[dict[str, Tensor]]:
+        if self._next is None or self._next[0] != number:
+            self._cancel()
+            cancelled = threading.Event()
+            future = in_background(partial(self.reader.read, self._paths[number], cancelled))
+            self._next = number, future, cancelled
+        return self._next[1]
+
+    def _cancel(self) -> None:
+        """It waits for the tensor in hand: a thread that is inside torch at the exit aborts the process."""
+        if self._next is not None:
+            (_, future, cancelled), self._next = self._next, None
+            cancelled.set()
+            wait([future])
+
+    def _unload(self) -> None:
+        if self._loaded is None:
+            return
+        if self.budget.device.type == "cuda":
+            # The reader's stream will be given this memory, and does not wait for the block's kernels.
+            torch.cuda.current_stream(self.budget.device).synchronize()
+        for weight in self._weights[self._loaded].values():
+            weight.data = self._absent[weight]
+        self._formed.clear()
+        self._loaded = None

@@ -1,0 +1,166 @@
+"""Reads one block's matrices at a time through transformers' own loader, which renames, merges and casts.
+
+The files are mapped anew for each block. So the page cache holds whatever fits in host memory, once for all
+of a node's ranks, and a rank itself holds none of it.
+"""
+
+import copy
+import mmap
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
+from typing import Any, Self
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel, core_model_loading, modeling_utils
+
+from distcap.errors import FailureError
+from distcap.model.loading.meta_model import quiet_transformers
+
+
+class _Deferred:
+    """Stands for a checkpoint's tensor, of which transformers only asks `tensor[...].to(device, dtype)`."""
+
+    def __init__(self, read: Callable[[torch.dtype | None], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, _: object) -> Self:
+        return self
+
+    def to(self, device: object, dtype: torch.dtype | None) -> Tensor:
+        return self._read(dtype)
+
+
+def _load(model: Any, tensors: Mapping[str, Any], config: Any) -> Any:
+    # With no keys to expect, it does not reserve a GPU's memory for the whole model.
+    return PreTrainedModel._load_pretrained_model(model, dict(tensors), None, config, [])
+
+
+def _open(file: str) -> tuple[list[str], Callable[[str], Tensor]]:
+    """The file's keys, and a function that maps one's tensor without reading it."""
+    if file.endswith(".safetensors"):
+        opened = safe_open(file, "pt")
+        return opened.keys(), opened.get_tensor
+    tensors = modeling_utils.load_state_dict(file)
+    return list(tensors), tensors.__getitem__
+
+
+def _version(file: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def _renaming(model: Any, config: Any) -> Callable[[str], str]:
+    """From a checkpoint's key to the model's."""
+    own, rules = model.state_dict(), copy.deepcopy(config.weight_mapping or [])  # Rules remember their use.
+    kinds = core_model_loading.WeightRenaming, core_model_loading.WeightConverter
+    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
+
+    def rename(key: str) -> str:
+        new, _ = core_model_loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, own
+        )
+        return key if key in own and new not in own else new
+
+    return rename
+
+
+def is_streamed(weight: Tensor) -> bool:
+    """Norms and biases stay on the device: they weigh nothing, and an adapter may change them."""
+    return weight.ndim > 1
+
+
+class BlockReader:
+    def __init__(self, blocks: Sequence[str], device: torch.device) -> None:
+        self._blocks, self._device = blocks, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._files: dict[str, dict[str, str]] = defaultdict(dict)
+        """By block, the file of each of its keys in the checkpoint."""
+        self._versions: dict[str, tuple[int, int] | None] = {}
+        self.places: dict[str, dict[str, tuple[nn.Module, str]]] = {}
+        """By block, each matrix's module and name there. An adapter changes its path, but not those."""
+        self.bytes_read = 0
+
+    def load_the_rest(self, model: Any, _: None, files: Sequence[str], config: Any) -> Any:
+        """For transformers' `_load_pretrained_model`. The blocks' matrices are checked, but stay unread."""
+        # Blocks load into a twin, so that the model itself never changes under a pass.
+        self._twin, self._config = copy.deepcopy(model), config
+        tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+        block_of = {
+            key: block
+            for block in self._blocks
+            for key, weight in model.get_submodule(block).named_parameters(block)
+            if is_streamed(weight) and key not in tied
+        }
+        rename, tensors = _renaming(model, config), dict[str, Any]()
+        for file in files:
+            self._versions[file] = _version(file)
+            keys, mapped = _open(file)
+            for key in keys:
+                tensors[key] = mapped(key)
+                if block := block_of.get(rename(key)):
+                    self._files[block][key] = file
+                    tensors[key] = _Deferred(partial(tensors[key].to, "meta"))
+        result = _load(model, tensors, config)
+        for block in self._blocks:
+            self.places[block] = {
+                f"{path}.{name}": (module, name)
+                for path, module in model.get_submodule(block).named_modules(prefix=block)
+                for name, weight in module.named_parameters(recurse=False)
+                if weight.is_meta and f"{path}.{name}" not in tied
+            }
+        return result
+
+    def read(self, block: str, cancelled: threading.Event) -> dict[str, Tensor]:
+        """On the device, by the keys of `places`. For one thread at a time, which may run beside a pass."""
+        files = cache(self._reopen)
+
+        def fetch(key: str, dtype: torch.dtype | None) -> Tensor:
+            if cancelled.is_set():
+                raise CancelledError
+            tensor = files(self._files[block][key])(key)
+            self.bytes_read += tensor.nbytes
+            if self._device.type == "cpu":  # Or the pass would wait for the disk, page by page.
+                tensor.reshape(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
+            with self._beside_the_pass():  # transformers calls this from threads of its own.
+                return tensor.to(self._device, dtype)
+
+        with self._beside_the_pass():
+            weights = self._converted(
+                block, {key: _Deferred(partial(fetch, key)) for key in self._files[block]}
+            )
+        if self._stream is not None:
+            self._stream.synchronize()
+        return weights
+
+    def _beside_the_pass(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def _reopen(self, file: str) -> Callable[[str], Tensor]:
+        if _version(file) != self._versions[file]:
+            raise FailureError(
+                f"{file} has changed or gone, and a layer at a time it is read all through the job",
+                key="model.name",
+                remedy="Put it back, and run the job again.",
+            )
+        return _open(file)[1]
+
+    def _converted(self, block: str, sources: Mapping[str, Any]) -> dict[str, Tensor]:
+        with quiet_transformers():
+            report, _ = _load(self._twin, sources, self._config)
+        weights = {}
+        for key in self.places[block]:
+            path, _, name = key.rpartition(".")
+            weights[key] = self._twin.get_parameter(key).data
+            setattr(self._twin.get_submodule(path), name, nn.Parameter(weights[key].to("meta")))
+        if any(weight.is_meta for weight in weights.values()):  # It keeps a merge's errors for a report.
+            raise RuntimeError(f"{block} did not load: {next(iter(report.conversion_errors.values()), '')}")
+        return weights

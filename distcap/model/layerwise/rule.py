@@ -1,0 +1,165 @@
+"""Whether a job runs a layer at a time, and in how much memory. By total memory, not by what is free."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from distcap.errors import DistcapError
+from distcap.job.quantities import format_size
+from distcap.job.schema import Job
+from distcap.model.layerwise.checkpoint import is_streamed
+from distcap.model.loading.adapters import adapter_config
+from distcap.model.loading.devices import Placement, total_host_memory
+from distcap.model.loading.meta_model import DTYPES
+from distcap.model.loading.pinning import hub_options
+from distcap.model.loading.placement import LEAST_BATCH_ROOM, batch_room, gpus_of, memory_budgets
+from distcap.model.loading.traced_model import TracedModel, model_keys
+from distcap.model.sites.blocks import TRACED_SHAPE
+from distcap.model.sites.points import is_within_any
+
+_log = logging.getLogger(__name__)
+
+_BLOCKS_AT_ONCE = 3
+"""The one that runs, the next, and room to cast, merge or pack that."""
+_RESIDUALS_HELD = 3
+"""A model's code keeps the embeddings, and often the positions' too, beside the residual."""
+_PLAIN_ADAPTER_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    blocks: list[str]
+    weights: int
+    weights_at_once: int
+    token: int
+    """What a pass holds for each of its tokens while it waits for a block."""
+    pair: int
+    """And for each pair of a sequence's tokens, where the model builds its own masks."""
+
+
+class Budget(NamedTuple):
+    footprint: Footprint
+    device: torch.device
+    on_device: int
+    """For weights and residuals."""
+    on_host: int | None
+    """For captured rows. None where the device has no memory of its own."""
+    batch_room: int
+    """What a GPU keeps for the batch under way."""
+
+    def fraction(self, held: float, captured: float) -> float:
+        """Of a sweep's memory, for passes that hold so many bytes on the device, and capture so many."""
+        spare = max(self.on_device - self.footprint.weights_at_once, 1)
+        rows = 2 * captured  # One sweep's rows are written while the next one's come in.
+        return (held + rows) / spare if self.on_host is None else max(held / spare, rows / self.on_host)
+
+
+def footprint_of(traced: TracedModel, unneeded: Sequence[str], other_weights: int) -> Footprint:
+    assert traced.structure is not None
+    itemsize, (sequences, length) = DTYPES[traced.plan.dtype].itemsize, TRACED_SHAPE
+    blocks = _blocks(traced, unneeded)
+    kept = (weight for key, weight in traced.module.named_parameters() if not is_within_any(key, unneeded))
+    weights = other_weights + itemsize * sum(weight.numel() for weight in kept)
+    sizes = sorted(
+        itemsize * sum(w.numel() for w in traced.module.get_submodule(path).parameters() if is_streamed(w))
+        for path in blocks
+    )
+    calls = [call for path in blocks for call in traced.structure.trace.calls_of[path]]
+    shapes = [value.shape for value in {view.value for call in calls for view in call.inputs[1:]}]
+    linear, square = (sum(math.prod(s) for s in shapes if s.count(length) == axes) for axes in (1, 2))
+    token = (_RESIDUALS_HELD * math.prod(calls[0].inputs[0].shape) + linear) // (sequences * length)
+    pair = math.ceil(square / (sequences * length**2))
+    at_once = weights - sum(sizes[:-_BLOCKS_AT_ONCE])
+    return Footprint(blocks, weights, at_once, token * itemsize, pair * itemsize)
+
+
+def _blocks(traced: TracedModel, unneeded: Sequence[str]) -> list[str]:
+    paths = dict.fromkeys(block.path for block in traced.structure.blocks) if traced.structure else {}
+    return [path for path in paths if not is_within_any(path, unneeded)]
+
+
+def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | None:
+    """Why the job cannot run a layer at a time on any machine."""
+    keys = model_keys(job)
+    if isinstance(job.run.device_map, dict):
+        return "run.device_map gives each block a place of its own"
+    if keys.loader is not None:
+        return "the module comes whole from a loader, and has no checkpoint to read blocks from"
+    if not _blocks(traced, unneeded):
+        return f"the job runs no transformer block of {traced.name}"
+    quantised = getattr(traced.module.config, "quantization_config", None)
+    if quantised or {"quantization_config", "gguf_file"} & keys.kwargs.keys():
+        return f"{traced.name} is quantised, and its quantiser loads the whole model at once"
+    if traced.plan.adapter is not None:
+        options = {key: value for key, value in hub_options(keys.kwargs).items() if key != "subfolder"}
+        start = getattr(adapter_config(traced.plan.adapter, options), "init_lora_weights", True)
+        if start not in _PLAIN_ADAPTER_STARTS:
+            return f"peft rewrites the model's own weights as it loads a {start} adapter"
+    return None
+
+
+def refuse_obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> None:
+    if job.run.layerwise is True and (why := obstacle(job, traced, unneeded)):
+        raise DistcapError(why, key="run.layerwise", remedy="Leave it out.")
+
+
+def resident_capacity(job: Job, placement: Placement) -> int:
+    """The bytes of weights that a rank holds where it computes."""
+    limits, gpus = _limits(job, placement)
+    if gpus and job.run.device_map is None and job.run.max_memory is None:
+        return _total(gpus[0]) - LEAST_BATCH_ROOM
+    return sum(limits[gpu] for gpu in gpus) if gpus else limits["cpu"]
+
+
+def _total(gpu: int) -> int:
+    total: int = torch.cuda.get_device_properties(gpu).total_memory
+    return total
+
+
+def _limits(job: Job, placement: Placement) -> tuple[dict[int | str, int], range]:
+    gpus = range(0)
+    if placement.device.type == "cuda":
+        one = range(placement.device.index, placement.device.index + 1)
+        gpus = gpus_of(placement.local, torch.cuda.device_count()) if placement.device_map else one
+    totals, asked = {gpu: _total(gpu) for gpu in gpus}, job.run.max_memory or {}
+    return memory_budgets(placement.local, gpus, totals, total_host_memory(), asked), gpus
+
+
+def layerwise_budget(
+    job: Job, traced: TracedModel, unneeded: Sequence[str], placement: Placement, other_weights: int
+) -> Budget | None:
+    """None where the model is loaded whole, or offloaded by a device map."""
+    run = job.run
+    refuse_obstacle(job, traced, unneeded)
+    if run.layerwise is False:
+        return None
+    # With a device map, or with no limit, a job has another way to run.
+    is_only_way = run.layerwise is True or (run.max_memory is not None and run.device_map is None)
+    if why := obstacle(job, traced, unneeded):
+        if is_only_way:
+            remedy = "Set run.device_map=auto, or leave it out."
+            raise DistcapError(f"nothing can obey it, since {why}", key="run.max_memory", remedy=remedy)
+        return None
+    footprint = footprint_of(traced, unneeded, other_weights)
+    if run.layerwise == "auto" and footprint.weights <= resident_capacity(job, placement):
+        return None
+    limits, gpus = _limits(job, placement)
+    limit = limits[gpus[0] if gpus else "cpu"]
+    if footprint.weights_at_once > limit:
+        if not is_only_way:
+            return None
+        raise DistcapError(
+            f"a layer at a time, {traced.name} needs {format_size(footprint.weights_at_once)} for its "
+            f"weights on {placement.device}, and has {format_size(limit)}",
+            key="run.max_memory",
+            remedy="Raise it, or set run.device_map=auto and leave run.layerwise out.",
+        )
+    if not gpus:
+        return Budget(footprint, placement.device, limit, None, 0)
+    if len(gpus) > 1:
+        _log.warning("A layer at a time, a rank uses one of its %d GPUs. Start a rank for each.", len(gpus))
+    return Budget(footprint, placement.device, limit, max(limits["cpu"], 1), batch_room(_total(gpus[0])))
