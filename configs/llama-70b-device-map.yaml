@@ -1,4 +1,5 @@
-# A model that is larger than one GPU. Blocks 0 to 60 are 106 GB, so each rank takes two 80 GB GPUs:
+# One model over several GPUs; llama-70b-layerwise.yaml keeps them busier.
+# Blocks 0 to 60 are 106 GB, so each rank takes two 80 GB GPUs:
 #   make shards CONFIG=configs/llama-70b-device-map.yaml RANKS=4     (on a node with 8)
 # Only the blocks up to the last hook are loaded. Up to resid_post.40 (72 GB) they fit one GPU, and twice the
 # ranks can work: RANKS=8 ARGS="capture.hooks=resid_post.40 run.device_map=null output=runs/llama-70b-resid-40"
