@@ -60,7 +60,7 @@ bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Run the benchmarks: ARGS na
 	$(WITH_PEERS) $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.installed-dev ## Run the GPU benchmarks, with random weights
-	$(BIN)/python -m benchmarks gpu-llama gpu-c4 gpu-gemma
+	$(BIN)/python -m benchmarks gpu-llama gpu-c4 gpu-gemma gpu-layerwise
 
 check-wheel: ## Build the wheel, and try it in a new environment
 	PYTHON=$(PYTHON) .ci/check-wheel

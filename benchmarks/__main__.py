@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import capture, counts, gpu, memory, reading, s3, scale
+from benchmarks import capture, counts, gpu, layerwise, memory, reading, s3, scale
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -19,6 +19,9 @@ ON_A_CPU = {
     "shared-prefix": capture.shared_prefix,
     "all-layers": counts.all_layers,
     "peak-memory": memory.peak_memory,
+    "layerwise": layerwise.speed,
+    "layerwise-memory": layerwise.memory,
+    "layerwise-moved": layerwise.weights_moved,
     "write-disk": capture.write_disk,
     "write-s3": capture.write_s3,
     "s3-connections": s3.connections,
@@ -32,7 +35,12 @@ ON_A_CPU = {
     "growth": scale.growth,
     "source-growth": scale.source_growth,
 }
-BENCHMARKS = ON_A_CPU | {"gpu-llama": gpu.llama, "gpu-c4": gpu.c4, "gpu-gemma": gpu.gemma}
+BENCHMARKS = ON_A_CPU | {
+    "gpu-llama": gpu.llama,
+    "gpu-c4": gpu.c4,
+    "gpu-gemma": gpu.gemma,
+    "gpu-layerwise": gpu.layerwise,
+}
 
 
 def cpu_name():

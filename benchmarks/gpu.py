@@ -10,7 +10,7 @@ from distcap.job.overrides import overridden
 from tests.support.jobs import save_tiny_model
 
 # Each has its blocks up to the last hook, since no contender runs the later ones, and a small vocabulary,
-# since a lookup costs the same in any. That and two rounds keep the three races to minutes.
+# since a lookup costs the same in any. That and two rounds keep the races to minutes.
 _SAME = {"vocab_size": 8192, "max_position_embeddings": 8192, "num_key_value_heads": 8}
 LLAMA_8B = transformers.LlamaConfig(
     hidden_size=4096, intermediate_size=14_336, num_attention_heads=32, num_hidden_layers=16, **_SAME
@@ -60,6 +60,16 @@ def llama(folder, config=LLAMA_8B, device="cuda", tokens=2**19):
     judge_tuning(ours, plain)
     judge("against the bare loop", ours.rate / bare.rate, 1.1)
     judge("with run.compile, against the bare loop", compiled.rate / bare.rate, 1.2)
+
+
+def layerwise(folder, config=LLAMA_8B, device="cuda", tokens=2**20):
+    hook, settings, _ = _last_residual(folder, config, 1024, device)
+    resident, streamed = (
+        Contender(way, "ours:capture", job=overridden(settings, [f"run.layerwise={value}"]))
+        for way, value in (("resident", "false"), ("a layer at a time", "true"))
+    )
+    _race(f"Llama of 8B shape, {hook}, length 1,024", [resident, streamed], tokens, device)
+    judge("of the resident model's speed", streamed.rate / resident.rate, 0.9, PERCENT)
 
 
 def gemma(folder, config=GEMMA_2B, device="cuda", tokens=2**19):
