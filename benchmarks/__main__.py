@@ -22,6 +22,7 @@ ON_A_CPU = {
     "layerwise": layerwise.speed,
     "layerwise-memory": layerwise.memory,
     "layerwise-moved": layerwise.weights_moved,
+    "long-document": memory.long_document,
     "write-disk": capture.write_disk,
     "write-s3": capture.write_s3,
     "s3-connections": s3.connections,

@@ -1,4 +1,4 @@
-"""A job's peak memory against the weights that it loads."""
+"""A job's peak memory: against the weights that it loads, and with one long document."""
 
 import torch
 import transformers
@@ -7,6 +7,8 @@ from benchmarks import scale
 from benchmarks.capture import GPT2, SMOL, job
 from benchmarks.race import judge
 from benchmarks.texts import write_texts
+from distcap.data.sources.demo import demo_content
+from tests.support.jobs import write_jsonl
 
 
 def loaded_bytes(name, blocks):
@@ -35,3 +37,18 @@ def peak_memory(folder):
         weights = loaded_bytes(name, layer + 1)
         print(f"  {real / 1e6:,.0f} MB; a tiny model's {tiny / 1e6:,.0f} MB; weights {weights / 1e6:,.0f} MB")
         judge("beyond a tiny model's, against the weights", (real - tiny) / weights, 1.3, at_most=True)
+
+
+def long_document(folder):
+    """The emoji makes Python hold four bytes for every character."""
+    words = "\N{HERB} " + demo_content().decode("ascii", "ignore").replace("\\", " ").replace('"', " ")
+
+    def peak(size):
+        source = write_jsonl(folder / f"{size}.jsonl", [(words * (size // len(words) + 1))[:size]])
+        keys = f"tokens.tokenizer={GPT2}", "tokens.mode=truncate", "tokens.length=128"
+        return scale.peak_memory("generate", f"output={folder / str(size)}", f"data.source={source}", *keys)
+
+    print(f"\nPeak memory: one document of 63 MB, tokenised for {GPT2}", flush=True)
+    short, long = peak(10_000), peak(63_000_000)
+    print(f"  {long / 1e6:,.0f} MB; with one of 10 kB, {short / 1e6:,.0f} MB")
+    judge("GB beyond the short one's", (long - short) / 1e9, 1, at_most=True)

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 def token_decoder(tokens: TokenPlan | None) -> TokenDecoder:
     """If the tokenizer cannot be loaded, it warns and gives the ids."""
-    if tokens is None:
+    if tokens is None or not tokens.tokenizer:
         return _as_ids
     try:
         tokenizer = _load(tokens)

@@ -8,6 +8,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from distcap.job.fields import AUTO_OR_COUNT, Count, Location, Options, PositiveCount, Section, Size, listed
 
+TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+"""A doubled brace, or a column's name between braces."""
+
+
+def _template(text: object) -> object:
+    if isinstance(text, dict):
+        raise ValueError("expected text. Put quotes around a template that starts with a brace")
+    if isinstance(text, str) and re.search("[{}]", TEMPLATE_PART.sub("", text)):
+        raise ValueError(f"{text!r} has a brace that names no column. Write {{{{ or }}}} for a brace itself")
+    return text
+
 
 def _as_texts(value: object) -> list[str]:
     items = value if isinstance(value, list | tuple) else [value]
@@ -87,7 +98,9 @@ class DataKeys(Section):
     column: str | None = None
     """The column, or HDF5 dataset, to read. Default: the one obvious column."""
     keep: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
-    """Columns copied to each sample's JSON."""
+    """Columns copied to each sample's JSON. `"*"` is every column but the document's own."""
+    templates: dict[str, Annotated[str, BeforeValidator(_template)]] = Field(default_factory=dict)
+    """New columns, made of others: text with `{column}`, and with `{{` and `}}` for braces."""
     where: dict[str, Annotated[list[str], BeforeValidator(_as_texts)]] = Field(default_factory=dict)
     """Keep a document only if each column has the value, or one of the values, compared as text."""
     shuffle: bool = True
@@ -112,6 +125,15 @@ class DataKeys(Section):
     """A larger document counts as malformed."""
     bytes: BytesKeys = Field(default_factory=BytesKeys)
     """How `kind: bytes` turns files into text."""
+
+    @property
+    def keeps_all(self) -> bool:
+        return "*" in self.keep
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns that `keep` and `where` name."""
+        return (*(name for name in self.keep if name != "*"), *self.where)
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -139,7 +161,7 @@ class TokenKeys(Section):
     length: PositiveCount | None = None
     """Tokens a sequence. Default: the model's context, at most 1024."""
     mode: Literal["pack", "truncate", "chunk"] | None = None
-    """Default: `pack`, but `truncate` for chats and with positions `last` or `mean`."""
+    """Default: `pack`, but `truncate` for chats, non-causal models, and positions `last` or `mean`."""
     min_length: PositiveCount = 1
     """`truncate` and `chunk` drop shorter sequences."""
     overflow: Literal["auto", "keep_start", "keep_end", "drop", "error"] = "auto"
@@ -147,7 +169,7 @@ class TokenKeys(Section):
     bos: Literal["auto"] | bool = "auto"
     """Whether sequences start with BOS."""
     separator: Literal["auto", "none"] | Count = "auto"
-    """The token between packed documents. `auto` is BOS."""
+    """The token between packed documents: `auto` for BOS, `none`, or a token id."""
     chat: ChatKeys = Field(default_factory=ChatKeys)
     """How documents go through the chat template."""
     gzip_ratio: bool = False

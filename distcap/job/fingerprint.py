@@ -15,11 +15,10 @@ _NOT_FINGERPRINTED = {"output", "run"}
 def stored_settings(job: Job, *, with_defaults: bool = True) -> dict[str, Any]:
     """The job as an output records it: without `output`, `run` and secrets."""
     settings = job.model_dump(mode="json", exclude=_NOT_FINGERPRINTED, exclude_defaults=not with_defaults)
-    # Filters are the user's own data: a column may be called `token`, and a value may be a URL.
-    where = settings["data"].pop("where", None)
+    # Filters and templates are the user's own data: a column may be called `token`, and a value may be a URL.
+    own = {key: settings["data"].pop(key) for key in ("where", "templates") if key in settings["data"]}
     public: dict[str, Any] = without_secrets(settings)
-    if where is not None:
-        public["data"]["where"] = where
+    public["data"] |= own
     if not with_defaults and public.get("model", {}).get("kwargs") == {}:
         del public["model"]["kwargs"]
     return public

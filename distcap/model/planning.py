@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from distcap.extras import require_extra
 from distcap.format.plan.hooks import LOSS_SITES, HookRecord
@@ -29,7 +30,7 @@ from distcap.model.loading.traced_model import TracedModel, model_keys, trace_mo
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
 from distcap.model.sites.points import is_within_any
-from distcap.model.sites.structure import SPLICE_SITES
+from distcap.model.sites.structure import SPLICE_SITES, is_causal
 from distcap.model.sites.trace import Trace
 
 _log = logging.getLogger(__name__)
@@ -62,8 +63,15 @@ def pin_model(job: Job) -> ModelPlan:
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
     limits = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
+    limits["bidirectional"] = _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
     return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, **limits)
+
+
+def _is_bidirectional(module: torch.nn.Module) -> bool:
+    """Only transformers' models tell. A loader's own module is taken to be causal."""
+    model = next((inner for inner in module.modules() if isinstance(inner, PreTrainedModel)), None)
+    return model is not None and (getattr(model.config, "is_encoder_decoder", False) or not is_causal(model))
 
 
 @restoring_modules()

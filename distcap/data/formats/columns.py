@@ -1,4 +1,4 @@
-"""Finds columns by name, and turns their values into text and plain JSON."""
+"""Finds columns by name, makes those of templates, and turns their values into text and plain JSON."""
 
 import json
 import math
@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from distcap.data.formats.reader import Fields, ReadOptions
+from distcap.data.formats.reader import Fields, Malformed, ReadOptions
 from distcap.errors import DistcapError, suggestion
+from distcap.job.data_keys import TEMPLATE_PART
 from distcap.job.quantities import first_few
 
 MISSING: Any = object()
 
 USUAL_NAMES = ("text", "messages", "conversations", "conversation", "content", "input_ids", "tokens", "ids")
 _SHOWN_COLUMNS = 20
+_DEEPEST = 100  # Well within what JSON parsers take.
 
 
 def plain_name(name: str) -> str:
@@ -45,6 +47,68 @@ def value_of(fields: Fields, name: str) -> Any:
     return value_of(fields[root], name.partition(".")[2]) if isinstance(fields[root], dict) else MISSING
 
 
+def without_columns(fields: Fields, names: Iterable[str]) -> Fields:
+    rest = dict(fields)
+    for name in names:
+        if (root := _root(name, rest)) is None:
+            continue
+        if plain_name(root) == plain_name(name):
+            del rest[root]
+        elif isinstance(rest[root], dict):
+            rest[root] = without_columns(rest[root], [name.partition(".")[2]])
+    return rest
+
+
+def template_inputs(template: str) -> list[str]:
+    return [name for name in TEMPLATE_PART.findall(template) if name]
+
+
+def source_columns(names: Iterable[str], templates: Mapping[str, str]) -> list[str]:
+    """The names, with each template's column replaced by those that it is made of."""
+    columns = list(names)
+    for made, template in reversed(list(templates.items())):
+        parts = (template_inputs(template) if matching(name, [made]) else [name] for name in columns)
+        columns = list(dict.fromkeys(name for part in parts for name in part))
+    return columns
+
+
+def add_templates(fields: Fields, templates: Mapping[str, str]) -> None:
+    """In order, so that a template may use earlier ones, and may replace a column that it reads."""
+    for name, template in templates.items():
+        text = _filled(template, fields)
+        fields.pop(matching(name, fields) or name, None)
+        fields[name] = text
+
+
+def _filled(template: str, fields: Fields) -> Any:
+    """Missing or null where one of its columns is."""
+    values = {name: value_of(fields, name) for name in template_inputs(template)}
+    if any(value is MISSING for value in values.values()):
+        return MISSING
+    if any(value is None or (isinstance(value, float) and math.isnan(value)) for value in values.values()):
+        return None
+    return TEMPLATE_PART.sub(lambda part: _spelt(part[1], values) if part[1] else part[0][0], template)
+
+
+def _spelt(name: str, values: Fields) -> str:
+    check_depth(name, value := values[name])
+    return json.dumps(as_json(value), ensure_ascii=False) if _is_nested(value) else as_text(value)
+
+
+def check_depth(name: str, value: Any) -> None:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        inner = [item.values() if isinstance(item, dict) else item for item in level if _is_nested(item)]
+        if not inner:
+            return
+        level = [item for items in inner for item in items]
+    raise Malformed(f"the column {name[:60]!r} is nested more than {_DEEPEST} deep")
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list | dict)
+
+
 def listed_columns(names: Iterable[str]) -> str:
     return first_few([repr(name[:60]) for name in names], _SHOWN_COLUMNS)
 
@@ -53,16 +117,24 @@ def no_such_column(name: str, names: Iterable[str], options: ReadOptions, locati
     names, data = list(names), options.data
     key = "data.keep" if name in data.keep else "data.where" if name in data.where else "data.column"
     key = "tokens.chat" if name in options.needed and options.from_chat_keys else key
+    key = "data.templates" if name in source_columns(data.templates, data.templates) else key
     return DistcapError(
         f"{key}: {location} has no column {name!r}.{suggestion(name, names)} "
         f"Its columns are {listed_columns(names)}."
     )
 
 
+def holds_the_document(column: str, options: ReadOptions) -> bool:
+    """Any column may, until the plan has chosen."""
+    return not options.needed or any(_root(name, [column]) for name in (*options.needed, *options.optional))
+
+
 def wanted_columns(names: list[str], options: ReadOptions, location: str) -> list[str]:
     """Those of a table's columns that the job reads; all of them until the plan has chosen."""
-    chosen = []
-    for name in options.wanted:
+    data = options.data
+    chosen = [root for name in options.optional if (root := _root(name, names))]
+    required = [*options.needed, *source_columns((*data.labels, *data.templates), data.templates)]
+    for name in required + (list(filter(None, names)) if data.keeps_all else []):
         root = _root(name, names)
         if root is None:
             raise no_such_column(name, names, options, location)
@@ -78,8 +150,11 @@ def as_text(value: Any) -> str:
         return value
     if spelling := getattr(value, "spelling", None):
         return str(spelling)
-    value = None if value is MISSING else as_json(value)
-    return value if isinstance(value, str) else json.dumps(value)
+    try:
+        value = None if value is MISSING else as_json(value)
+        return value if isinstance(value, str) else json.dumps(value)
+    except RecursionError:
+        return "(nested too deeply)"
 
 
 def as_json(value: Any) -> Any:

@@ -41,15 +41,19 @@ class ReadOptions:
     data: DataKeys
     seed: int
     needed: tuple[str, ...] = ()
-    """The columns that hold the document. Empty until the plan has chosen them."""
+    """The source's columns that the document is made of. Empty until the plan has chosen them."""
     from_chat_keys: bool = False
     """`tokens.chat` names those columns, rather than `data.column`."""
     sequence_ids: int = 1024
     """How many of a flat file's ids fill a sequence."""
+    optional: tuple[str, ...] = ()
+    """Columns that belong to the document where the source has them, such as a mask."""
+    verbatim: bool = False
+    """A table's cells stay as Arrow gives them, for plans whose `TokenPlan.reading` is 1."""
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (*self.needed, *self.data.keep, *self.data.where)
+        return (*self.needed, *self.data.labels)
 
     @property
     def too_large(self) -> str:

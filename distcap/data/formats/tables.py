@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distcap.data.formats.columns import wanted_columns
+from distcap.data.formats.columns import holds_the_document, wanted_columns
 from distcap.data.formats.reader import PieceReader, RawRecord
 from distcap.format.plan.data_plan import Piece
 
@@ -51,14 +52,56 @@ def _cells(column: Any) -> list[Any]:
         return list(column.cast(pa.large_binary()).to_pylist())
 
 
+def _restorer(kind: Any, drops_nulls: bool, in_list: bool = False) -> Callable[[Any], Any] | None:
+    """What turns a cell of this type back into the JSON that it was made of; None if it is that already."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _from_json
+    if isinstance(kind, pa.MapType) and drops_nulls:
+        inner = _restorer(kind.item_type, drops_nulls, in_list) or _unchanged
+        return lambda cell: None if cell is None else {key: inner(value) for key, value in cell}
+    if isinstance(kind, _LISTS) and (item := _restorer(kind.value_type, drops_nulls, in_list=True)):
+        return lambda cell: cell and list(map(item, cell))
+    if not isinstance(kind, pa.StructType):
+        return None
+    fields = {field.name: _restorer(field.type, drops_nulls, in_list) for field in kind}
+    # A struct has the keys of all the objects that it was made of: each tool call, every other's arguments.
+    keeps_nulls = not (drops_nulls and in_list)
+    if keeps_nulls and not any(fields.values()):
+        return None
+    return lambda cell: (
+        cell
+        and {
+            key: (fields[key] or _unchanged)(value)
+            for key, value in cell.items()
+            if keeps_nulls or value is not None
+        }
+    )
+
+
+def _unchanged(cell: Any) -> Any:
+    return cell
+
+
+def _from_json(cell: Any) -> Any:
+    try:
+        return cell and json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+
+
 class _TableReader(PieceReader):
+    def _column(self, name: str, column: Any) -> list[Any]:
+        options = self.options
+        restore = None if options.verbatim else _restorer(column.type, holds_the_document(name, options))
+        return list(map(restore, _cells(column))) if restore else _cells(column)
+
     def _rows_after(self, batch: Any, start: int) -> Iterator[RawRecord]:
         """Those rows of a batch, whose first is row `start`, that have not been read yet."""
         if start + batch.num_rows <= self.row:
             return
         names = batch.schema.names
         size = batch.nbytes // batch.num_rows
-        for cells in zip(*map(_cells, batch.slice(self.row - start).columns), strict=True):
+        for cells in zip(*map(self._column, names, batch.slice(self.row - start).columns), strict=True):
             self.row += 1
             yield dict(zip(names, cells, strict=True)), size
 

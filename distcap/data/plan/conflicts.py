@@ -26,7 +26,7 @@ def check_keys(job: Job) -> None:
     """What can be refused before the source is looked at."""
     data, chat = job.data, job.tokens.chat
     if data.kind == "bytes":
-        keys = ("column", "keep", "where", "text_unit", "format")
+        keys = ("column", "keep", "templates", "where", "text_unit", "format")
         refuse_given(data, "data", keys, "data.kind=bytes reads files, which have no columns or lines")
     else:
         refuse_given(data, "data", ["bytes"], "it needs data.kind=bytes")

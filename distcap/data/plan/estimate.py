@@ -54,7 +54,7 @@ class SourceProfile:
     """The starts of pieces: a sixteenth of the source, within bounds, or all of a small one."""
 
     def __init__(self, job: Job, files: SourceFiles, parser: RecordParser) -> None:
-        source, self._labels = files.source, (*job.data.keep, *job.data.where)
+        source, self._labels = files.source, job.data.labels
         self.size = total = sum(file.size for file in source.files)
         self.pieces: list[PieceProfile] = []
         self.values: dict[str, dict[str, None]] = {}

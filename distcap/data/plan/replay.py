@@ -56,7 +56,7 @@ def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
         )
     _check_settings(job, manifest, manifest.tokens, location)
     _check_positions(job, manifest, manifest.tokens, location)
-    chosen = choose_tokenizer(job, model)
+    chosen = choose_tokenizer(job, model) if manifest.tokens.tokenizer else None
     if chosen and Tokenizer(*chosen, job).vocabulary != manifest.tokens.vocabulary:
         raise DistcapError(
             f"data.source: {location} was tokenised with {manifest.tokens.tokenizer}, and {chosen[0]} has "

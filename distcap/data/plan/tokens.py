@@ -1,19 +1,23 @@
 """Settles every `auto` of the `tokens` section, and checks the result against the model."""
 
+import logging
 from typing import Literal
 
 from distcap.data.formats.chunks import bytes_to_text
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
-from distcap.data.stream.chats import ChatTemplate
+from distcap.data.stream.messages import Chat
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, FailureError
 from distcap.format.plan.data_plan import Kind, Source, TokenPlan
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _DEFAULT_LENGTH = 1024
+_ANY_VOCABULARY = 2**24
+"""For ids that neither a tokenizer nor the model sets a bound on."""
+_log = logging.getLogger(__name__)
 
 
 def choose_tokenizer(job: Job, model: ModelPlan | None) -> tuple[str, str | None] | None:
@@ -25,22 +29,45 @@ def choose_tokenizer(job: Job, model: ModelPlan | None) -> tuple[str, str | None
     return None if name is None else pin_tokenizer(name, job)
 
 
-def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenizer, TokenPlan]:
+def _load_tokenizer(job: Job, model: ModelPlan | None) -> tuple[Tokenizer, str | None]:
     if (chosen := choose_tokenizer(job, model)) is None:
         raise DistcapError(
             "tokens.tokenizer is missing, and model.loader brings none. Name one, or set data.kind=arrays."
         )
-    name, revision = chosen
-    tokenizer, rows = Tokenizer(name, revision, job), RowSelection(job.capture.positions)
+    return Tokenizer(*chosen, job), chosen[1]
+
+
+def _tokenizer_for_ids(job: Job, model: ModelPlan | None, mode: str) -> tuple[Tokenizer | None, str | None]:
+    """The model's, if it has one, since that knows the special tokens. Only adding tokens needs it."""
     keys = job.tokens
+    try:
+        return _load_tokenizer(job, model)
+    except DistcapError as error:
+        if isinstance(error, FailureError) or keys.tokenizer is not None:
+            raise
+        if keys.bos is not False or (mode == "pack" and keys.separator == "auto"):
+            wanted = " and tokens.separator to none or to an id" if mode == "pack" else ""
+            raise DistcapError(f"{error} Ids need none if you set tokens.bos=false{wanted}.") from None
+    if not RowSelection(job.capture.positions).follows_from_length:
+        _log.warning("with no tokenizer, no id is special, so capture.positions leaves none out.")
+    return None, None
+
+
+def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenizer | None, TokenPlan]:
+    keys, rows = job.tokens, RowSelection(job.capture.positions)
     length = keys.length or min(_DEFAULT_LENGTH, (model and model.context) or _DEFAULT_LENGTH)
-    mode = keys.mode or ("truncate" if kind == "chat" or rows.is_one_row else "pack")
+    stands_alone = kind == "chat" or rows.is_one_row or (model is not None and model.bidirectional)
+    mode = keys.mode or ("truncate" if stands_alone else "pack")
+    tokenizer, revision = (
+        _tokenizer_for_ids(job, model, mode) if kind == "ids" else _load_tokenizer(job, model)
+    )
+    vocab_size = tokenizer.vocab_size if tokenizer else (model and model.vocab_size) or _ANY_VOCABULARY
     _refuse_keys_of_other_modes(job, mode)
-    if kind == "chat":
+    if tokenizer and kind == "chat":
         _check_chat(job, tokenizer)
-    if kind == "bytes":
+    if tokenizer and kind == "bytes":
         _check_lossless(job, tokenizer)
-    prefix, suffix = _prefix_and_suffix(job, kind, mode, tokenizer)
+    prefix, suffix = _prefix_and_suffix(job, kind, mode, tokenizer) if tokenizer else ([], [])
     if length <= len(prefix) + len(suffix):
         raise DistcapError(f"tokens.length: {length} leaves no room beside the special tokens. Raise it.")
     if keys.min_length > length:
@@ -49,17 +76,18 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         )
     safe: Literal["error", "keep_start"] = "error" if rows.needs_last_token else "keep_start"
     plan = TokenPlan(
-        tokenizer=tokenizer.name,
+        tokenizer=tokenizer.name if tokenizer else "",
         revision=revision,
-        vocabulary=tokenizer.vocabulary,
-        vocab_size=tokenizer.vocab_size,
-        special_ids=tokenizer.special_ids(),
+        vocabulary=tokenizer.vocabulary if tokenizer else "",
+        vocab_size=vocab_size,
+        special_ids=tokenizer.special_ids() if tokenizer else [],
         length=length,
         mode=mode,
         overflow=safe if keys.overflow == "auto" else keys.overflow,
         prefix=prefix,
         suffix=suffix,
-        separator=_separator(job, kind, tokenizer) if mode == "pack" else None,
+        separator=_separator(job, kind, tokenizer, vocab_size) if mode == "pack" else None,
+        reading=2,
     )
     return tokenizer, fit_to_model(plan, model)
 
@@ -85,11 +113,18 @@ def fit_to_model(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
             f"tokens.length: {plan.length:,} is above the context of {model.name} ({model.context:,}). "
             "Lower it."
         )
+    if model.bidirectional and plan.mode == "pack":
+        _log.warning(
+            "%s is not causal, so packed documents see each other, and they lack its closing token. "
+            "Sequences made with tokens.mode=truncate or chunk are what it was trained on.",
+            model.name,
+        )
     size = min(plan.vocab_size, model.vocab_size or plan.vocab_size)
     # Some tokenizers list special tokens that their own model lacks, as Gemma 3's does for images.
     special_ids = [index for index in plan.special_ids if index < size]
     spare = len(plan.special_ids) - len(special_ids)
-    if plan.vocab_size - spare > size or max(*plan.prefix, *plan.suffix, plan.separator or 0, 0) >= size:
+    is_larger = bool(plan.tokenizer) and plan.vocab_size - spare > size
+    if is_larger or max(*plan.prefix, *plan.suffix, plan.separator or 0, 0) >= size:
         raise DistcapError(
             f"tokens.tokenizer: {plan.tokenizer} has {plan.vocab_size:,} tokens, and {model.name} takes "
             f"only {size:,}. Use the model's own tokenizer."
@@ -154,21 +189,22 @@ def _prefix_and_suffix(job: Job, kind: Kind, mode: str, tokenizer: Tokenizer) ->
 
 def _template_start(job: Job, tokenizer: Tokenizer) -> list[int]:
     try:
-        text = ChatTemplate(tokenizer.loaded, job.tokens.chat).render([{"role": "user", "content": "a"}])
+        text = tokenizer.chats.template.render(Chat([{"role": "user", "content": "a"}]))
     except Malformed:
         return []
     return tokenizer.encode([text])[0]
 
 
-def _separator(job: Job, kind: Kind, tokenizer: Tokenizer) -> int | None:
+def _separator(job: Job, kind: Kind, tokenizer: Tokenizer | None, vocab_size: int) -> int | None:
     separator = job.tokens.separator
     if separator == "none" or (separator == "auto" and kind == "bytes"):
         return None
     if separator == "auto":
+        assert tokenizer is not None
         return _bos(tokenizer, "separator", "tokens.separator to none or to a token id")
-    if separator >= tokenizer.vocab_size:
+    if separator >= vocab_size:
         raise DistcapError(
-            f"tokens.separator: {separator} is outside the vocabulary (0 to {tokenizer.vocab_size - 1}). "
+            f"tokens.separator: {separator} is outside the vocabulary (0 to {vocab_size - 1}). "
             "Give a token id, auto or none."
         )
     return separator

@@ -8,9 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.data.formats.columns import MISSING, as_json, as_text, listed_columns, value_of
-from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions
-from distcap.data.stream.chats import as_messages, chat_from_turns
+from distcap.data.formats.columns import (
+    MISSING,
+    add_templates,
+    as_json,
+    as_text,
+    check_depth,
+    listed_columns,
+    plain_name,
+    source_columns,
+    value_of,
+    without_columns,
+)
+from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions, warn_once
+from distcap.data.stream.messages import Chat, as_messages, chat_from_turns, objects_in
+from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Kind, TokenPlan
@@ -23,13 +35,15 @@ DropReason = str
 RECORD_BYTES = 200
 """What a record weighs beyond its own bytes, so that a window or a batch of tiny ones is bounded too."""
 
-_IDS = re.compile(r"\[?\s*-?\d{1,18}([\s,]+-?\d{1,18})*+[\s,]*\]?", re.ASCII)
+_TOOLS = "tools"
+_IDS_IN_A_NAME = re.compile(r"(input_|token_)?ids|tokens")
+_OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "mask")
 
 
 @dataclass(slots=True)
 class Document:
     content: Any
-    """Text, a list of messages, token ids or an array."""
+    """Text, a `Chat`, token ids or an array."""
     size: int
     """The bytes that the content stands for."""
     columns: dict[str, Any]
@@ -84,9 +98,23 @@ def origin_of(reader: PieceReader) -> str:
     return _origin(reader.file.location, reader.byte, reader.row - 1, reader.first_line)
 
 
-def read_options(job: Job, column: str | None) -> ReadOptions:
+def document_columns(job: Job, column: str | None) -> tuple[str, ...]:
     turns = tuple(name for name in (job.tokens.chat.user, job.tokens.chat.assistant) if name)
-    return ReadOptions(job.data, job.seed, turns or ((column,) if column else ()), from_chat_keys=bool(turns))
+    return turns or ((column,) if column else ())
+
+
+def read_options(
+    job: Job, column: str | None, optional: tuple[str, ...] = (), *, verbatim: bool = False
+) -> ReadOptions:
+    needed = tuple(source_columns(document_columns(job, column), job.data.templates))
+    from_chat_keys = bool(job.tokens.chat.user)
+    return ReadOptions(job.data, job.seed, needed, from_chat_keys, optional=optional, verbatim=verbatim)
+
+
+def _own_mask(column: str) -> str:
+    """The mask that a tokenizer returns beside these ids: `chosen_attention_mask` for `chosen_input_ids`."""
+    name, found = _IDS_IN_A_NAME.subn("attention_mask", plain_name(column), count=1)
+    return name if found else "attention_mask"
 
 
 def bad_row(origin: str, problem: object, job: Job) -> DropReason:
@@ -99,26 +127,37 @@ class RecordParser:
     """Applies the job's filters to each record, and checks that the rest hold documents of the job's kind."""
 
     def __init__(self, job: Job, kind: Kind, column: str | None, tokens: TokenPlan | None) -> None:
-        self.options = read_options(job, column)
+        self._job, self._columns = job, document_columns(job, column)
+        self._verbatim = tokens is not None and tokens.reading == 1
+        self._masks: tuple[str, ...] = ()
+        if kind == "ids" and not self._verbatim:
+            self._masks = (_own_mask(column or ""), *_OTHER_MASKS)
+        self._reads_tools = kind == "chat" and not self._verbatim and _TOOLS not in job.tokens.chat.kwargs
+        optional = (_TOOLS,) if self._reads_tools else self._masks
+        self.options = read_options(job, column, optional, verbatim=self._verbatim)
         if tokens:
             room = tokens.length - len(tokens.prefix) - len(tokens.suffix)
             self.options = replace(self.options, sequence_ids=room)
-        self._job = job
         self._vocab_size = tokens.vocab_size if tokens else 0
         self._where = [(name, frozenset(values)) for name, values in job.data.where.items()]
-        self._keep = job.data.keep
+        self._keep = [name for name in job.data.keep if name in job.data.labels]
+        self._keeps_all = job.data.keeps_all
         self._limit = job.data.max_doc_bytes
         contents = {"text": self._text, "chat": self._chat, "ids": self._ids, "bytes": self._chunk}
         self._content: Callable[[Any, Fields, int], tuple[Any, int]] = contents.get(kind, self._array)
 
     def parse(self, fields: Fields | str, size: int, reader: PieceReader) -> Document | DropReason:
+        """`fields` gains the columns of `data.templates`."""
+        self._location = reader.file.location
         try:
             if isinstance(fields, str):
                 raise Malformed(fields)
+            if self._job.data.templates:
+                add_templates(fields, self._job.data.templates)
             for name, values in self._where:
                 if not _is_among(value_of(fields, name), values):
                     return "filtered"
-            value = self._value(fields, self.options.needed[0])
+            value = self._value(fields, self._columns[0])
             if value is None:
                 return "null"
             content, size = self._content(value, fields, size)
@@ -126,17 +165,30 @@ class RecordParser:
                 return "empty"
             if size > self._limit:
                 raise Malformed(self.options.too_large)
+            columns = self._kept(fields)
         except Malformed as problem:
             return bad_row(origin_of(reader), problem, self._job)
-        columns = {name: _kept(value_of(fields, name)) for name in self._keep}
+        except RecursionError:
+            return bad_row(origin_of(reader), "a value is nested too deeply", self._job)
         file = reader.file.name
         return Document(content, size, columns, file, reader.byte, reader.row - 1, reader.first_line)
 
-    @staticmethod
-    def _value(fields: Fields, name: str) -> Any:
+    def _kept(self, fields: Fields) -> dict[str, Any]:
+        values = without_columns(fields, (*self._columns, *self._masks[:1])) if self._keeps_all else {}
+        for name in self._keep:
+            values[name] = value_of(fields, name)
+        if not self._verbatim:
+            for name, value in values.items():
+                check_depth(name, value)
+        return {name: None if value is MISSING else as_json(value) for name, value in values.items()}
+
+    def _value(self, fields: Fields, name: str) -> Any:
         value = value_of(fields, name)
         if value is MISSING:
-            raise Malformed(f"no column {name!r}, only {listed_columns(fields) or 'an empty record'}")
+            inputs = source_columns([name], self._job.data.templates)
+            name = next((column for column in inputs if value_of(fields, column) is MISSING), name)
+            present = listed_columns(column for column in fields if fields[column] is not MISSING)
+            raise Malformed(f"no column {name!r}, only {present or 'an empty record'}")
         return value
 
     def _text(self, value: Any, fields: Fields, size: int) -> tuple[str | None, int]:
@@ -154,24 +206,49 @@ class RecordParser:
     def _chat(self, value: Any, fields: Fields, size: int) -> tuple[Any, int]:
         chat = self._job.tokens.chat
         if self.options.from_chat_keys:
-            cells = [self._value(fields, name) for name in self.options.needed]
+            cells = [self._value(fields, name) for name in self._columns]
             turns = [None if cell is None else self._text(cell, fields, size)[0] for cell in cells]
             messages = chat_from_turns([turn for turn in turns if turn], chat) if all(turns) else []
         else:
-            messages = as_messages(value, chat)
-        return messages or None, sum(len(str(message.get("content", ""))) for message in messages)
+            messages = as_messages(value, chat, verbatim=self._verbatim)
+        size = sum(len(str(message.get("content", ""))) for message in messages)
+        return Chat(messages, self._tools(fields), self._verbatim) if messages else None, size
+
+    def _tools(self, fields: Fields) -> list[Any] | None:
+        if not self._reads_tools or (value := value_of(fields, _TOOLS)) is MISSING:
+            return None
+        if (tools := objects_in(value)) is None:
+            warn_once(
+                f"{self._location}: the column 'tools' holds something other than a list of objects, which "
+                "does not reach the chat template."
+            )
+        return tools or None
+
+    def _unpadded(self, ids: NDArray[Any], fields: Fields) -> NDArray[Any]:
+        for name in self._masks:
+            if (value := value_of(fields, name)) is MISSING or value is None:
+                continue
+            mask = _as_mask(value)
+            fits = mask is not None and mask.shape == ids.shape
+            if name == self._masks[0] and not fits:
+                raise Malformed(f"{name!r} is not a list of {len(ids):,} numbers, one for each id")
+            # Another name may stand for a loss mask, which leaves out words that the model must still see.
+            if mask is not None and fits and (name == self._masks[0] or len(np.unique(ids[~mask])) <= 1):
+                return ids[mask]
+            warn_once(
+                f"{self._location}: the column {name!r} does not mark padding alone, so it is not applied. "
+                f"To leave out the ids at its zeros, name it {self._masks[0]!r}."
+            )
+        return ids
 
     def _ids(self, value: Any, fields: Fields, size: int) -> tuple[NDArray[np.int32] | None, int]:
         if isinstance(value, str | int) and not isinstance(value, bool):
-            text = str(value).strip()
-            if text not in ("", "[]") and not _IDS.fullmatch(text):
-                raise Malformed(f"{text[:40]!r} is not a list of token ids")
-            value = [int(word) for word in text.strip("[]").replace(",", " ").split()]
+            value = ids_from_text(str(value), unwrap=not self._verbatim)
         ids = _numbers(value)
-        if ids.size == 0:
-            return None, 0
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
             raise Malformed("not a flat list of token ids; other numbers need data.kind=arrays")
+        if ids.size == 0 or (ids := self._unpadded(ids, fields)).size == 0:
+            return None, 0
         if ids.min() < 0 or ids.max() >= self._vocab_size:
             outside = ids.min() if ids.min() < 0 else ids.max()
             raise Malformed(f"token id {outside} is outside the vocabulary (0 to {self._vocab_size - 1})")
@@ -183,6 +260,15 @@ class RecordParser:
             array = array.astype(np.float32)
         # A copy in this machine's byte order, which torch needs, that keeps no larger buffer alive.
         return array.astype(array.dtype.newbyteorder("="), order="C") if array.size else None, array.nbytes
+
+
+def _as_mask(value: Any) -> NDArray[np.bool_] | None:
+    try:
+        if isinstance(value, str):
+            value = ids_from_text(value, unwrap=True) if spells_ids(value) else parsed(value)
+        return _numbers(value).astype(bool)
+    except Malformed:
+        return None
 
 
 def _has_no_number_type(value: Any) -> bool:
@@ -216,7 +302,3 @@ def _is_among(value: Any, texts: frozenset[str]) -> bool:
     if text.lower() in ("true", "false"):
         return text.lower() in map(str.lower, texts)
     return text in texts
-
-
-def _kept(value: Any) -> Any:
-    return None if value is MISSING else as_json(value)

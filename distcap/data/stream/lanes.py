@@ -76,7 +76,9 @@ class Lanes:
             yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
 
 
-def _planned_tokenizer(plan: TokenPlan, job: Job) -> Tokenizer:
+def _planned_tokenizer(plan: TokenPlan, job: Job) -> Tokenizer | None:
+    if not plan.tokenizer:
+        return None
     tokenizer = Tokenizer(plan.tokenizer, plan.revision, job)
     if tokenizer.vocabulary != plan.vocabulary:
         raise DistcapError(

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from distcap.data.stream.chat_fitting import ChatFitter
+from distcap.data.stream.chats import ChatTemplate
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import vocabulary_digest
 from distcap.job.schema import Job
@@ -16,6 +18,7 @@ class Tokenizer:
     def __init__(self, name: str, revision: str | None, job: Job) -> None:
         self.name = name
         self.loaded = _load(name, revision, job)
+        self.chats = ChatFitter(ChatTemplate(self.loaded, job.tokens.chat))
         self._backend = getattr(self.loaded, "backend_tokenizer", None)
         vocabulary = self.loaded.get_vocab()
         self.vocabulary = vocabulary_digest(vocabulary)

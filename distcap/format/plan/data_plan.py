@@ -26,7 +26,7 @@ class TokenPlan(OutputRecord):
     """The `tokens` section with every `auto` settled."""
 
     tokenizer: str
-    """A Hub id, or an absolute path."""
+    """A Hub id, or an absolute path. Empty for ids that are run without one."""
     revision: str | None
     vocabulary: str
     """A digest of the tokenizer's vocabulary."""
@@ -41,6 +41,11 @@ class TokenPlan(OutputRecord):
     """The tokens that every sequence ends with."""
     separator: Natural | None = None
     """The token between packed documents."""
+    reading: Natural = 1
+    """The version of the rules by which records become documents, which an output keeps for good.
+
+    1 is verbatim. 2 applies masks, reads tools and lists saved as text, and fits chats to templates.
+    """
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:

@@ -25,6 +25,8 @@ class ModelPlan(Pinned):
     context: Natural | None
     """The most tokens that the model takes."""
     vocab_size: Natural | None
+    bidirectional: bool = False
+    """The model is known not to be causal."""
     adapter: Pinned | None = None
     splice: Pinned | None = None
     """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""

@@ -17,8 +17,10 @@ from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.job.schema import parse_job
-from tests.data.conftest import save_byte_tokenizer
+from tests.data.conftest import BOS, EOS, save_byte_tokenizer
 from tests.support.jobs import WORDS, make_texts
+
+FRAMED = [[BOS, *b"a", EOS], [BOS, *b"b", EOS]]
 
 
 def model_plan(name, context=128, vocab_size=258):
@@ -207,3 +209,21 @@ def test_the_plan_of_1024_files_and_lanes_is_small(planned, save, tmp_path):
     job = planned(tmp_path / "c4", lanes=1024, max_docs=1024, shuffle=True)
     assert len(job.plan.lanes) == 1024
     assert len(job.plan.to_bytes()) < 250_000
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"), [("GPT-2", [[BOS, *b"a", BOS, *b"b"]]), ("BERT", FRAMED), ("T5 encoder", FRAMED)]
+)
+def test_a_model_that_is_not_causal_gets_each_document_alone_and_framed(
+    planned, save, tmp_path, framing_tokenizer, caplog, family, expected
+):
+    from distcap.model.planning import pin_model
+    from tests.support.models import job_for, save_family
+
+    save_family(family, tmp_path / "model", vocab_size=258)
+    model = pin_model(job_for(str(tmp_path / "model"), ["resid_post.0"]))
+    source, keys = save("a.jsonl", ["a", "b"]), {"tokenizer": framing_tokenizer}
+    assert planned(source, keys, model=model).tokens() == expected
+    assert "not causal" not in caplog.text
+    planned(source, keys | {"mode": "pack"}, model=model)
+    assert ("not causal" in caplog.text) == (expected == FRAMED)
