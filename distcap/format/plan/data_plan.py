@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from distcap.format.records import Natural, OutputRecord, Split
 
@@ -16,6 +16,7 @@ Format = Literal[
     "json", "csv", "tsv", "text", "fasta", "xlsx", "parquet", "arrow", "npy", "hdf5", "uint16", "uint32",
     "bytes",
 ]  # fmt: skip
+_RELEASED_FORMATS = ("json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes")
 TEXT_FORMATS = frozenset({"json", "csv", "tsv", "text", "fasta"})
 
 Layout = Literal["wrapped", "table", "flat"]
@@ -79,6 +80,19 @@ class SourceFile(OutputRecord):
     """An ETag or a modification time."""
     digest: str | None = None
     """Of a small local file's content, by which a copy with another modification time is recognised."""
+
+    @model_serializer(mode="wrap")
+    def _for_released_readers(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """They call a plan damaged if it has a format that they do not know, but ignore an unknown field."""
+        fields: dict[str, Any] = serialize(self)
+        is_known = self.format in _RELEASED_FORMATS
+        return fields if is_known else fields | {"format": "text", "read_as": self.format}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_own_format(cls, fields: Any) -> Any:
+        is_newer = isinstance(fields, dict) and "read_as" in fields
+        return fields | {"format": fields["read_as"]} if is_newer else fields
 
 
 class Source(OutputRecord):

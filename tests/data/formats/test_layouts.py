@@ -42,6 +42,12 @@ def test_fasta_in_pieces_gives_each_record_once(planned, save, small_scale):
     job.assert_resumes(places=4)
 
 
+def test_a_new_format_is_stored_as_one_that_released_readers_know(planned, save):
+    plan = planned(save("a.fa", ">a\nMKV")).plan
+    (stored,) = json.loads(plan.to_bytes())["source"]["files"]
+    assert (stored["format"], stored["read_as"], plan.source.files[0].format) == ("text", "fasta", "fasta")
+
+
 def test_malformed_fasta_records(planned, refusal, save):
     source = save("a.fa", "MKV\n>long\n" + "ACGT\n" * 30 + ">short\nAC\n")
     assert "line 1: not a FASTA record" in refusal(source)
