@@ -1,11 +1,11 @@
 """The `adapt` section of a job."""
 
-import re
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from distcap.job.fields import PositiveCount, Section, listed
+from distcap.job.layers import layer_spans
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ LoraGroup = Literal["attn", "mlp", "both", "pre-mlp", "gate", "up"]
 def _as_layers(value: object) -> list[str]:
     layers = [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
     for layer in layers:
-        if not re.fullmatch(r"\*|-?\d{1,6}|\d{1,6}-\d{1,6}", layer):
+        if layer_spans(layer) is None:
             raise ValueError(f"{layer!r} is not a layer. Write 6, -1, 0-3, '*', or a list of those")
     return layers
 

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from distcap.job.fields import Location, Options, Section, listed
+from distcap.job.fields import Location, Options, Section
+from distcap.job.layers import continues_layers
 
 Positions = Literal["all", "content", "last", "mean", "assistant"]
 
@@ -94,7 +95,7 @@ class ModelKeys(Section):
 
 class HookKeys(Section):
     site: str | None = None
-    """`NAME.LAYER`, where LAYER is `6`, `-1`, `0-3` or `*`. A plain string in `hooks` is a site."""
+    """`NAME.LAYER`, where LAYER is `6`, `-1`, `0-3`, `0,2,4` or `*`. A plain string in `hooks` is a site."""
     module: str | None = None
     """A module's path, or a glob of paths, in place of `site`."""
     side: Literal["input", "output"] = "output"
@@ -116,14 +117,34 @@ class HookKeys(Section):
 
 
 def _site_shorthand(hook: object) -> object:
-    return {"site": hook} if isinstance(hook, str) else hook
+    if not isinstance(hook, dict):
+        return {"site": hook} if isinstance(hook, str) else hook
+    keys: dict[object, object] = {}
+    for key, value in hook.items():
+        if value is None and continues_layers(keys.get("site"), key):
+            keys["site"] = f"{keys['site']},{key}"
+        else:
+            keys[key] = value
+    return keys
+
+
+def _with_whole_layer_lists(given: object) -> list[object]:
+    hooks: list[object] = []
+    for hook in given if isinstance(given, list | tuple) else [given]:
+        if hooks and continues_layers(hooks[-1], hook):
+            hooks[-1] = f"{hooks[-1]},{hook}"
+        else:
+            hooks.append(hook)
+    return hooks
 
 
 _SiteOrHookKeys = Annotated[HookKeys, BeforeValidator(_site_shorthand)]
 
 
 class CaptureKeys(Section):
-    hooks: Annotated[list[_SiteOrHookKeys], BeforeValidator(listed)] = Field(default_factory=list)
+    hooks: Annotated[list[_SiteOrHookKeys], BeforeValidator(_with_whole_layer_lists)] = Field(
+        default_factory=list
+    )
     """What to capture, all in one pass."""
     positions: Positions = "all"
     """Which tokens' rows are stored."""

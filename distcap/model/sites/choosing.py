@@ -9,13 +9,12 @@ from torch import nn
 
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.hooks import HOOK_NAME_RULE, is_hook_name
+from distcap.job.layers import layer_spans, names_several
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.quantities import first_few
 from distcap.job.saelens_names import our_spelling
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, SPLICE_SITES, Structure
-
-_LAYERS = re.compile(r"(?P<all>\*)|(?P<one>-?\d{1,9})|(?P<first>\d{1,9})-(?P<last>\d{1,9})")
 
 
 class Hook(NamedTuple):
@@ -53,7 +52,7 @@ def choose_hooks(
 
 
 def _is_pattern(keys: HookKeys) -> bool:
-    return bool(re.search(r"[*?\[]", keys.module) if keys.module else re.search(r"\*|\d-", keys.site or ""))
+    return bool(re.search(r"[*?\[]", keys.module) if keys.module else names_several(keys.site or ""))
 
 
 def _check_name(name: str, hook: Hook) -> None:
@@ -96,21 +95,18 @@ def _refuse_unknown(spec: str, structure: Structure, model: str) -> NoReturn:
     refuse(f"{spec!r} is not a site.{nearest} {_offer_sites(structure, 0, model)}")
 
 
-def layers_named(spec: str, text: str, blocks: int, model: str) -> range:
-    match = _LAYERS.fullmatch(text)
-    if match is None:
+def layers_named(spec: str, text: str, blocks: int, model: str) -> list[int]:
+    spans = layer_spans(text)
+    if spans is None:
         site = spec.partition(".")[0]
-        refuse(f"{spec!r} needs a layer, as in {site}.6, {site}.-1, {site}.0-3 or {site}.*.")
+        refuse(f"{spec!r} needs a layer, as in {site}.6, {site}.-1, {site}.0-3, {site}.0,2,4 or {site}.*.")
     if blocks == 0:
         refuse(f"{model} has no list of blocks, so no {spec}. Name a module, as in {{module: PATH}}.")
-    if match["all"]:
-        return range(blocks)
-    first, last = (int(match["one"]),) * 2 if match["one"] else (int(match["first"]), int(match["last"]))
-    if first > last:
+    if any(span.is_backwards for span in spans):
         refuse(f"{spec!r} names no layer. Write the lower one first.")
-    if first < -blocks or last >= blocks:
+    if not all(-blocks <= end < blocks for span in spans for end in span):
         refuse(f"{spec!r} is out of range; {model} has blocks 0 to {blocks - 1}.")
-    return range(first % blocks, last % blocks + 1)
+    return sorted({layer for first, last in spans for layer in range(first % blocks, last % blocks + 1)})
 
 
 def _offer_sites(structure: Structure, layer: int, model: str) -> str:
