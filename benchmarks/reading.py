@@ -166,7 +166,10 @@ def compare_on_s3(url, scratch):
                 rate_of, lambda: (len(fs.cat_file(p, start=a, end=b)) for p, a, b in blocks)
             ),
         }
-        show("S3 (MinIO on loopback, sharing these cores), median of 3", medians(measures, 3))
+        rates = medians(measures, 3)
+        show("S3 (MinIO on loopback, sharing these cores), median of 3", rates)
+        ours, plain = rates.values()
+        judge("shuffled against sequential, from S3", ours / plain, 0.5, "{:.0%}")
 
 
 def main():

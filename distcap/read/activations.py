@@ -3,76 +3,108 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from distcap.errors import DistcapError
 from distcap.format.output.reader import Output
-from distcap.job.fingerprint import differences
 from distcap.job.quantities import counted
 from distcap.read.arguments import (
     buffer_bytes,
     checked_index,
     checked_int,
+    checked_max_norm,
     rank_and_world_size,
     reporting_out_of_memory,
 )
-from distcap.read.decoding import Decoded, Normalize, RowDecoder, Stats, StoredHook, TopK
+from distcap.read.decoding import Normalize, RowDecoder, TopK, require_stackable, stacked
+from distcap.read.hooks import NamedHooks, Stats, StoredHook, hooks_named, require_aligned
+from distcap.read.joined import JoinedReader, JoinedSplit, require_same_samples
 from distcap.read.losses import warn_of_diluted_means
 from distcap.read.origins import Origin, origin_of, read_column
-from distcap.read.rows import RowReader
-from distcap.read.sampler.batches import BatchOptions, BatchSampler
-from distcap.read.split import StoredSplit, describe_hooks, unknown_hook
+from distcap.read.rows import Skip
+from distcap.read.sampler.batches import BatchOptions, BatchSampler, RowFilter
+from distcap.read.sampler.measuring import covariances, decoders_for, row_filter
+from distcap.read.sampler.ranks import current_worker, for_this_worker
+from distcap.read.split import StoredSplit, describe_hooks, is_pair
+from distcap.read.top import top_rows
+from distcap.read.windows import WindowDataset
+from distcap.storage.cache import open_cache
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Location = str | os.PathLike[str]
+Locations = Location | Sequence[Location]
 
 _log = logging.getLogger(__name__)
 
 
 def load(
-    output: Location | Mapping[str, Location],
+    output: Locations | Mapping[str, Locations],
     split: str = "train",
     *,
     partial: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    cache: Location | None = None,
 ) -> "Activations":
-    """Open an output by path or fsspec URL, or several over the same tokens by name, side by side.
+    """Open an output by path or fsspec URL; a list of them, one after the other; or a dict, side by side.
 
     `partial` reads the finished shards of a job that is still running. `storage_options` are for fsspec.
+    `cache` is a local folder that keeps the bytes which are fetched from remote storage.
     """
-    locations = dict(output) if isinstance(output, Mapping) else {"": output}
-    if not locations or not all(isinstance(url, str | os.PathLike) for url in locations.values()):
-        raise DistcapError("load takes an output's path or URL, or a dict of them such as {'base': path}.")
+    named = dict(output) if isinstance(output, Mapping) else {"": output}
+    lists = {name: urls if isinstance(urls, list | tuple) else [urls] for name, urls in named.items()}
+    if not lists or not all(urls and all(map(_is_location, urls)) for urls in lists.values()):
+        raise DistcapError(
+            "load takes an output's path or URL, a list of them, or a dict of them such as {'base': path}."
+        )
     if isinstance(output, Mapping) and not all(isinstance(name, str) and name for name in output):
         raise DistcapError("load: each output in the dict needs a name, as in {'base': path}.")
+    kept = None if cache is None else open_cache(cache)
     splits = {
-        name: StoredSplit(Output.open(os.fspath(url), storage_options, partial=partial), split)
-        for name, url in locations.items()
+        name: [
+            StoredSplit(Output.open(os.fspath(url), storage_options, partial=partial, cache=kept), split)
+            for url in urls
+        ]
+        for name, urls in lists.items()
     }
-    if storage_options and all(stored.is_local for stored in splits.values()):
-        _log.warning("storage_options are ignored, since a local folder is not opened through fsspec")
-    _require_same_samples(splits)
+    if all(part.is_local for parts in splits.values() for part in parts):
+        if storage_options:
+            _log.warning("storage_options are ignored, since a local folder is not opened through fsspec")
+        if kept:
+            _log.warning("cache is ignored, since a local folder is read where it is")
     return Activations(splits)
+
+
+def _is_location(url: object) -> bool:
+    return isinstance(url, str | os.PathLike)
 
 
 class Activations:
     """One split of an output, as a sequence of sequences. Made by `distcap.load`; see docs/reading.md."""
 
-    def __init__(self, splits: Mapping[str, StoredSplit]) -> None:
-        self._splits = list(splits.values())
+    def __init__(self, splits: Mapping[str, StoredSplit | Sequence[StoredSplit]]) -> None:
+        joined = {
+            name: JoinedSplit([parts] if isinstance(parts, StoredSplit) else parts)
+            for name, parts in splits.items()
+        }
+        require_same_samples(joined)
+        self._splits = list(joined.values())
         self._name = " + ".join(split.name for split in self._splits)
         self._hooks = {
             f"{prefix}/{name}" if prefix else name: StoredHook(split, name)
-            for prefix, split in splits.items()
+            for prefix, split in joined.items()
             for name in split.hooks
         }
-        self._locators: dict[StoredHook, RowReader] = {}
-        for split in self._splits:
-            warn_of_diluted_means(split)
+        self._locators: dict[StoredHook, JoinedReader] = {}
+        self._loaded_in_worker = get_worker_info() is not None
+        for part in (part for split in self._splits for part in split.parts):
+            warn_of_diluted_means(part)
 
     def __repr__(self) -> str:
         counts = f"{counted(len(self), 'sequence')}, {counted(len(self._hooks), 'hook')}"
@@ -89,7 +121,8 @@ class Activations:
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One sequence: `tokens` and `positions` where they are stored, each hook's rows, and `docs`."""
         sequence = checked_index(len(self), index, "sequence")
-        samples = {split: split.sample(sequence, list(split.hooks)) for split in self._splits}
+        places = {split: split.part_with(sequence) for split in self._splits}
+        samples = {split: part.sample(number, list(part.hooks)) for split, (part, number) in places.items()}
         first = samples[self._splits[0]]
         item: dict[str, Any] = {
             name: torch.from_numpy(ids.astype(np.int64))
@@ -97,8 +130,9 @@ class Activations:
             if ids is not None
         }
         for name, hook in self._hooks.items():
-            item[name] = RowDecoder(hook)(
-                [samples[hook.split].members[m].copy() for m in hook.record.members]
+            record = places[hook.split][0].hooks[hook.name]
+            item[name] = RowDecoder(name, record)(
+                [samples[hook.split].members[m].copy() for m in record.members]
             )
         return item | {"docs": first.json["docs"]}
 
@@ -127,10 +161,14 @@ class Activations:
         start: int = 0,
         buffer: int | str = "2GB",
         with_rows: bool = False,
+        skip_first: int = 0,
+        max_norm: float | None = None,
+        sparse: bool = False,
     ) -> Iterator[Any]:
         """`[batch_size, width]` tensors, or dicts of them for a list of hooks. Each row comes once an epoch.
 
-        `start` counts this rank's batches through all epochs. `with_rows` yields (batch, row numbers).
+        A range or glob of hooks gives `[batch_size, hooks, width]`. `start` counts this rank's batches
+        through all epochs. `with_rows` yields (batch, row numbers). `max_norm` is in median norms.
         """
         names = [hooks] if isinstance(hooks, str) else list(dict.fromkeys(hooks))
         if not names:
@@ -141,20 +179,40 @@ class Activations:
             shuffle,
             None if epochs is None else checked_int("epochs", epochs, 1),
             drop_last,
-            skip_special,
             *rank_and_world_size(rank, world_size),
             checked_int("start", start, 0),
             buffer_bytes(buffer),
         )
-        decoders = [RowDecoder(self._hook(name), dtype, device, normalize, skip_special) for name in names]
-        source = BatchSampler(decoders, options)
+        max_norm = checked_max_norm(max_norm)
+        if max_norm is not None:
+            _require_no_count_of_batches(options)
+        named = {name: self._named(name) for name in names}
+        wanted = list(dict.fromkeys(hook for found in named.values() for hook in found.hooks))
+        skip = Skip(bool(skip_special), checked_int("skip_first", skip_first, 0))
+        kept = row_filter(wanted, skip, max_norm)
+        decoders = decoders_for(wanted, kept, dtype, device, normalize, sparse)
+        stacked_bytes = 0
+        for name, found in named.items():
+            if found.is_stack:
+                require_stackable(name, layers := [decoders[hook] for hook in found.hooks])
+                stacked_bytes += sum(layer.tensor_row_bytes for layer in layers)
 
-        def formatted() -> Iterator[Any]:
-            for tensors, rows in source:
-                batch = tensors[0] if isinstance(hooks, str) else dict(zip(names, tensors, strict=True))
+        def sampler() -> BatchSampler:
+            own = for_this_worker(options, rank_is_given=rank is not None, loaded_here=self._loaded_in_worker)
+            return BatchSampler(decoders, kept, own, stacked_bytes)
+
+        def formatted(source: BatchSampler, made_in: tuple[int, int]) -> Iterator[Any]:
+            # An iterator that has not begun may have been forked into a DataLoader's workers.
+            for tensors, rows in source if made_in == current_worker() else sampler():
+                by_hook = dict(zip(decoders, tensors, strict=True))
+                by_name = {
+                    name: stacked([by_hook[hook] for hook in layers]) if is_stack else by_hook[layers[0]]
+                    for name, (layers, is_stack) in named.items()
+                }
+                batch = by_name[hooks] if isinstance(hooks, str) else by_name
                 yield (batch, torch.from_numpy(rows)) if with_rows else batch
 
-        return formatted()
+        return formatted(sampler(), current_worker())
 
     def windows(
         self,
@@ -166,20 +224,48 @@ class Activations:
         normalize: Normalize | None = None,
     ) -> Dataset[Any]:
         """A map-style dataset of `parts` windows of `rows // parts` rows from each sequence."""
-        decoder = RowDecoder(self._hook(hook), dtype, normalize=normalize)
-        return WindowDataset(decoder, checked_int("parts", parts, 1), transform)
+        target = self._hook(hook)
+        decoder = decoders_for([target], RowFilter(), dtype, normalize=normalize)[target]
+        return WindowDataset(target, decoder, checked_int("parts", parts, 1), transform)
 
-    def arrays(self, hook: str, *, skip_special: bool = False) -> Any:
-        """All of a hook's rows, in order, as one NumPy array: a probe's X."""
-        decoder = RowDecoder(self._hook(hook))
-        split, name = decoder.hook
-        reader = RowReader(split, [name])
+    def arrays(self, hook: str, *, skip_special: bool = False, sparse: bool = False) -> Any:
+        """All of a hook's rows, in order, as one NumPy array: a probe's X.
+
+        A range or glob of hooks gives `[rows, hooks, width]`. `sparse` gives values and indices.
+        """
+        hooks, is_stack = self._named(hook)
+        require_aligned(hooks, skip_special)
+        decoders = decoders_for(hooks, RowFilter(), sparse=sparse)
+        require_stackable(hook, list(decoders.values()))
+        arrays: list[NDArray[Any]] = []
         with reporting_out_of_memory(f"all rows of {hook!r}", "Use batches."):
-            encoded = reader.allocate(split.rows(name, skip_special))
-            rows = np.arange(split.rows(name, skip_special))
-            reader.read(reader.stored_rows(rows) if skip_special else rows, encoded)
-            decoded = decoder(list(encoded.values()))
-        return tuple(part.numpy() for part in decoded) if isinstance(decoded, TopK) else decoded.numpy()
+            for number, (target, decoder) in enumerate(decoders.items()):
+                layer = _all_rows(target, decoder, skip_special)
+                if not is_stack:
+                    arrays = layer
+                    break
+                arrays = arrays or [np.empty((len(a), len(hooks), a.shape[1]), a.dtype) for a in layer]
+                for stack, array in zip(arrays, layer, strict=True):
+                    stack[:, number] = array
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
+
+    def frame(self, hook: str | None = None, skip_special: bool = False) -> "pd.DataFrame":
+        """A line for each row of `arrays`: its sequence, position, token, document and kept columns."""
+        from distcap.read.frame import frame_of  # pandas is slow to import.
+
+        return frame_of(self._hook_for_rows(hook), skip_special)
+
+    def covariance(self, hook: str, skip_special: bool = False, max_rows: int | None = None) -> torch.Tensor:
+        """`[width, width]`, dividing by the count: of all rows, or of a fixed sample of `max_rows`."""
+        target = self._hook(hook)
+        if is_pair(target.record):
+            raise DistcapError(f"{hook!r} holds top-k log-probabilities, which have no covariance.")
+        max_rows = None if max_rows is None else checked_int("max_rows", max_rows, 1)
+        return covariances([target], RowFilter(Skip(skip_special)), max_rows)[target].result()[1].float()
+
+    def top(self, hook: str, k: int, skip_special: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each channel's highest values in falling order, and their rows for `locate`: `[width, k]` each."""
+        return top_rows(self._hook(hook), checked_int("k", k, 1), skip_special)
 
     def column(self, name: str, *, hook: str | None = None, skip_special: bool = False) -> NDArray[Any]:
         """A kept column's value for each row, in the order of `arrays`: a probe's y."""
@@ -190,77 +276,53 @@ class Activations:
         """A row's sequence, position, token, `context` tokens on either side, document and kept columns."""
         target = self._hook_for_rows(hook)
         if target not in self._locators:
-            self._locators[target] = RowReader(target.split, [target.name])
-        row = checked_index(target.split.rows(target.name), row, "row")
+            self._locators[target] = JoinedReader(target.split, [target.name])
+        row = checked_index(target.rows(), row, "row")
         sequence, offset = self._locators[target].sequence_at(row)
-        sample = target.split.sample(sequence)
-        return origin_of(target.split, sequence, sample, offset, checked_int("context", context, 0))
+        part, number = target.split.part_with(sequence)
+        return origin_of(part, sequence, part.sample(number), offset, checked_int("context", context, 0))
 
     def _hook(self, name: str) -> StoredHook:
-        if not isinstance(name, str) or name not in self._hooks:
-            raise unknown_hook(self._name, name, self._hooks)
-        return self._hooks[name]
+        hooks, is_stack = self._named(name)
+        if is_stack:
+            raise DistcapError(
+                f"{name!r} is a range or glob, which only arrays and batches take", remedy="Name one hook."
+            )
+        return hooks[0]
+
+    def _named(self, name: str) -> NamedHooks:
+        return hooks_named(name, self._hooks, self._name)
 
     def _hook_for_rows(self, name: str | None) -> StoredHook:
         """Rows are numbered by hook only where the hooks differ in how many they have."""
         if name is not None:
-            return self._hook(name)
-        if len({hook.split.rows(hook.name) for hook in self._hooks.values()}) != 1:
+            hooks = self._named(name).hooks
+            require_aligned(hooks, skip_special=False)
+            return hooks[0]
+        if len({hook.rows() for hook in self._hooks.values()}) != 1:
             problem = "The hooks differ in their number of rows: pass hook=NAME. " if self._hooks else ""
             raise DistcapError(problem + describe_hooks(self._hooks))
         return next(iter(self._hooks.values()))
 
 
-class WindowDataset(Dataset[Any]):
-    """Item `i` is part `i % parts` of sequence `i // parts`. It can be forked or pickled into workers."""
-
-    def __init__(self, decoder: RowDecoder, parts: int, transform: Callable[[Decoded], Any] | None) -> None:
-        self._decoder, self._parts, self._transform = decoder, parts, transform
-        split, name = decoder.hook
-        if parts > 1 and 0 < split.rows(name) <= split.sequences:
-            raise DistcapError(
-                f"{split.name} holds one row of {name!r} for each sequence, so parts={parts} would leave "
-                "every window empty. Use parts=1, or arrays."
-            )
-        self._reader = RowReader(split, [name])
-
-    def __len__(self) -> int:
-        return self._reader.split.sequences * self._parts
-
-    def __getitem__(self, index: int) -> Any:
-        sequence, part = divmod(checked_index(len(self), index, "window"), self._parts)
-        rows = self._reader.rows_of(sequence)
-        size = len(rows) // self._parts
-        encoded = self._reader.read(rows.start + part * size + np.arange(size), self._reader.allocate(size))
-        window = self._decoder(list(encoded.values()), item_axes=(0, 1))
-        return self._transform(window) if self._transform else window
+def _all_rows(hook: StoredHook, decoder: RowDecoder, skip_special: bool) -> list[NDArray[Any]]:
+    reader = JoinedReader(hook.split, [hook.name], Skip(skip_special))
+    encoded = reader.allocate(hook.rows(skip_special))
+    rows = np.arange(hook.rows(skip_special))
+    reader.read(reader.stored_rows(rows) if skip_special else rows, encoded)
+    decoded = decoder(list(encoded.values()))
+    return [part.numpy() for part in (decoded if isinstance(decoded, TopK) else [decoded])]
 
 
-def _require_same_samples(splits: Mapping[str, StoredSplit]) -> None:
-    """Outputs read side by side must hold the same tokens, which their manifests alone tell."""
-    (first_name, first), *others = splits.items()
-    for name, other in others:
-        if reason := _difference(first, other):
-            sections = ("seed", "data", "tokens")
-            there, here = ({key: s.manifest.job.get(key) for key in sections} for s in (first, other))
-            keys = "; ".join(list(differences(there, here))[:3])
-            raise DistcapError(
-                f"{first_name!r} ({first.name}) and {name!r} ({other.name}) cannot be read side by side: "
-                f"{reason}{keys and f' ({keys})'}. Capture both with the same seed, data, tokens "
-                "and capture.positions, and let both finish."
-            )
-
-
-def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
-    positions = [split.manifest.positions for split in (first, other)]
-    if positions[0] != positions[1]:
-        return f"their positions are {positions[0]} and {positions[1]}"
-    if first.sequences != other.sequences:
-        return f"they hold {first.sequences:,} and {other.sequences:,} sequences"
-    if _sample_sum(first) != _sample_sum(other):
-        return "their tokens or positions differ"
-    return None
-
-
-def _sample_sum(split: StoredSplit) -> int:
-    return sum(int(entry.sample_sum, 16) for entry in split.entries) % 2**64
+def _require_no_count_of_batches(options: BatchOptions) -> None:
+    unknown = "the rows that it leaves out are known only once they are read"
+    if options.start:
+        raise DistcapError(
+            f"max_norm cannot go with start, since {unknown}",
+            remedy="Resume with another seed and no start, or use skip_first in place of max_norm.",
+        )
+    if options.world_size > 1 and options.epochs is not None:
+        raise DistcapError(
+            f"max_norm cannot give {options.world_size} ranks equally many batches, since {unknown}",
+            remedy="Set epochs=None and count the steps yourself, or use skip_first in place of max_norm.",
+        )

@@ -1,14 +1,18 @@
 """Checks what callers pass to the reader, so that a mistake is refused at the call that makes it."""
 
 import contextlib
+import math
+import numbers
 import operator
 import os
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from distcap.errors import DistcapError
 from distcap.job.launcher import launcher_rank
-from distcap.job.quantities import parse_size
+from distcap.job.quantities import format_size, parse_size
 
 
 def checked_int(name: str, value: Any, minimum: int) -> int:
@@ -16,6 +20,16 @@ def checked_int(name: str, value: Any, minimum: int) -> int:
         if not isinstance(value, bool) and minimum <= (number := operator.index(value)):
             return number
     raise DistcapError(f"{name}={value!r} is not allowed. It should be a whole number, {minimum} or more.")
+
+
+def checked_max_norm(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf:
+        raise DistcapError(
+            f"max_norm={value!r} is not allowed", remedy="It is a multiple of the median norm, 1 or more."
+        )
+    return float(value)
 
 
 def buffer_bytes(buffer: int | str) -> int:
@@ -44,6 +58,15 @@ def checked_index(count: int, index: Any, noun: str) -> int:
     if not -count <= index < count:
         raise IndexError(f"{noun} {index:,} is out of range: there are {count:,}")
     return int(index % count)
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """The kernel would grant the memory, and kill the process once it is used."""
+    if size > (free := psutil.virtual_memory().available):
+        raise DistcapError(
+            f"there is not enough memory for {what} ({format_size(size)}, and {format_size(free)} is free)",
+            remedy=remedy,
+        )
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
-"""A stored hook's statistics, and how its rows are decoded and normalised into tensors."""
+"""Decodes a hook's stored rows into tensors, normalised and stacked as the caller asked."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -12,18 +11,17 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.records import REPAIR, DamageError
-from distcap.format.shard.statistics import STATISTICS_PATH, summarised
-from distcap.read.losses import scored_moments
-from distcap.read.split import StoredSplit, is_pair
+from distcap.format.shard.statistics import Moments
+from distcap.read.split import is_pair
 
-Normalize = Literal["max", "standard", "norm", "sample"]
+Normalize = Literal["max", "standard", "norm", "sample", "whiten"]
 
 _PLAIN_STORES = ("float32", "float16", "bfloat16")
-_PER_CHANNEL = ("mean", "std", "min", "max", "share_positive")
+_NO_VARIANCE = 1e-10  # Of the largest. A direction with less holds only float32's rounding.
 
 
 class TopK(NamedTuple):
-    """The most likely tokens at each position: their log-probabilities, and their ids."""
+    """Each row's stored values and their channels. For logits, log-probabilities and token ids."""
 
     values: torch.Tensor
     indices: torch.Tensor
@@ -32,54 +30,67 @@ class TopK(NamedTuple):
 Decoded = torch.Tensor | TopK
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Of a hook's stored rows. The tensors are float32 `[width]`."""
+class Scaling(NamedTuple):
+    """Rows become `(x - shift) / scale`, or `(x - shift) @ matrix`. With neither, each by its own moments."""
 
-    count: int
-    mean: torch.Tensor
-    std: torch.Tensor
-    min: torch.Tensor
-    max: torch.Tensor
-    share_positive: torch.Tensor
-    mean_norm: float
+    shift: torch.Tensor | None = None
+    scale: torch.Tensor | None = None
+    matrix: torch.Tensor | None = None
+
+    @classmethod
+    def from_moments(cls, normalize: Normalize, moments: Moments) -> "Scaling":
+        width = len(moments.mean)
+        if normalize == "standard":
+            return cls(_float32(moments.mean), _positive(_float32(np.sqrt(moments.squares / moments.count))))
+        norms = np.full(width, moments.norm_sum / moments.count / math.sqrt(width))
+        return cls(None, _positive(_float32(moments.max if normalize == "max" else norms)))
+
+    @classmethod
+    def whitening(cls, mean: torch.Tensor, covariance: torch.Tensor) -> "Scaling":
+        """The symmetric (ZCA) matrix, since it is the one that does not depend on eigenvectors' signs."""
+        variances, directions = torch.linalg.eigh(covariance)
+        spreads = torch.where(variances > _NO_VARIANCE * variances[-1], variances, 1.0).sqrt()
+        return cls(mean.float(), None, (directions / spreads @ directions.T).float())
 
 
-class StoredHook(NamedTuple):
-    split: StoredSplit
-    name: str
-    """As it is stored."""
+def is_top_k(record: HookRecord) -> bool:
+    return record.store.startswith("topk")
 
-    @property
-    def record(self) -> HookRecord:
-        return self.split.hooks[self.name]
 
-    @property
-    def is_pair(self) -> bool:
-        return is_pair(self.record)
+def check_normalize(normalize: Normalize, name: str, record: HookRecord, sparse: bool) -> None:
+    if normalize not in get_args(Normalize):
+        raise DistcapError(
+            f"normalize={normalize!r} is not allowed", remedy="Use whiten, max, standard, norm or sample."
+        )
+    if is_pair(record) or record.store == "sign":
+        kind = "top-k log-probabilities" if is_pair(record) else "signs"
+        raise DistcapError(f"{name!r} holds {kind}, which cannot be normalised. Leave out normalize.")
+    if sparse and is_top_k(record) and normalize not in ("max", "norm"):
+        raise DistcapError(
+            f"normalize={normalize!r} would make the rows of {name!r} dense",
+            remedy="Use max or norm, or leave out sparse.",
+        )
 
-    def stats(self, skip_special: bool) -> Stats:
-        split, group = self.split, "content" if skip_special else "all"
-        if self.is_pair:
-            raise DistcapError(f"{self.name!r} holds top-k log-probabilities, which have no statistics.")
-        if not (count := split.rows(self.name, skip_special)):
-            kind = "content rows" if skip_special else "rows"
-            raise DistcapError(f"{split.name} has no {kind} of {self.name!r}, and so no statistics of them.")
-        if not self.record.is_loss:
-            fields = split.output.statistics(split.split, self.name, group)
-        elif moments := scored_moments(split, self.name, skip_special):
-            fields, count = summarised(moments), moments.count
-        else:
-            raise DistcapError(f"{split.name} has {self.name!r} only at position 0, which nothing predicts.")
-        try:
-            channels = [torch.from_numpy(fields[name].astype(np.float32)) for name in _PER_CHANNEL]
-            if fields["count"] == count and all(tensor.shape == (self.record.width,) for tensor in channels):
-                mean, std, low, high, positive = channels
-                return Stats(count, mean, std, low, high, positive, float(fields["mean_norm"]))
-        except (KeyError, TypeError, ValueError):
-            pass
-        where = split.output.folder.where(STATISTICS_PATH)
-        raise DamageError(f"{where} does not fit the manifest's {self.name!r}. {REPAIR}")
+
+def check_dtype(dtype: object) -> None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise DistcapError(f"dtype={dtype!r} is not allowed. Use a floating type such as torch.bfloat16.")
+
+
+def refuse_overflow(name: str, peak: float, dtype: torch.dtype) -> None:
+    if peak > (largest := torch.finfo(dtype).max):
+        raise DistcapError(
+            f"{name!r} reaches {peak:,.0f}, and {dtype} ends at {largest:,.0f}. "
+            "Use torch.bfloat16 or torch.float32, or set normalize."
+        )
+
+
+def usable_device(device: torch.device | str | None) -> torch.device:
+    try:
+        return torch.device("cpu") if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise DistcapError(f"device={device!r} cannot be used ({reason}). Choose another.") from None
 
 
 class RowDecoder:
@@ -87,40 +98,46 @@ class RowDecoder:
 
     def __init__(
         self,
-        hook: StoredHook,
+        name: str,
+        record: HookRecord,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        normalize: Normalize | None = None,
-        skip_special: bool = False,
+        *,
+        scaling: Scaling | None = None,
+        sparse: bool = False,
+        may_overflow: bool = False,
     ) -> None:
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise DistcapError(f"dtype={dtype!r} is not allowed. Use a floating type such as torch.bfloat16.")
-        if dtype is not None and normalize is None:
-            _refuse_overflow(hook, dtype, skip_special)
-        self.hook, self.record, self._normalize = hook, hook.record, normalize
-        self._dtype = dtype or (torch.bool if self.record.store == "sign" else torch.float32)
-        self._device = _usable(device)
-        self._shift, self._scale = _shift_and_scale(hook, normalize, skip_special)
+        """`sparse` leaves a top-k store as pairs. `may_overflow` checks each batch against `dtype`."""
+        check_dtype(dtype)
+        self.name, self.record, self._may_overflow = name, record, may_overflow
+        self.gives_pairs = is_pair(record) or (sparse and is_top_k(record))
+        self.columns = record.layout[0].columns if self.gives_pairs else record.width
+        self.dtype = dtype or (torch.bool if record.store == "sign" else torch.float32)
+        self._device = usable_device(device)
+        self._scaling = scaling and Scaling(*(None if t is None else t.to(self._device) for t in scaling))
 
     @property
     def decoded_row_bytes(self) -> int:
         """The memory that decoding a row takes, beyond its stored bytes."""
-        if self.record.store == "float32" and self._dtype == torch.float32:
-            return 0
-        return 2 * self.record.row_bytes if self.hook.is_pair else 4 * self.record.width
+        if self.gives_pairs:
+            return 2 * self.record.row_bytes
+        is_widened = self.record.store != "float32" or self.dtype != torch.float32
+        is_whitened = self._scaling is not None and self._scaling.matrix is not None
+        return 4 * self.record.width * (is_widened + is_whitened)
+
+    @property
+    def tensor_row_bytes(self) -> int:
+        return self.columns * (self.dtype.itemsize + 8 * self.gives_pairs)
 
     def __call__(self, members: Sequence[NDArray[Any]], item_axes: tuple[int, ...] = (1,)) -> Decoded:
         return self.to_tensor(self.unpack(members), item_axes)
 
     def unpack(self, members: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-        if self.record.store in _PLAIN_STORES or self.hook.is_pair:
+        if is_top_k(self.record) and members[1].view(np.uint32).max(initial=0) >= self.record.width:
+            raise DamageError(f"an index of {self.name!r} lies outside its width", remedy=REPAIR)
+        if self.record.store in _PLAIN_STORES or self.gives_pairs:
             return members
-        try:
-            return [decode(self.record, members)]
-        except IndexError:
-            raise DamageError(
-                f"{self.hook.split.name}: an index of {self.hook.name!r} lies outside its width. {REPAIR}"
-            ) from None
+        return [decode(self.record, members)]
 
     def to_tensor(self, arrays: Sequence[NDArray[Any]], item_axes: tuple[int, ...] = (1,)) -> Decoded:
         """It may overwrite the arrays, and return views of them."""
@@ -128,57 +145,66 @@ class RowDecoder:
         if self.record.store == "bfloat16":
             rows = rows.view(torch.bfloat16)
         rows = rows.to(self._device)  # Before widening, to copy fewer bytes.
-        if self.hook.is_pair:
-            return TopK(rows.to(self._dtype), torch.from_numpy(arrays[1]).to(self._device, torch.int64))
-        if self._normalize is not None and len(rows):
-            rows = self._normalized(rows.float(), item_axes)
-        return rows.to(self._dtype)
-
-    def _normalized(self, rows: torch.Tensor, item_axes: tuple[int, ...]) -> torch.Tensor:
-        if self._scale is None:
-            std, mean = torch.std_mean(rows, item_axes, correction=0, keepdim=True)
-            return rows.sub_(mean).div_(_positive(std))
-        if self._shift is not None:
-            rows -= self._shift.to(rows.device)
-        return rows.div_(self._scale.to(rows.device))
+        if self._may_overflow and len(rows):
+            refuse_overflow(self.name, float(rows.abs().max()), self.dtype)
+        if self.gives_pairs:
+            indices = torch.from_numpy(arrays[1]).to(self._device, torch.int64)
+            if self._scaling and self._scaling.scale is not None:
+                rows /= self._scaling.scale[indices]
+            return TopK(rows.to(self.dtype), indices)
+        if self._scaling and len(rows):
+            rows = _normalized(rows.float(), self._scaling, item_axes)
+        return rows.to(self.dtype)
 
 
-def _refuse_overflow(hook: StoredHook, dtype: torch.dtype, skip_special: bool) -> None:
-    largest = torch.finfo(dtype).max
-    if (
-        largest < torch.finfo(torch.bfloat16).max
-        and (peak := hook.split.peak(hook.name, skip_special)) > largest
-    ):
+def _normalized(rows: torch.Tensor, scaling: Scaling, item_axes: tuple[int, ...]) -> torch.Tensor:
+    if scaling.shift is not None:
+        rows -= scaling.shift
+    if scaling.matrix is not None:
+        # A training loop's autocast would otherwise run this product in 16 bits.
+        with torch.autocast(rows.device.type, enabled=False):
+            return rows @ scaling.matrix
+    if scaling.scale is not None:
+        return rows.div_(scaling.scale)
+    std, mean = torch.std_mean(rows, item_axes, correction=0, keepdim=True)
+    return rows.sub_(mean).div_(_positive(std))
+
+
+def has_norm(record: HookRecord) -> bool:
+    return not is_pair(record) and record.store != "sign"
+
+
+def row_norms(record: HookRecord, members: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
+    rows = members[0] if is_top_k(record) else decode(record, members)
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)), np.float64)
+
+
+def require_stackable(asked: str, decoders: Sequence[RowDecoder]) -> None:
+    first = decoders[0]
+    for other in decoders[1:]:
+        if (other.gives_pairs, other.dtype) != (first.gives_pairs, first.dtype):
+            difference = f"are stored as {first.record.store} and {other.record.store}"
+        elif other.columns != first.columns:
+            difference = f"have {first.columns:,} and {other.columns:,} values a row"
+        else:
+            continue
         raise DistcapError(
-            f"{hook.name!r} reaches {peak:,.0f}, and {dtype} ends at {largest:,.0f}. "
-            "Use torch.bfloat16 or torch.float32, or set normalize."
+            f"{asked!r} cannot be stacked: {first.name!r} and {other.name!r} {difference}",
+            remedy="Narrow it, or name the hooks one by one.",
         )
 
 
-def _shift_and_scale(
-    hook: StoredHook, normalize: Normalize | None, skip_special: bool
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    if normalize is not None and normalize not in get_args(Normalize):
-        raise DistcapError(f"normalize={normalize!r} is not allowed. Use max, standard, norm or sample.")
-    if normalize is not None and (hook.is_pair or hook.record.store == "sign"):
-        kind = "top-k log-probabilities" if hook.is_pair else "signs"
-        raise DistcapError(f"{hook.name!r} holds {kind}, which cannot be normalised. Leave out normalize.")
-    if normalize in (None, "sample"):
-        return None, None
-    stats = hook.stats(skip_special)
-    if normalize == "norm":
-        return None, _positive(torch.tensor(stats.mean_norm / math.sqrt(hook.record.width)))
-    return (stats.mean, _positive(stats.std)) if normalize == "standard" else (None, _positive(stats.max))
+def stacked(layers: Sequence[Any]) -> Decoded:
+    """`[rows, hooks, width]` from each hook's decoded rows."""
+    if isinstance(layers[0], TopK):
+        return TopK(*(torch.stack(parts, 1) for parts in zip(*layers, strict=True)))
+    return torch.stack(list(layers), 1)
+
+
+def _float32(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(array).float()
 
 
 def _positive(scale: torch.Tensor) -> torch.Tensor:
     """Dividing by zero would give NaN, and by a negative would flip a channel's sign."""
     return torch.where(scale > 0, scale, 1.0)
-
-
-def _usable(device: torch.device | str | None) -> torch.device:
-    try:
-        return torch.device("cpu") if device is None else torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise DistcapError(f"device={device!r} cannot be used ({reason}). Choose another.") from None

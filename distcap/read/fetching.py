@@ -7,12 +7,15 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from distcap.format.output.reader import Output
 from distcap.format.shard.receipt import ShardEntry
 from distcap.storage.byte_ranges import coalesce
 from distcap.storage.local import LocalFolder
 
 REQUEST_BYTES = 4_000_000
+_LONG_COPY = 100_000
 
 ByteTarget = tuple[int, memoryview]
 """An offset in the tar, and the memory that its bytes go to."""
@@ -26,7 +29,11 @@ class RangeRequest:
 
     def deliver(self, content: memoryview) -> None:
         for offset, target in self.targets:
-            target[:] = content[offset - self.start : offset - self.start + len(target)]
+            part = content[offset - self.start : offset - self.start + len(target)]
+            if len(target) < _LONG_COPY:
+                target[:] = part
+            else:
+                np.copyto(np.asarray(target), np.asarray(part))  # NumPy releases the GIL.
 
 
 def requests_for(targets: Iterable[ByteTarget], gap: int) -> Iterator[RangeRequest]:

@@ -1,12 +1,13 @@
 """Reads any rows of some hooks of a split, and none of the other hooks' bytes unless that is cheaper."""
 
 import functools
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +23,26 @@ from distcap.storage.background import in_background, map_ahead
 MemberArrays = Mapping[str, NDArray[Any]]
 """By member, `[rows, columns]` as stored."""
 
-_INDEX_BYTES = 64_000_000
+INDEX_BYTES = 64_000_000
 _MIN_INDEXES = 32
 _GAP_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole ranges of the tar.
 _LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only contend for the GIL.
 _TASK_BYTES = 8_000_000
+_MANY_REQUESTS = 50_000
+
+_log = logging.getLogger(__name__)
+
+
+class Skip(NamedTuple):
+    """The rows to leave out that are known without reading them."""
+
+    special: bool = False
+    first: int = 0
+    """This many positions at the start of each sequence."""
+
+
+NO_SKIP = Skip()
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +53,12 @@ class RowIndex:
     """Each sequence's first row, and then the shard's end."""
     offsets: dict[str, IntArray]
     """By member, the byte at which each sequence's rows begin."""
-    content_before: IntArray
-    """For each special row, how many content rows precede it."""
+    kept_before: IntArray
+    """For each skipped row, how many kept rows precede it."""
 
-    def stored_rows(self, content_rows: IntArray) -> IntArray:
-        """Rows that were counted without the special ones, counted with them."""
-        return content_rows + np.searchsorted(self.content_before, content_rows, side="right")
+    def stored_rows(self, kept_rows: IntArray) -> IntArray:
+        """Rows that were counted without the skipped ones, counted with them."""
+        return kept_rows + np.searchsorted(self.kept_before, kept_rows, side="right")
 
     def runs(self, rows: IntArray) -> tuple[IntArray, IntArray]:
         """Cut sorted rows into runs that lie side by side in the tar: each one's first index and sequence."""
@@ -57,12 +72,23 @@ class RowIndex:
         return self.offsets[member.name][sequences] + (rows - self.starts[sequences]) * member.row_bytes
 
 
-def index_bytes(entry: ShardEntry, members: int) -> int:
+def allocate(members: Sequence[Member], rows: int) -> MemberArrays:
+    return {member.name: np.empty((rows, member.columns), member.dtype) for member in members}
+
+
+def index_bytes(entry: ShardEntry, members: int, skip: Skip) -> int:
     """About the memory that a shard's index takes."""
-    return 1000 + 8 * (entry.sequences * (1 + members) + entry.special_rows)
+    return 1000 + 8 * (entry.sequences * (1 + members + skip.first) + entry.special_rows)
 
 
-def index_of(output: Output, receipt: Receipt, hooks: Sequence[str]) -> RowIndex:
+def index_of(
+    output: Output,
+    receipt: Receipt,
+    hooks: Sequence[str],
+    skip_special: bool = False,
+    leading: IntArray | None = None,
+) -> RowIndex:
+    """`leading` is how many rows to skip at the start of each sequence."""
     damage = output.damaged(receipt.shard, "has a receipt that does not fit its hooks")
     offsets, counts = {}, {}
     for hook in hooks:
@@ -79,7 +105,11 @@ def index_of(output: Output, receipt: Receipt, hooks: Sequence[str]) -> RowIndex
     special = np.array(receipt.special_rows, np.int64)
     if (np.diff(special, append=starts[-1]) <= 0).any():
         raise damage
-    return RowIndex(starts, offsets, special - np.arange(len(special)))
+    skipped = special if skip_special else special[:0]
+    if leading is not None:
+        firsts = np.repeat(starts[:-1] - (np.cumsum(leading) - leading), leading) + np.arange(leading.sum())
+        skipped = np.union1d(skipped, firsts)
+    return RowIndex(starts, offsets, skipped - np.arange(len(skipped)))
 
 
 def unaligned(hook: str, other: str) -> DistcapError:
@@ -92,20 +122,43 @@ def unaligned(hook: str, other: str) -> DistcapError:
 class RowReader:
     """For hooks whose rows are aligned. It reads a shard's receipt when it first needs that shard."""
 
-    def __init__(self, split: StoredSplit, hooks: Sequence[str], memory: int = _INDEX_BYTES) -> None:
+    def __init__(
+        self, split: StoredSplit, hooks: Sequence[str], skip: Skip = NO_SKIP, memory: int = INDEX_BYTES
+    ) -> None:
         """`memory` is for the shards' indexes."""
-        self.split, self.hooks, self._memory = split, hooks, memory
+        if skip.first and split.is_pooled(hooks[0]):
+            raise DistcapError(
+                f"a row of {hooks[0]!r} in {split.name} is pooled over positions, so skip_first cannot apply",
+                remedy="Leave it out.",
+            )
+        self.split, self.hooks, self._skip, self._memory = split, hooks, skip, memory
         self.members = [member for hook in hooks for member in split.hooks[hook].layout]
         self.row_starts = split.row_starts(hooks[0])
         self.widest_row = max(member.row_bytes for member in self.members)
-        largest = max((index_bytes(entry, len(self.members)) for entry in split.entries), default=1)
+        largest = max((index_bytes(entry, len(self.members), skip) for entry in split.entries), default=1)
         self.indexes_kept = max(_MIN_INDEXES, memory // largest)
         self.index: Callable[[int], RowIndex] = functools.lru_cache(self.indexes_kept)(
-            lambda shard: index_of(split.output, split.output.receipt(split.entries[shard]), hooks)
+            functools.partial(_shard_index, split, hooks, skip)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowReader, (self.split, self.hooks, self._memory)
+        return RowReader, (self.split, self.hooks, self._skip, self._memory)
+
+    @functools.cached_property
+    def kept_starts(self) -> IntArray:
+        """Of each shard, counted without the rows that are skipped."""
+        if not self._skip.first:
+            return self.split.row_starts(self.hooks[0], self._skip.special)
+        # The manifest does not count these, so every receipt is read.
+        listed = self.split.positions_member(self.hooks[0])
+        if listed and not self.split.is_local and self.split.sequences > _MANY_REQUESTS:
+            _log.warning(
+                "skip_first reads the stored positions of all %s sequences of %s before the first batch",
+                *(f"{self.split.sequences:,}", self.split.name),
+            )
+        shards, ahead = range(len(self.split.entries)), self.split.output.folder.requests_at_once
+        indexes = map_ahead(self.index, shards, ahead)
+        return starts_of(int(index.starts[-1]) - len(index.kept_before) for index in indexes)
 
     def rows_of(self, sequence: int) -> range:
         shard, offset = part_at(self.split.sequence_starts, sequence)
@@ -117,15 +170,12 @@ class RowReader:
         sequence, offset = part_at(self.index(shard).starts, row_in_shard)
         return int(self.split.sequence_starts[shard]) + sequence, offset
 
-    def stored_rows(self, content_rows: IntArray) -> IntArray:
-        """Sorted rows that were counted without the special ones, counted with them."""
-        starts, rows = self.split.row_starts(self.hooks[0], skip_special=True), np.empty_like(content_rows)
-        for shard, which, index in self._by_shard(starts, content_rows):
-            rows[which] = self.row_starts[shard] + index.stored_rows(content_rows[which] - starts[shard])
+    def stored_rows(self, kept_rows: IntArray) -> IntArray:
+        """Sorted rows that were counted without the skipped ones, counted with them."""
+        starts, rows = self.kept_starts, np.empty_like(kept_rows)
+        for shard, which, index in self._by_shard(starts, kept_rows):
+            rows[which] = self.row_starts[shard] + index.stored_rows(kept_rows[which] - starts[shard])
         return rows
-
-    def allocate(self, rows: int) -> MemberArrays:
-        return {member.name: np.empty((rows, member.columns), member.dtype) for member in self.members}
 
     def read(self, rows: IntArray, into: MemberArrays, stop: threading.Event | None = None) -> MemberArrays:
         """Put sorted rows at the top of `into`. Once `stop` is set, the rest is left unread."""
@@ -168,6 +218,12 @@ class RowReader:
             offsets = index.bytes_at(member, sequences, rows[firsts]).tolist()
             targets += [(at, target[a:b]) for at, a, b in zip(offsets, cuts, cuts[1:], strict=False)]
         return sorted(targets, key=itemgetter(0)) if len(self.members) > 1 else targets
+
+
+def _shard_index(split: StoredSplit, hooks: Sequence[str], skip: Skip, shard: int) -> RowIndex:
+    receipt = split.output.receipt(split.entries[shard])
+    leading = split.leading_rows(shard, receipt, hooks[0], skip.first) if skip.first else None
+    return index_of(split.output, receipt, hooks, skip.special, leading)
 
 
 def _run_all(tasks: Iterator[Callable[[], None]], threads: int, stop: threading.Event) -> None:

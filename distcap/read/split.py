@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
-from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
+from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.reader import Output, StoredSample
 from distcap.format.plan.hooks import HookRecord, decode
@@ -61,6 +61,7 @@ class StoredSplit:
         if self.totals.sequences != self.sequences:
             raise self._damaged("its shards do not add up to its totals")
         self._row_starts: dict[tuple[str, bool], IntArray] = {}
+        self._leading_rows: dict[tuple[int, str, int], NDArray[Any]] = {}
         entries = self.entries
         self._receipt = functools.lru_cache(_RECEIPTS_KEPT)(lambda shard: output.receipt(entries[shard]))
 
@@ -89,6 +90,24 @@ class StoredSplit:
 
     def rows(self, hook: str, skip_special: bool = False) -> int:
         return int(self.row_starts(hook, skip_special)[-1])
+
+    def positions_member(self, hook: str) -> str | None:
+        """The member that lists the positions of a hook's rows. None if they count from 0, or are pooled."""
+        return POSITIONS_MEMBER if stores_positions(self.manifest) else None
+
+    def is_pooled(self, hook: str) -> bool:
+        return self.manifest.rows.pool is not None
+
+    def leading_rows(self, shard: int, receipt: Receipt, hook: str, positions: int) -> IntArray:
+        """For each sequence of a shard, how many of its rows are of its first `positions` positions."""
+        if (member := self.positions_member(hook)) is None:
+            return np.minimum(row_counts(receipt, self.hooks[hook]), positions)
+        key = shard, member, positions
+        if key not in self._leading_rows:  # Kept, since they take a read for each sequence.
+            stored = self.output.contents(receipt, [member])[member]
+            counts = np.array([np.frombuffer(raw, "<i4").searchsorted(positions) for raw in stored])
+            self._leading_rows[key] = counts.astype(np.min_scalar_type(positions))
+        return self._leading_rows[key].astype(np.int64)
 
     def row_bytes(self, hooks: Sequence[str]) -> int:
         return sum(self.hooks[hook].row_bytes for hook in hooks)

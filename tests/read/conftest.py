@@ -1,8 +1,12 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import distcap
 from tests.support.outputs import write_output
+from tests.support.proxy import running_proxy
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +26,22 @@ def ragged(tmp_path_factory):
 @pytest.fixture(scope="session")
 def acts(ragged):
     return distcap.load(ragged.url)
+
+
+@pytest.fixture(scope="session")
+def released_url(tmp_path_factory):
+    """What the first release wrote: every store, with `positions: content`."""
+    stored = Path(__file__).parents[1] / "compatibility/format-1/complete"
+    return shutil.copytree(stored, tmp_path_factory.mktemp("released") / "run")
+
+
+@pytest.fixture(scope="session")
+def released(released_url):
+    return distcap.load(released_url)
+
+
+@pytest.fixture
+def proxy(minio):
+    with running_proxy(minio.endpoint) as proxy:
+        proxy.options = minio.options | {"endpoint_url": proxy.url}
+        yield proxy

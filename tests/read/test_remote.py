@@ -14,16 +14,8 @@ import torch
 import distcap
 from distcap.errors import DistcapError
 from tests.support.outputs import write_output
-from tests.support.proxy import running_proxy
 
 EIGHT = [f"resid_post.{layer}" for layer in range(8)]
-
-
-@pytest.fixture
-def proxy(minio):
-    with running_proxy(minio.endpoint) as proxy:
-        proxy.options = minio.options | {"endpoint_url": proxy.url}
-        yield proxy
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +69,20 @@ def test_a_buffer_too_small_to_mix_long_runs_warns(eight, minio, caplog):
     assert "mixes better" not in caplog.text
     acts.batches(EIGHT[0], 128, buffer="2MB")
     assert "a larger buffer mixes better" in caplog.text
+
+
+def test_short_sequences_are_fetched_in_longer_runs_and_mix_as_well(minio, proxy, monkeypatch):
+    monkeypatch.setattr("distcap.read.sampler.batches._REMOTE_RUN_BYTES", 1)
+    monkeypatch.setattr("distcap.read.rows._TINY_REMOTE", 1)
+    monkeypatch.setattr("distcap.read.rows.GAP_BYTES", 4096)
+    url = f"{minio.new_bucket()}/run"
+    write_output(url, [4] * 2600, {"h": 512}, per_shard=1300, options=minio.options)
+    acts = distcap.load(url, storage_options=proxy.options)
+    # The second of two fills, so that nothing else is being read.
+    ((_, rows),) = acts.batches("h", 5200, buffer="60MB", start=1, with_rows=True)
+    assert len(set((rows // 4).tolist())) >= 1280
+    assert np.histogram(rows, 10, (0, 10_400))[0].min() > 400
+    assert len(moved(proxy, "/shards/")) <= 270
 
 
 def test_tiny_members_are_read_in_whole_stretches(minio, proxy):

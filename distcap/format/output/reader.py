@@ -1,25 +1,30 @@
 """An output opened for reading: its manifest, statistics, and the members of its shards."""
 
+import contextlib
+import functools
 import io
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, FailureError
 from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.output.manifest import Manifest, find_manifest
 from distcap.format.output.merge import assemble_so_far
 from distcap.format.plan.job_plan import read_plan
-from distcap.format.records import REPAIR, DamageError, damaged, read_required
+from distcap.format.records import REPAIR, DamageError, damaged, parse_record, read_required
 from distcap.format.shard.receipt import Receipt, ShardEntry, read_receipt
 from distcap.format.shard.sample import DocSpan, SampleJson
 from distcap.format.shard.statistics import STATISTICS_PATH, statistics_archive
 from distcap.storage.byte_ranges import coalesce
+from distcap.storage.cache import ByteCache
 from distcap.storage.folder import Folder
+from distcap.storage.local import LocalFolder
 from distcap.storage.opening import open_folder
 from distcap.storage.retry import DEFAULT_RETRY_SECONDS
 
@@ -42,8 +47,11 @@ class StoredSample(NamedTuple):
 
 
 class Output:
-    def __init__(self, folder: Folder, manifest: Manifest, archive: bytes | None = None) -> None:
+    def __init__(
+        self, folder: Folder, manifest: Manifest, archive: bytes | None = None, cache: ByteCache | None = None
+    ) -> None:
         self.folder, self.manifest, self._archive = folder, manifest, archive
+        self._cache = None if isinstance(folder, LocalFolder) else cache
 
     @classmethod
     def open(
@@ -53,10 +61,11 @@ class Output:
         *,
         partial: bool = False,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
+        cache: ByteCache | None = None,
     ) -> Self:
         folder = open_folder(url, options, retry_seconds)
         if manifest := find_manifest(folder):
-            return cls(folder, manifest)
+            return cls(folder, manifest, cache=cache)
         plan = read_plan(folder)
         if not partial:
             raise DistcapError(
@@ -64,7 +73,7 @@ class Output:
                 "missing; in Python, load(..., partial=True) reads the shards that are finished."
             )
         manifest, statistics = assemble_so_far(folder, plan)
-        return cls(folder, manifest, statistics_archive(statistics))
+        return cls(folder, manifest, statistics_archive(statistics), cache)
 
     def shards(self, split: str) -> list[ShardEntry]:
         if split not in self.manifest.totals:
@@ -85,6 +94,13 @@ class Output:
 
     def receipt(self, entry: ShardEntry) -> Receipt:
         """Read anew on each call, and checked against the manifest."""
+        if self._cache is None:
+            return self._fetch_receipt(entry)
+        name = f"{_cache_key(entry)}/receipt"
+        raw = self._cache.whole(name, lambda: self._fetch_receipt(entry).to_bytes())
+        return parse_record(Receipt, raw, self._cache.folder.where(name))
+
+    def _fetch_receipt(self, entry: ShardEntry) -> Receipt:
         receipt = read_receipt(self.folder, entry.shard, entry.xxh3_128)
         if receipt.shard != entry or not self._indexes_every_row(receipt):
             raise DamageError(
@@ -103,8 +119,23 @@ class Output:
     def damaged(self, entry: ShardEntry, state: str) -> DamageError:
         return damaged(self.folder, entry.path, state)
 
-    def read(self, entry: ShardEntry, start: int, end: int) -> bytes:
+    def read(self, entry: ShardEntry, start: int, end: int) -> bytes | memoryview:
         """Exactly these bytes of a shard."""
+        if self._cache is None:
+            return self._fetch(entry, start, end)
+        fetch = functools.partial(self._fetch_to_keep, entry)
+        return self._cache.read(_cache_key(entry), entry.bytes, start, end, fetch)
+
+    def _fetch_to_keep(self, entry: ShardEntry, start: int, end: int) -> bytes:
+        """A receipt is named by its shard's checksum, so while it is there the shard is the manifest's."""
+        content = self._fetch(entry, start, end)
+        if not self.folder.exists(entry.shard.receipt_path(entry.xxh3_128)):
+            raise FailureError(
+                f"{self.folder.where(entry.path)} was replaced after it was loaded", remedy="Load it again."
+            )
+        return content
+
+    def _fetch(self, entry: ShardEntry, start: int, end: int) -> bytes:
         try:
             content = self.folder.read(entry.path, start, end)
         except FileNotFoundError:
@@ -135,14 +166,27 @@ class Output:
                 members = {
                     n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
                 }
-                sample_json = json.loads(bytes(raw[JSON_MEMBER]))
-                if not all(doc.keys() >= _DOC_FIELDS for doc in sample_json["docs"]):
-                    raise ValueError("a document's span lacks a field")
-            except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            except ValueError:
                 raise self.damaged(entry, "is damaged") from None
+            sample_json = self.sample_json(entry, bytes(raw[JSON_MEMBER]))
             yield StoredSample(
                 receipt.ordinals[i], sample_json, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
             )
+
+    def contents(self, receipt: Receipt, members: Container[str]) -> dict[str, list[bytes]]:
+        """Each sample's bytes in those of these small members that the shard has."""
+        indexes = {name: index for name, index in receipt.members.items() if name in members}
+        by_member = [zip(index.offsets, index.sizes, strict=True) for index in indexes.values()]
+        ranges = [extent for sample in zip(*by_member, strict=True) for extent in sample]
+        found = list(map(bytes, self._read_ranges(receipt.shard, ranges)))
+        return {name: found[number :: len(indexes)] for number, name in enumerate(indexes)}
+
+    def sample_json(self, entry: ShardEntry, raw: bytes) -> SampleJson:
+        with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            parsed: SampleJson = json.loads(raw.decode())
+            if all(doc.keys() >= _DOC_FIELDS for doc in parsed["docs"]):
+                return parsed
+        raise self.damaged(entry, "is damaged")
 
     def _read_ranges(self, entry: ShardEntry, ranges: Sequence[tuple[int, int]]) -> Iterator[memoryview]:
         """Each (offset, size), with near neighbours fetched in one request."""
@@ -150,3 +194,8 @@ class Output:
             content = memoryview(self.read(entry, start, end))
             for offset, size in ranges[covered]:
                 yield content[offset - start : offset - start + size]
+
+
+def _cache_key(entry: ShardEntry) -> str:
+    """By content, so a grown output shares its old shards' bytes, and a replaced one shares none."""
+    return xxhash.xxh3_128_hexdigest(entry.to_bytes())
