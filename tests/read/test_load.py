@@ -85,7 +85,8 @@ def test_an_output_with_no_shard_yet_is_empty_and_serves_no_batch(tmp_path):
     ("output", "message"),
     [
         ("no/such/run", "not a distcap output"),
-        (["a"], "path or URL"),
+        (["a", 2], "path or URL"),
+        ([], "path or URL"),
         ({}, "path or URL"),
         ({"": "a"}, "name"),
     ],
