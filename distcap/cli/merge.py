@@ -1,14 +1,18 @@
 """`distcap merge`: writes the manifest of a job whose shards are all there."""
 
+from contextlib import suppress
+
 from distcap.cli.arguments import OutputOrJob, target_from
 from distcap.cli.status import refuse_lost, say_unfinished
-from distcap.errors import FailureError
+from distcap.errors import DistcapError, FailureError
 
 
 def merge(arguments: OutputOrJob) -> None:
     """Write the manifest, or say what is missing. Needs no model."""
     from distcap.cli.outcome import say_complete
+    from distcap.format.names import DATASETS_PATH, MANIFEST_PATH
     from distcap.format.output import merge as merging
+    from distcap.format.output.datasets_config import write_datasets_config
     from distcap.format.plan.job_plan import read_plan
     from distcap.runtime.plan.inputs import require_same_inputs
     from distcap.runtime.status import shard_status
@@ -19,10 +23,16 @@ def merge(arguments: OutputOrJob) -> None:
     plan = read_plan(folder)
     # Not thorough, since a merge is promised to need no model and no source.
     require_same_inputs(folder, plan, job, thorough=False)
+    if not folder.exists(MANIFEST_PATH):
+        folder.probe()
     manifest = merging.merge(folder, plan)
     if manifest is None:
         found = shard_status(folder, plan)
         say_unfinished(folder.name, found)
         refuse_lost(folder.name, found)
         raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")
+    if not folder.exists(DATASETS_PATH):  # The first release wrote none.
+        with suppress(DistcapError):  # A finished output may be read-only.
+            folder.probe()
+            write_datasets_config(folder, manifest)
     say_complete(folder.name, manifest)

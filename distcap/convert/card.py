@@ -2,15 +2,13 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any
 
 import yaml
 
-from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, SHARDS, TOKENS_MEMBER
+from distcap.format.output.datasets_config import datasets_metadata
 from distcap.format.output.manifest import Manifest
 from distcap.format.plan.job_plan import Plan
 from distcap.job.quantities import format_size
-from distcap.read.split import stores_positions
 
 _USE = """\
 ## Reading it
@@ -53,7 +51,7 @@ def dataset_card(manifest: Manifest, plan: Plan, repo: str) -> str:
         for name, hook in manifest.hooks.items()
     ]
     parts = [
-        f"---\n{yaml.safe_dump(_metadata(manifest), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(datasets_metadata(manifest), sort_keys=False)}---",
         f"# {title}",
         "Made with distcap.",
         _table(
@@ -65,28 +63,6 @@ def dataset_card(manifest: Manifest, plan: Plan, repo: str) -> str:
         _USE.format(repo=repo),
     ]
     return "\n\n".join(filter(None, parts))
-
-
-def _metadata(manifest: Manifest) -> dict[str, Any]:
-    # Declared, since `datasets` would guess the types from five samples, and kept columns vary.
-    features: list[dict[str, Any]] = [{"name": JSON_MEMBER, "dtype": "json"}]
-    if manifest.tokens:
-        features.append({"name": TOKENS_MEMBER, "list": "int32"})
-    if stores_positions(manifest):
-        features.append({"name": POSITIONS_MEMBER, "list": "int32"})
-    for hook in manifest.hooks.values():
-        features += [{"name": member.name, "list": {"list": member.dtype.name}} for member in hook.layout]
-    features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]
-    files = [
-        {"split": split, "path": f"{SHARDS}/{split}-*.tar"}
-        for split, totals in manifest.totals.items()
-        if totals.sequences
-    ]
-    return {
-        "tags": ["distcap", "webdataset", *(["activations", "interpretability"] if manifest.hooks else [])],
-        "configs": [{"config_name": "default", "data_files": files}],
-        "dataset_info": {"features": features},
-    }
 
 
 def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:

@@ -8,12 +8,12 @@ from distcap.format.records import Split
 PLAN_PATH = "job.json"
 ADAPT_PLAN_PATH = "adapt.json"
 MANIFEST_PATH = "manifest.json"
+DATASETS_PATH = ".huggingface.yaml"
 SHARDS = "shards"
 RECEIPTS = "receipts"
 LANE_RECORDS = "receipts/lanes"
 LOGS = "logs"
 DAMAGED = "damaged"
-PROBE_PATH = f"{SHARDS}/probe.tar"  # Staged like a shard, so the merge clears it if a rank dies holding it.
 
 TOKENS_MEMBER = "tokens.npy"
 POSITIONS_MEMBER = "positions.npy"

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
-from distcap.format.names import PROBE_PATH
 from distcap.format.output.losses import lost_among, reopen
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
@@ -25,10 +24,12 @@ from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.sink import folder_sink
 from distcap.runtime.stages import Stages
+from distcap.storage.folder import UploadConflictError
 
 _log = logging.getLogger(__name__)
 
 _CROWDED_LANE = 8
+_NEW_UPLOADS = 8
 
 
 def run(job: Job | Mapping[str, Any]) -> bool:
@@ -61,8 +62,8 @@ class Rank:
             require_same_inputs(folder, found, self._job, thorough=thorough)
             if manifest is not None and not lost_among(folder, manifest.shards):
                 return manifest
-        folder.require_writable(PROBE_PATH)
         with self._journal.listening(), ExitStack() as on_exit:
+            folder.probe()
             on_exit.callback(self._unload)
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)
             claim.hold(folder, plan)
@@ -109,7 +110,9 @@ class Rank:
         shares = self._identity.shares
         if not self.folder.exclusive:
             _log.warning(
-                "%s has no exclusive create: do not let two launches run one share at once", self.folder.name
+                "%s has no exclusive create (on S3, If-None-Match): do not let two launches run one share at "
+                "once, and run `distcap plan --write` before starting several ranks",
+                self.folder.name,
             )
         if self._identity.share == 0 and shares > max(plan.estimate.shards, 1):
             _log.warning(
@@ -125,6 +128,15 @@ class Rank:
         return plan
 
     def _write_share(self, plan: Plan) -> Manifest | None:
+        for _ in range(_NEW_UPLOADS):
+            try:
+                return self._write_missing(plan)
+            except UploadConflictError as error:
+                # The parts that were sent are not kept, so a new upload needs the rows again.
+                _log.warning("%s; computing that shard again", error.problem)
+        return self._write_missing(plan)
+
+    def _write_missing(self, plan: Plan) -> Manifest | None:
         feed = Feed(self._job, self.folder, relocated(self._job, plan), self._identity)
         left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))

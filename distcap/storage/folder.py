@@ -1,9 +1,10 @@
 """What an output needs from its storage."""
 
 import errno
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from distcap.errors import DistcapError, FailureError
@@ -15,6 +16,7 @@ T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
 
 STAGING = ".staging"
+PROBE_BYTES = b"distcap checks that it can publish a file here\n"
 
 _CHUNK_BYTES = 32 * 2**20
 _STAGING_TRIES = 8
@@ -54,6 +56,14 @@ class StagingRemovedError(FailureError):
     """A staged file vanished before it was published."""
 
 
+class UploadConflictError(StagingRemovedError):
+    """The server has spoilt an upload, and takes only a new one."""
+
+
+class GarbledError(DistcapError):
+    """The storage changes what is written to it."""
+
+
 def _allow() -> None:
     pass
 
@@ -71,6 +81,7 @@ class Folder(ABC):
     def __init__(self, url: str, retry_seconds: float) -> None:
         self.name = redacted(url).rstrip("/") or "/"
         self.retry_seconds = retry_seconds
+        self._probed = False
         self.before_writing: Callable[[], None] = _allow
         """Called before a file or folder appears or goes. It raises if this folder is no longer ours."""
 
@@ -127,9 +138,37 @@ class Folder(ABC):
     def remove_tree(self, path: str) -> None:
         """Remove a folder and all that is in it, if it is there."""
 
-    def require_writable(self, path: str) -> None:
-        """Raise what a write to this path would, and leave nothing that could stand in another job's way."""
-        self.stage(path, 0).discard()
+    def probe(self) -> None:
+        """Publish a file and read it back, once, so that a storage that cannot is known before any work."""
+        if not self._probed:
+            self._probe()
+            self._probed = True
+
+    def _probe(self) -> None:
+        with self._probe_path() as path:
+            self.create(path, PROBE_BYTES)
+            self._require_probe_bytes(path)
+
+    @contextmanager
+    def _probe_path(self) -> Iterator[str]:
+        """Named like a staged file, so it is in no job's way, and the merge clears it if we cannot."""
+        path = f"{STAGING}/{uuid.uuid4().hex}-probe.part"
+        try:
+            yield path
+        except GarbledError:
+            self._remove_probe(path)
+            raise
+        self._remove_probe(path)
+
+    def _remove_probe(self, path: str) -> None:
+        with suppress(DistcapError):  # A policy may allow writing, and not deleting.
+            self.remove(path)
+
+    def _require_probe_bytes(self, path: str) -> None:
+        if self.read_if_present(path) not in (PROBE_BYTES, None):  # Another rank's merge may have cleared it.
+            raise GarbledError(
+                f"{self.name} gave back other bytes than were written to it", remedy="Choose another storage."
+            )
 
     def free_bytes(self) -> int | None:
         return None

@@ -11,12 +11,13 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from distcap.errors import DistcapError
 from distcap.storage.folder import STAGING, Buffer, FileInfo, Folder, StagedFile
 
 _log = logging.getLogger(__name__)
 _CACHED_BYTES = 16 * 2**20
 _MAX_BUFFERS = 512  # Below every system's IOV_MAX.
-_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK, errno.EXDEV)
 
 
 class LocalFolder(Folder):
@@ -149,10 +150,23 @@ class _LocalStagedFile(StagedFile):
                 raise self._folder.staging_removed(self._path) from error
             if error.errno not in _UNSUPPORTED:
                 raise
-            _warn_of_no_links(self._folder.name)
-            os.rename(self.temporary, self._target)
+            self._rename()
         _sync_folder(self._target.parent)
         return True
+
+    def _rename(self) -> None:
+        try:
+            os.rename(self.temporary, self._target)
+        except FileNotFoundError as error:
+            raise self._folder.staging_removed(self._path) from error
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            raise DistcapError(
+                f"{self._folder.name} can neither link nor rename a file, so no shard could appear whole",
+                remedy="If it is a mounted bucket, give the bucket's URL as the output.",
+            ) from error
+        _warn_of_no_links(self._folder.name)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):

@@ -19,6 +19,7 @@ DEFAULT_RETRY_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.25, max=30)
+_RATE_LIMIT_SECONDS = 3600  # So that a quota which never comes back ends in an error too.
 _TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _TRANSIENT_S3_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "InternalError"}
 _TRANSIENT_ERRNOS = {errno.ESTALE, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN}
@@ -54,6 +55,10 @@ def _reply(error: BaseException) -> tuple[int | None, Any]:
     if response is not None:
         return getattr(response, "status_code", None), getattr(response, "headers", None)
     return getattr(error, "status", None), getattr(error, "headers", None)
+
+
+def http_status(error: BaseException) -> int | None:
+    return next((status for cause in causes(error) if (status := _reply(cause)[0])), None)
 
 
 def s3_code(error: BaseException) -> str | None:
@@ -97,6 +102,15 @@ def _retry_after(error: BaseException | None) -> float:
     return 0.0
 
 
+def _rate_limit_wait(error: BaseException | None) -> float:
+    """What the Hub demands. Its window is five minutes, and says nothing about its health."""
+    for cause in causes(error):
+        status, headers = _reply(cause)
+        if status == 429 and ("ratelimit" in (headers or {}) or type(cause).__name__ == "HfHubHTTPError"):
+            return max(0.0, _retry_after(cause))
+    return 0.0
+
+
 def describe(error: BaseException | None) -> str:
     """The innermost cause, in one line that holds no secret."""
     *_, root = causes(error)
@@ -120,6 +134,13 @@ def retrying(what: str, request: Callable[[], T], seconds: float = DEFAULT_RETRY
     def failure(state: tenacity.RetryCallState) -> BaseException | None:
         return state.outcome.exception() if state.outcome else None
 
+    excused = 0.0
+
+    def is_too_late(state: tenacity.RetryCallState) -> bool:
+        nonlocal excused
+        excused = min(excused + _rate_limit_wait(failure(state)), _RATE_LIMIT_SECONDS if seconds else 0)
+        return (state.seconds_since_start or 0) + state.upcoming_sleep - excused >= seconds
+
     def log(state: tenacity.RetryCallState) -> None:
         _log.warning(
             "%s: %s; trying again in %.1f s", redacted(what), describe(failure(state)), state.upcoming_sleep
@@ -134,7 +155,7 @@ def retrying(what: str, request: Callable[[], T], seconds: float = DEFAULT_RETRY
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         wait=lambda state: max(_BACK_OFF(state), _retry_after(failure(state))),
-        stop=tenacity.stop_before_delay(seconds),
+        stop=is_too_late,
         before_sleep=log,
         retry_error_callback=give_up,
     )(attempt)

@@ -5,6 +5,8 @@ sends one part at a time, and creates a mistyped bucket.
 """
 
 import contextlib
+import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +14,22 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from distcap.errors import FailureError
-from distcap.storage.folder import Buffer, FileInfo, StagedFile
+from distcap.errors import DistcapError, FailureError
+from distcap.storage.folder import (
+    PROBE_BYTES,
+    STAGING,
+    Buffer,
+    FileInfo,
+    GarbledError,
+    StagedFile,
+    StagingRemovedError,
+    UploadConflictError,
+)
 from distcap.storage.remote import RemoteFolder
-from distcap.storage.retry import s3_code
+from distcap.storage.retry import http_status, s3_code
 from distcap.storage.s3_connections import ConnectionPool
+
+_log = logging.getLogger(__name__)
 
 _PART_BYTES = 8 * 2**20
 _MAX_PARTS = 9_000  # S3 allows 10,000, and a shard's size is known only roughly when it begins.
@@ -89,8 +102,48 @@ class S3Folder(RemoteFolder):
     def stage(self, path: str, expected_bytes: int) -> StagedFile:
         return _Upload(self, path, expected_bytes)
 
-    def require_writable(self, path: str) -> None:
-        self.abort_upload(path, self.begin_upload(path))
+    def _probe(self) -> None:
+        """Servers word their refusals of a header in many ways, so each one is left out in turn."""
+        own, failures = self._options, []
+        config = own.get("config_kwargs", {}) | {"request_checksum_calculation": "when_required"}
+        for conditional, options in itertools.product((True, False), (own, own | {"config_kwargs": config})):
+            self.exclusive = conditional
+            self._use(options)
+            try:
+                self.exclusive = self._publishes_only_once()
+            except DistcapError as error:
+                if not isinstance(error, GarbledError) and http_status(error) not in (400, 501):
+                    raise
+                failures.append(error)
+                continue
+            if options is not own:
+                _log.warning("%s does not take checksum headers, so uploads go without them", self.name)
+            return
+        raise failures[0]
+
+    def _use(self, options: dict[str, Any]) -> None:
+        if options is not self._options:
+            self._options, self._by_process = options, {}
+
+    def _publishes_only_once(self) -> bool:
+        """Some servers honour If-None-Match on one way to upload, and ignore it on the other."""
+
+        def publish(path: str, *, multipart: bool) -> bool:
+            upload = _Upload(self, path, 0, self.begin_upload(path) if multipart else None)
+            try:
+                upload.write([PROBE_BYTES])
+                upload.sync()
+                return upload.publish()
+            finally:
+                upload.discard()
+
+        won_again = False
+        for multipart in (True, False):
+            with self._probe_path() as path, contextlib.suppress(StagingRemovedError):
+                publish(path, multipart=multipart)
+                self._require_probe_bytes(path)
+                won_again |= publish(path, multipart=multipart)
+        return self.exclusive and not won_again
 
     def begin_upload(self, path: str) -> str:
         return str(self.call("writing", path, "create_multipart_upload")["UploadId"])
@@ -115,7 +168,7 @@ class S3Folder(RemoteFolder):
 
     def clear_staging(self, subfolders: Sequence[str]) -> int:
         root = self._key_prefix("")
-        ours = tuple(f"{root}{name}/" for name in subfolders)
+        ours = tuple(f"{root}{name}/" for name in (*subfolders, STAGING))
         markers = {"KeyMarker": "NextKeyMarker", "UploadIdMarker": "NextUploadIdMarker"}
         # The whole bucket's, since MinIO takes a prefix here to be a complete key.
         uploads = [
@@ -126,17 +179,19 @@ class S3Folder(RemoteFolder):
             with contextlib.suppress(FileNotFoundError):
                 path = upload["Key"].removeprefix(root)
                 self.call("removing", path, "abort_multipart_upload", UploadId=upload["UploadId"])
-        return len(stale)
+        return len(stale) + super().clear_staging(subfolders)
 
 
 class _Upload(StagedFile):
     """A multipart upload of equal parts, as R2 demands. A file of one part waits in memory instead."""
 
-    def __init__(self, folder: S3Folder, path: str, expected_bytes: int) -> None:
+    def __init__(
+        self, folder: S3Folder, path: str, expected_bytes: int, upload_id: str | None = None
+    ) -> None:
         self._folder, self._path, self._expected_bytes = folder, path, expected_bytes
         self._part_bytes = max(_PART_BYTES, math.ceil(expected_bytes / _MAX_PARTS))
         self._begin_part(1)
-        self._upload_id: str | None = None
+        self._upload_id = upload_id
         self._in_flight: deque[Future[str]] = deque()
         self._etags: list[str] = []
         self._discarded = self._completed = False
@@ -200,26 +255,49 @@ class _Upload(StagedFile):
 
     def _put(self, fs: Any = None) -> None:
         self._require_live()
-        self._folder.call("publishing", self._path, "put_object", fs, Body=self._part, IfNoneMatch="*")
+        self._folder.call("publishing", self._path, "put_object", fs, Body=self._part, **self._condition)
+
+    @property
+    def _condition(self) -> dict[str, str]:
+        return {"IfNoneMatch": "*"} if self._folder.exclusive else {}
+
+    def _complete(self) -> None:
+        folder = self._folder
+        parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(self._etags, start=1)]
+        whole = {
+            "UploadId": self._upload_id,
+            "MultipartUpload": {"Parts": parts},
+            "timeout": _REQUEST_SECONDS,
+        }
+        try:
+            fs = folder.connections.any_client()
+            fs.call_s3("complete_multipart_upload", **folder.address(self._path), **whole, **self._condition)
+        except OSError as error:
+            if http_status(error) != 409:
+                raise
+            # S3 never completes such an upload, so asking again would only use up the time for retries.
+            raise UploadConflictError(
+                f"the upload of {folder.where(self._path)} met another request for that name",
+                remedy="Run the same command again.",
+            ) from error
+        self._completed = True
 
     def publish(self) -> bool:
         self._require_live()
         self._folder.before_writing()
+        if not self._folder.exclusive and self._folder.exists(self._path):
+            return False
         try:
             if self._upload_id is None and len(self._part) < _SMALL_BYTES:
                 self._put()
             elif self._upload_id is None:
                 self._folder.connections.submit(self._put).result()
             else:
-                parts = [{"PartNumber": n, "ETag": etag} for n, etag in enumerate(self._etags, start=1)]
-                whole = {"UploadId": self._upload_id, "MultipartUpload": {"Parts": parts}}
-                self._folder.call(
-                    "publishing", self._path, "complete_multipart_upload", IfNoneMatch="*", **whole
-                )
-                self._completed = True
+                self._folder.request("publishing", self._path, self._complete)
         except Exception as error:
             # Servers differ in how they report a lost race, or a retry whose first try had succeeded.
-            if s3_code(error) in ("PreconditionFailed", "NoSuchUpload") and self._folder.exists(self._path):
+            lost = s3_code(error) in ("PreconditionFailed", "NoSuchUpload")
+            if (lost or isinstance(error, UploadConflictError)) and self._folder.exists(self._path):
                 return False
             if s3_code(error) == "NoSuchUpload":
                 raise self._folder.staging_removed(self._path) from error

@@ -64,7 +64,7 @@ def test_a_listing_shows_one_level_and_what_another_client_has_just_written(fold
 
 
 def test_checking_that_it_can_be_written_leaves_nothing(folder):
-    folder.require_writable("shards/probe.tar")
+    folder.probe()
     assert (folder.names("shards"), folder.clear_staging(["shards"])) == ([], 0)
 
 

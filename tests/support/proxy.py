@@ -23,6 +23,7 @@ class Proxy(ThreadingHTTPServer):
     an HTTP status; "stall" (no reply for `stall_seconds`); "cut" (half of the reply's body);
     or "lost" (the server acts, but its reply never arrives).
 
+    Set `refused_header` to answer 501 to a request with a header whose name starts so.
     Set `upload_rate` to hold each connection's requests to that many bytes a second.
     """
 
@@ -37,6 +38,7 @@ class Proxy(ThreadingHTTPServer):
         self.stall_seconds = 2.0
         self.retry_after = 1
         self.upload_rate = None
+        self.refused_header = None
         self.exchanges = []
 
     def handle_error(self, request, client_address):
@@ -50,6 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         body = self.read_body(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path)
+        if (refused := self.server.refused_header) and any(
+            h.lower().startswith(refused) for h in self.headers
+        ):
+            fault = 501
         status, headers, reply = fault, [("Content-Length", "0")], b""
         if fault == 429:
             headers.append(("Retry-After", str(self.server.retry_after)))

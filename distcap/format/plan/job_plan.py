@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from distcap.errors import DistcapError
-from distcap.format.names import ADAPT_PLAN_PATH, PLAN_PATH, LaneId
+from distcap.format.names import ADAPT_PLAN_PATH, DATASETS_PATH, PLAN_PATH, LaneId
 from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.model_plan import ModelPlan
@@ -15,7 +15,7 @@ from distcap.job.model_keys import Positions
 from distcap.job.quantities import first_few
 from distcap.storage.folder import STAGING, Folder
 
-_IGNORED_NAMES = {STAGING, ".DS_Store", "lost+found"}
+_IGNORED_NAMES = {STAGING, DATASETS_PATH, ".DS_Store", "lost+found"}
 
 Limit = Annotated[int, Field(ge=1, lt=2**62)]
 IdsAsText = Annotated[str, Field(pattern=r"^([0-9]{1,9}( [0-9]{1,9})*)?$")]

@@ -7,7 +7,6 @@ from typing import Any
 from distcap.data.plan.conflicts import refuse_given
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
-from distcap.format.names import PROBE_PATH
 from distcap.job.adapt_keys import AdaptKeys
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
@@ -32,7 +31,7 @@ def run_adapt(
     if pending := [lora_rank for lora_rank in keys.lora_ranks if lora_rank not in finished]:
         from distcap.recipes.adapt.sweep import Sweep  # Slow to import, and a finished job needs none.
 
-        output.folder.require_writable(PROBE_PATH)
+        output.folder.probe()
         proposed = plan or _make_plan(job)
         sweep = Sweep(job, proposed, output, identity.local)
         # Only now, so that a corrected job can run in the same folder.

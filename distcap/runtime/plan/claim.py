@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
-from distcap.format.names import LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
+from distcap.format.names import DATASETS_PATH, LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
+from distcap.format.output.datasets_config import mark_unfinished
 from distcap.format.output.inventory import list_tars
 from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
@@ -74,7 +75,11 @@ def require_room(folder: Folder, plan: Plan) -> None:
 
 def claim(folder: Folder, plan: Plan) -> Plan:
     """The plan to obey: this one, or that of a quicker process, which may be of another job."""
-    return plan if folder.create(PLAN_PATH, plan.to_bytes(indent=1)) else read_plan(folder)
+    folder.probe()
+    if not folder.create(PLAN_PATH, plan.to_bytes(indent=1)):
+        return read_plan(folder)
+    mark_unfinished(folder)
+    return plan
 
 
 def hold(folder: Folder, plan: Plan) -> None:
@@ -106,6 +111,7 @@ def withdraw(folder: Folder) -> None:
     folder.remove_tree(RECEIPTS)
     folder.remove_tree(LOGS)
     folder.remove_tree(SHARDS)
+    folder.remove(DATASETS_PATH)
     folder.remove(PLAN_PATH)
 
 
