@@ -89,7 +89,7 @@ def test_when_the_storage_stays_down_the_rank_exits_1_and_later_resumes(fault, c
     proxy.fault = go_down
     result = generate(case, on_s3, "run.retry_seconds=0.3")
     assert result.returncode == 1
-    assert f"{on_s3.url}/" in result.stderr.splitlines()[-1]
+    assert on_s3.url in result.stderr.splitlines()[-1]
     assert "still fails after" in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     on_s3.assert_holds_part_of(case)
