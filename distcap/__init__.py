@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from distcap.errors import DistcapError
     from distcap.job.schema import Job
+    from distcap.live.capturing import capture
     from distcap.read.activations import Activations, load
     from distcap.runtime.rank import run
 
-__all__ = ["Activations", "DistcapError", "Job", "load", "run"]
+__all__ = ["Activations", "DistcapError", "Job", "capture", "load", "run"]
 
 # Imported on first use, so that commands which need no torch start at once.
 _HOMES = {
     "Activations": "distcap.read.activations",
     "DistcapError": "distcap.errors",
     "Job": "distcap.job.schema",
+    "capture": "distcap.live.capturing",
     "load": "distcap.read.activations",
     "run": "distcap.runtime.rank",
 }

@@ -12,18 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from distcap.cli.printing import warn
-from distcap.job.quantities import format_duration, format_size
-from distcap.runtime.progress import Progress
+from distcap.runtime.progress import Progress, progress_line
 
 _FIRST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 60.0
-
-
-def progress_line(progress: Progress) -> str:
-    tokens, expected = progress.done, max(progress.expected_tokens, progress.done)
-    left = f", {format_duration((expected - tokens) / progress.rate)} left" if progress.rate else ""
-    rate = f"{progress.rate:,.0f} a second"
-    return f"{tokens:,} of {expected:,} tokens, {rate}, {format_size(progress.bytes)}{left}"
 
 
 @contextmanager

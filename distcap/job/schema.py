@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,21 @@ from distcap.job.overrides import overridden
 from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.job.yaml_text import read_yaml
+
+LENT_PREFIX = "in-memory "
+"""Of `model.loader` where the module is lent. Nothing can load that one again."""
+
+
+@dataclass(eq=False)
+class Lent:
+    """The caller's own objects, which `distcap.capture` attaches to a job in place of names to load."""
+
+    module: Any = None
+    tokenizer: Any = None
+    structure: Any = None
+    """The module's sites, once it has been traced."""
+    verdict: Any = None
+    """What the trial found. It is not repeated while this is set."""
 
 
 class ShardKeys(Section):
@@ -45,6 +61,7 @@ class Job(Section):
     """May change between restarts. All else but `output` is fingerprinted."""
     adapt: AdaptKeys | None = None
     """For `distcap adapt` only."""
+    _lent: Lent | None = None
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> "Job":
@@ -62,6 +79,22 @@ class Job(Section):
         if self.model is not None and not self.capture.hooks and self.adapt is None:
             raise ValueError("capture.hooks is missing. Name a site, as in capture.hooks=[resid_post.0]")
         return self
+
+
+def is_lent(job: Job) -> bool:
+    """Whether it runs for `distcap.capture`, which leaves the caller's process as it was."""
+    return job._lent is not None
+
+
+def lent_to(job: Job) -> Lent:
+    """For any other job an empty one, which remembers nothing."""
+    return job._lent or Lent()
+
+
+def with_lent(job: Job, lent: Lent) -> Job:
+    job = job.model_copy()
+    job._lent = lent
+    return job
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from distcap.errors import DistcapError, FailureError
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
-from distcap.job.schema import Job
+from distcap.job.schema import Job, is_lent, lent_to
 from distcap.model.capture.batch import CapturedBatch
 from distcap.model.capture.batching import (
     Limits,
@@ -88,9 +88,16 @@ class Capturer:
 
     def trial(self, samples: Sequence[Sample]) -> None:
         """Check the hooks on the job's first samples, and switch on the optimisations that change no row."""
+        lent = lent_to(self._job)
+        if lent.verdict is not None:
+            self.hooked.adapter.can_pad, self.hooked.batch_tokens, names = lent.verdict
+            known = optimisations_for(self._job.run)
+            self._optimisations = [name for name in names if known[name](self.hooked, self._undo)]
+            return
         with self.hooked.splice.smoothed() if self.hooked.splice else nullcontext():
             self._check_and_optimise(samples)
         next(self.capture(samples)).wait()
+        lent.verdict = self.hooked.adapter.can_pad, self.hooked.batch_tokens, self._optimisations
 
     def _check_and_optimise(self, samples: Sequence[Sample]) -> None:
         try:
@@ -103,7 +110,7 @@ class Capturer:
         self.hooked.adapter.can_pad = trial.batching == "padded"
         if trial.batching == "single":
             self.hooked.batch_tokens = 1
-        if self._job.run.optimize:
+        if self._job.run.optimize and not is_lent(self._job):  # glibc's settings cannot be put back exactly.
             keep_large_blocks(self._undo)
         self._optimisations = trial.keep_correct(optimisations_for(self._job.run), self._undo)
 

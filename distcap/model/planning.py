@@ -16,7 +16,7 @@ from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
 from distcap.model.layerwise.rule import refuse_obstacle
 from distcap.model.loading.adapters import adapter_config
-from distcap.model.loading.loader import call_loader, restoring_modules, weights_digest
+from distcap.model.loading.loader import restoring_modules
 from distcap.model.loading.meta_model import (
     DTYPES,
     build_meta_model,
@@ -26,7 +26,7 @@ from distcap.model.loading.meta_model import (
     vocab_size_of,
 )
 from distcap.model.loading.pinning import hub_options, pin
-from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
+from distcap.model.loading.traced_model import TracedModel, loaders_module, model_keys, trace_model
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
 from distcap.model.sites.points import is_within_any
@@ -49,8 +49,8 @@ def pin_model(job: Job) -> ModelPlan:
     if keys.adapter is not None:
         require_extra("peft", "model.adapter")  # Before anything is downloaded.
     if keys.loader is not None:
-        module = call_loader("model.loader", keys.loader, keys.kwargs, job.seed)
-        pinned = Pinned(name=keys.loader, revision=None, files=weights_digest(module))
+        module, files = loaders_module(job)
+        pinned = Pinned(name=keys.loader, revision=None, files=files)
         own_dtype = dtype_name(next((w.dtype for w in module.parameters() if w.is_floating_point()), None))
         dtype = own_dtype if keys.dtype == "auto" else keys.dtype
     else:

@@ -13,6 +13,7 @@ from distcap.format.output.reader import Output
 from distcap.format.shard.receipt import ShardEntry
 from distcap.storage.byte_ranges import coalesce
 from distcap.storage.local import LocalFolder
+from distcap.storage.memory import MemoryFolder
 
 REQUEST_BYTES = 4_000_000
 _LONG_COPY = 100_000
@@ -54,6 +55,9 @@ def fetch_remote(output: Output, entry: ShardEntry, request: RangeRequest) -> No
 def fetch_local(output: Output, entry: ShardEntry, targets: Sequence[ByteTarget], gap: int | None) -> None:
     """With no `gap`, the kernel copies straight into each target."""
     folder = output.folder
+    if isinstance(folder, MemoryFolder):
+        RangeRequest(0, entry.bytes, list(targets)).deliver(folder.view(entry.path))
+        return
     assert isinstance(folder, LocalFolder)
 
     def fill(descriptor: int, offset: int, target: memoryview) -> None:

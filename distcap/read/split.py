@@ -18,6 +18,7 @@ from distcap.job.quantities import first_few
 from distcap.job.saelens_names import our_spelling
 from distcap.storage.background import map_ahead
 from distcap.storage.local import LocalFolder
+from distcap.storage.memory import MemoryFolder
 
 IntArray = NDArray[np.int64]
 
@@ -51,7 +52,7 @@ class StoredSplit:
     def __init__(self, output: Output, split: str) -> None:
         self.output, self.manifest, self.split = output, output.manifest, cast(Split, split)
         self.name, self.hooks = output.folder.name, output.manifest.hooks
-        self.is_local = isinstance(output.folder, LocalFolder)
+        self.is_local = isinstance(output.folder, LocalFolder | MemoryFolder)
         self.entries = output.shards(split)
         # No count exceeds its shard's bytes, so this also keeps every sum below within int64.
         if sum(entry.bytes for entry in self.entries) >= 2**60:

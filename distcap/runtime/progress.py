@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
+from distcap.job.quantities import format_duration, format_size
+
 _ACTIVITIES = ("start_up", "waiting_for_data", "forward", "waiting_for_writer")
 
 
@@ -47,3 +49,10 @@ class Progress:
     def rate(self) -> float:
         """Tokens a second."""
         return self.done / self.capture_seconds if self.done else 0.0
+
+
+def progress_line(progress: Progress) -> str:
+    tokens, expected = progress.done, max(progress.expected_tokens, progress.done)
+    left = f", {format_duration((expected - tokens) / progress.rate)} left" if progress.rate else ""
+    rate = f"{progress.rate:,.0f} a second"
+    return f"{tokens:,} of {expected:,} tokens, {rate}, {format_size(progress.bytes)}{left}"

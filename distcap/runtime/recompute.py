@@ -19,7 +19,7 @@ from distcap.format.output.verify import Problem
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.format.shard.sample import Sample
-from distcap.job.schema import Job, parse_job
+from distcap.job.schema import LENT_PREFIX, Job, parse_job
 from distcap.model.checks.plain import PlainModel
 from distcap.runtime.plan.claim import require_job
 from distcap.runtime.plan.inputs import relocated
@@ -67,6 +67,8 @@ def _stored_job(plan: Plan, output: str) -> Job:
     model = job.model
     if model is None:
         raise DistcapError(f"--recompute: the job in {output} names no model. Give its job file instead.")
+    if (model.loader or "").startswith(LENT_PREFIX):
+        raise DistcapError(f"--recompute: the {model.loader} of distcap.capture cannot be loaded again.")
     names_code = model.loader or model.trust_remote_code or model.kwargs or "/" in (model.attention or "")
     if names_code or (model.splice and model.splice.loader) or job.data.kind == "arrays":
         raise DistcapError(

@@ -7,8 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from distcap.cli.generate import with_flags
-from distcap.cli.progress import progress_line
-from distcap.runtime.progress import Progress
+from distcap.runtime.progress import Progress, progress_line
 from tests.support.commands import distcap, launch
 from tests.support.jobs import make_texts, read_manifest, read_samples, shard_bytes, write_jsonl
 

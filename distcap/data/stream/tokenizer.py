@@ -4,25 +4,26 @@ import json
 import os
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from distcap.data.stream.chat_fitting import ChatFitter
 from distcap.data.stream.chats import ChatTemplate
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import vocabulary_digest
-from distcap.job.schema import Job
+from distcap.job.schema import Job, lent_to
 from distcap.storage.hub_cache import commit_of, may_be_a_path
 from distcap.storage.retry import describe, retrying
+
+_vocabularies: WeakKeyDictionary[Any, tuple[object, str, int]] = WeakKeyDictionary()
 
 
 class Tokenizer:
     def __init__(self, name: str, revision: str | None, job: Job) -> None:
         self.name = name
-        self.loaded = _load(name, revision, job)
+        self.loaded = load_tokenizer(name, revision, job)
         self.chats = ChatFitter(ChatTemplate(self.loaded, job.tokens.chat))
         self._backend = getattr(self.loaded, "backend_tokenizer", None)
-        vocabulary = self.loaded.get_vocab()
-        self.vocabulary = vocabulary_digest(vocabulary)
-        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.vocabulary, self.vocab_size = _digest_and_size(self.loaded)
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
@@ -78,6 +79,15 @@ class Tokenizer:
         return str((self._backend or self.loaded).decode(ids, skip_special_tokens=False))
 
 
+def _digest_and_size(loaded: Any) -> tuple[str, int]:
+    """Remembered, since it takes longer than a call of `distcap.capture` on a few texts."""
+    added = loaded.vocab_size, loaded.get_added_vocab()
+    if _vocabularies.get(loaded, [None])[0] != added:
+        vocabulary = loaded.get_vocab()
+        _vocabularies[loaded] = added, vocabulary_digest(vocabulary), max(vocabulary.values()) + 1
+    return _vocabularies[loaded][1:]
+
+
 def _without_leading_space(step: Any) -> Any:
     if isinstance(step, list):
         return [kept for part in step if (kept := _without_leading_space(part)) is not None]
@@ -93,6 +103,8 @@ def pin_tokenizer(name: str, job: Job) -> tuple[str, str | None]:
     """A folder as an absolute path, or a Hub id with its current commit."""
     if os.path.isdir(folder := os.path.expanduser(name)):
         return os.path.abspath(folder), None
+    if lent_to(job).tokenizer is not None:
+        return name, None
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise DistcapError(f"tokens.tokenizer: {name} is not a folder. Check the path.")
     from transformers.utils.hub import cached_file
@@ -122,7 +134,9 @@ def _from_the_hub(name: str, job: Job, request: Any) -> Any:
         ) from None
 
 
-def _load(name: str, revision: str | None, job: Job) -> Any:
+def load_tokenizer(name: str, revision: str | None, job: Job) -> Any:
+    if (lent := lent_to(job).tokenizer) is not None:
+        return lent
     from transformers import AutoTokenizer
 
     trusted = job.model is not None and job.model.trust_remote_code

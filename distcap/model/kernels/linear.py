@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from distcap.job.schema import lent_to
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.kernels.heap import release_free_blocks
 from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
@@ -110,6 +111,8 @@ def pack_linear_layers(hooked: HookedModel, undo: ExitStack) -> bool:
     activations = _unwatched_activations(hooked)
     users = Counter(id(weight) for _, weight in hooked.model.named_parameters(remove_duplicate=False))
     shared = {layer for layer in layers if users[id(layer.weight)] > 1}
+    if lent_to(hooked.job).module is not None:
+        shared = set(layers)  # With the caller.
     for layer in layers:
         fusion = _UNFUSED
         if layer in activations and (kind := activation_kind(activations[layer])):

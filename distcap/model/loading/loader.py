@@ -51,7 +51,7 @@ def call_loader(key: str, spec: str, kwargs: Mapping[str, Any], seed: int) -> nn
     if not isinstance(loaded, nn.Module):
         raise DistcapError(f"{key}: {spec} returned a {type(loaded).__name__}, not a torch.nn.Module.")
     if (restore := _restore.get()) is not None:
-        restore.callback(_snapshot(loaded))
+        restore.callback(snapshot(loaded))
     return loaded.eval()
 
 
@@ -66,7 +66,7 @@ def restoring_modules() -> Iterator[ExitStack]:
             _restore.reset(token)
 
 
-def _snapshot(model: nn.Module) -> Callable[[], None]:
+def snapshot(model: nn.Module) -> Callable[[], None]:
     """Returns what undoes `eval`, freezing, a cast, a move, an adapter and a device map. It copies no weight.
 
     A copy of the module would not do: closures among its attributes would go on using the original.
@@ -95,7 +95,11 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
             table.clear()
             table.update(entries)  # type: ignore[arg-type]
         for weight, data, requires_grad, grad, grad_data in weights:
-            weight.data, weight.requires_grad = data, requires_grad
+            weight.data = data
+            if (
+                weight.requires_grad != requires_grad
+            ):  # One made in inference mode refuses even its own value.
+                weight.requires_grad = requires_grad
             if grad is not None and grad_data is not None:
                 grad.data = grad_data
         for module, training in modes:

@@ -1,13 +1,15 @@
 """What is known of a job's model before any weight is loaded: its modules, and where its sites are."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.job.model_keys import ModelKeys
-from distcap.job.schema import Job
+from distcap.job.schema import Job, lent_to
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import DTYPES, build_meta_model, quiet_transformers
 from distcap.model.loading.pinning import hub_options, refuse_changes
@@ -30,6 +32,15 @@ class TracedModel:
     """None where the input is not tokens."""
 
 
+def loaders_module(job: Job) -> tuple[nn.Module, dict[str, str]]:
+    """With the digest of its weights. That of a lent module is in the job, where one is needed at all."""
+    if (module := lent_to(job).module) is not None:
+        return module, {}
+    keys = model_keys(job)
+    module = call_loader("model.loader", keys.loader or "", keys.kwargs, job.seed)
+    return module, weights_digest(module)
+
+
 def trace_model(job: Job, plan: ModelPlan) -> TracedModel:
     keys = model_keys(job)
     name = keys.name or plan.name
@@ -37,8 +48,8 @@ def trace_model(job: Job, plan: ModelPlan) -> TracedModel:
         refuse_changes("model.name", plan, hub_options(keys.kwargs))
         module = build_meta_model(keys, plan)
     else:
-        module = call_loader("model.loader", keys.loader, keys.kwargs, job.seed)
-        if weights_digest(module) != plan.files:
+        module, files = loaders_module(job)
+        if files != plan.files:
             raise DistcapError(
                 f"model.loader: {name} returned other weights than when the job was planned. "
                 "Make it return the same ones each time, or choose a new output."
@@ -47,5 +58,19 @@ def trace_model(job: Job, plan: ModelPlan) -> TracedModel:
             module.to(DTYPES[plan.dtype])
     if job.data.kind == "arrays":
         return TracedModel(plan, name, module, None)
-    with quiet_transformers():
-        return TracedModel(plan, name, module, find_structure(module, name))
+    lent = lent_to(job)
+    lent.structure = lent.structure or _plain_structure(module, name)
+    return TracedModel(plan, name, module, lent.structure)
+
+
+def _plain_structure(module: nn.Module, name: str) -> Structure:
+    """A loaded model has fused attention and experts, which a trace cannot look into."""
+    with quiet_transformers(), ExitStack() as undo:
+        for settings in (vars(part.config) for part in module.modules() if isinstance(part, PreTrainedModel)):
+            for key in settings.keys() & {
+                "_attn_implementation_internal",
+                "_experts_implementation_internal",
+            }:
+                undo.callback(settings.update, {key: settings[key]})
+                settings[key] = "eager"
+        return find_structure(module, name)

@@ -187,7 +187,8 @@ def _subclass(kind: Any, **methods: object) -> Any:
 def _dispatched(model: nn.Module, placement: Placement, folder: str | None) -> nn.Module:
     device_map = placement.device_map
     if device_map is None:
-        return model.to(placement.device)
+        is_spread = any(hasattr(module, "_hf_hook") for module in model.modules())
+        return model if is_spread else model.to(placement.device)
     if device_map == "auto":
         whole = [*_READ_THEIR_PARTS, *(getattr(model, "_no_split_modules", None) or [])]
         device_map = accelerate.infer_auto_device_map(model, placement.max_memory, whole)

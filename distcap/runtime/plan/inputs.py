@@ -14,7 +14,7 @@ from distcap.format.plan.job_plan import Plan
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.fingerprint import is_job_of
 from distcap.job.quantities import first_few
-from distcap.job.schema import Job, parse_job
+from distcap.job.schema import LENT_PREFIX, Job, parse_job
 from distcap.model.loading import digests
 from distcap.storage.folder import Folder
 from distcap.storage.opening import open_folder
@@ -171,7 +171,9 @@ def _loaders(plan: Plan, job: Job) -> Iterator[tuple[str, Pinned, Mapping[str, A
             ("model", plan.model, keys),
             ("model.splice", plan.model.splice, keys.splice),
         ):
-            if pinned is not None and part is not None and part.loader is not None:
+            if pinned is None or part is None or part.loader is None:
+                continue
+            if not part.loader.startswith(LENT_PREFIX):  # A lent module's digest is in the fingerprint.
                 yield f"{key}.loader", pinned.model_copy(update={"name": part.loader}), part.kwargs
 
 

@@ -1,0 +1,1 @@
+"""Rows straight from the model, with nothing on disk: `capture` and `stream`."""
