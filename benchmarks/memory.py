@@ -51,4 +51,4 @@ def long_document(folder):
     print(f"\nPeak memory: one document of 63 MB, tokenised for {GPT2}", flush=True)
     short, long = peak(10_000), peak(63_000_000)
     print(f"  {long / 1e6:,.0f} MB; with one of 10 kB, {short / 1e6:,.0f} MB")
-    judge("GB beyond the short one's", (long - short) / 1e9, 1, at_most=True)
+    judge("beyond the short one's, against 1 GB", (long - short) / 1e9, 1, at_most=True)

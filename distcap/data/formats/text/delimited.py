@@ -82,13 +82,14 @@ class DelimitedReader(LineReader):
     def _cells(self, first: _Line, header: Header) -> list[str]:
         if isinstance(first.text, Malformed):
             raise first.text
-        width, plain = len(header.names), first.text.split(header.delimiter)
+        width = len(header.names)
         if width == 1 and not first.text.startswith('"'):
             return [first.text]
         if '"' not in first.text:
+            plain = first.text.split(header.delimiter)
             return [plain[0], *(cell.lstrip(" ") for cell in plain[1:])] if header.is_spaced else plain
         # Many TSV files quote nothing, and there a cell may well start with a quotation mark.
-        may_be_plain = header.delimiter == "\t" and len(plain) == width
+        may_be_plain = header.delimiter == "\t" and first.text.count("\t") == width - 1
         later: list[_Line] = []
         with contextlib.suppress(csv.Error):
             cells = next(
@@ -104,19 +105,19 @@ class DelimitedReader(LineReader):
         self._put_back.extendleft(reversed(later))
         self._done = first
         if may_be_plain:
-            return plain
+            return first.text.split("\t")
         raise Malformed("a quoted cell is not closed, or text follows its closing quote")
 
     def _record_lines(self, first: _Line, later: list[_Line]) -> Iterator[str]:
         """The first line, and as many more as the parser asks for."""
-        yield f"{first.text}\n"
+        yield str(first.text)  # Its break comes with the next line, which spares a copy of a long one.
         while line := self._next_line():
             later.append(line)
             is_too_large = line.at - first.at + len(str(first.text)) > self.options.data.max_doc_bytes
             if is_too_large or isinstance(line.text, Malformed):
                 self._pass_the_closing_quote(line)
                 raise line.text if isinstance(line.text, Malformed) else Malformed(self.options.too_large)
-            yield f"{line.text}\n"
+            yield f"\n{line.text}"
 
     def _pass_the_closing_quote(self, line: _Line | None) -> None:
         while line and (isinstance(line.text, Malformed) or line.text.count('"') % 2 == 0):
