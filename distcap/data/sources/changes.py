@@ -24,7 +24,8 @@ def changed_files(job: Job, source: Source, *, is_given: bool, remote: bool) -> 
     if source.repository:
         return []  # A commit does not change.
     listed = {file.location: file for file in _listed(job, remote=True)} if remote else {}
-    changed, doubtful = [], []
+    changed: list[str] = []
+    doubtful: list[str] = []
     for file in source.files:
         location = source.folders[file.folder] + file.name
         if os.path.isabs(location):
