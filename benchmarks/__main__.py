@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import capture, counts, gpu, layerwise, memory, reading, s3, scale
+from benchmarks import capture, counts, gpu, layerwise, live, memory, reading, s3, scale
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -29,6 +29,8 @@ ON_A_CPU = {
     "tokenise": capture.tokenise,
     "two-ranks": capture.two_ranks,
     "reading": lambda folder: reading.main(),
+    "notebook": live.notebook,
+    "stream": live.stream,
     "commands": scale.commands,
     "huge-job": scale.huge_job,
     "source-reads": scale.source_reads,

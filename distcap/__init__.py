@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from distcap.errors import DistcapError
     from distcap.job.schema import Job
     from distcap.live.capturing import capture
+    from distcap.live.streaming import stream
     from distcap.read.activations import Activations, load
     from distcap.runtime.rank import run
 
-__all__ = ["Activations", "DistcapError", "Job", "capture", "load", "run"]
+__all__ = ["Activations", "DistcapError", "Job", "capture", "load", "run", "stream"]
 
 # Imported on first use, so that commands which need no torch start at once.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "capture": "distcap.live.capturing",
     "load": "distcap.read.activations",
     "run": "distcap.runtime.rank",
+    "stream": "distcap.live.streaming",
 }
 
 

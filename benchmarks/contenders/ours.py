@@ -1,11 +1,15 @@
 """distcap with its default settings, timed by the record that its rank leaves in the output."""
 
+import itertools
 import json
+import statistics
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
+import distcap
 from distcap.format.output.rank_record import read_rank_records
 from distcap.job.overrides import overridden
 from distcap.storage.opening import open_folder
@@ -46,5 +50,33 @@ def launched(job, ranks):
         launcher = [Path(sys.executable).with_name("torchrun"), "--standalone", f"--nproc-per-node={ranks}"]
         subprocess.run([*launcher, "-m", "distcap.generate", path], check=True)
         return _timed(folder / "out", 1)
+
+    return run
+
+
+def stream(job, **options):
+    """From when the weights are loaded, as `capture` is timed. Channel 0 is given each row's sequence."""
+    from distcap.live import filling, shuffle_buffer
+
+    load, add = filling.load_engine, shuffle_buffer.ShuffleBuffer.add
+    loaded, sequences = [], itertools.count()
+
+    def timed_load(*arguments):
+        engine = load(*arguments)
+        loaded.append(time.perf_counter())
+        return engine
+
+    def numbered_add(buffer, members, which):
+        next(iter(members.values()))[:, 0] = next(sequences)
+        add(buffer, members, which)
+
+    filling.load_engine, shuffle_buffer.ShuffleBuffer.add = timed_load, numbered_add
+
+    def run(folder, amount):
+        began = time.perf_counter()
+        batches = distcap.stream(overridden(job, [f"data.max_tokens={amount}"]), **options)
+        mixed = [len(batch[:, 0].unique()) for batch in batches]
+        times = {"seconds": time.perf_counter() - loaded[-1], "start_up": loaded[-1] - began}
+        return {"amount": amount, "mixed": statistics.mean(mixed)} | times
 
     return run

@@ -67,3 +67,47 @@ def nnsight(dtype, source, layer, length):
         return sequences.numel()
 
     return run
+
+
+def saelens_live(name, hook, source, length, sequences, batch_size):
+    """Credited with every row that it computes, served or not. Channel 0 is given each row's sequence."""
+    import datasets
+    from sae_lens import ActivationsStore
+    from sae_lens.load_model import load_model
+
+    model = load_model("AutoModelForCausalLM", name, "cpu", hook_names=[hook])
+    dataset = datasets.Dataset.from_dict({"text": read_texts(source)})
+
+    def run(folder, amount, batch):
+        store = ActivationsStore(
+            model=model,
+            dataset=dataset,
+            streaming=False,
+            hook_name=hook,
+            hook_head_index=None,
+            context_size=length,
+            d_in=768,
+            n_sequences_in_buffer=min(sequences, amount // length),
+            total_training_tokens=amount,
+            store_batch_size_prompts=batch,
+            train_batch_size_tokens=batch_size,
+            prepend_bos=True,
+            normalize_activations="none",
+            device=torch.device("cpu"),
+            dtype="float32",
+        )
+        compute, computed, mixed = store.get_activations, [], []
+
+        def numbered(tokens):
+            rows = compute(tokens)
+            rows[..., 0] = torch.arange(len(computed), len(computed) + len(rows))[:, None]
+            computed.extend(len(sequence) for sequence in rows)
+            return rows
+
+        store.get_activations, began = numbered, time.perf_counter()
+        while sum(computed) < amount:
+            mixed.append(len(next(store)[:, 0].unique()))
+        seconds = time.perf_counter() - began
+        return {"amount": sum(computed), "seconds": seconds, "mixed": sum(mixed) / len(mixed)}
+
+    return run

@@ -36,3 +36,12 @@ def map_ahead(work: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterato
         running.append(in_background(partial(work, item)))
     while running:
         yield running.popleft().result()
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """Exactly one item ahead. No thread waits for the caller, so an abandoned iterator leaves none behind."""
+    fetch = partial(next, items, None)
+    coming = in_background(fetch)
+    while (item := coming.result()) is not None:
+        coming = in_background(fetch)
+        yield item

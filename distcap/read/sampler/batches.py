@@ -5,8 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +21,7 @@ from distcap.read.sampler.order import EpochOrder, Mixing
 from distcap.read.sampler.pool import BufferPool
 from distcap.read.sampler.schedule import Fill, Schedule
 from distcap.read.split import IntArray
-from distcap.storage.background import in_background
-
-T = TypeVar("T")
+from distcap.storage.background import prefetched
 
 _log = logging.getLogger(__name__)
 
@@ -167,12 +164,12 @@ class BatchSampler:
     def encoded(self, unpack: bool = False) -> Generator[EncodedBatch, None, None]:
         """The batches as they are stored, or as far decoded as a background thread can."""
         stop = threading.Event()
-        fills = _prefetched(self._fill(stop))
+        fills = prefetched(self._fill(stop))
         drawn = self._draw_what_is_left(fills) if self._kept.norm_limits else self._draw(fills)
         if unpack:
             drawn = map(self._unpacked, drawn)
         if self._options.batch_size * self._stored_bytes >= _PREFETCH_BYTES:
-            drawn = _prefetched(drawn)
+            drawn = prefetched(drawn)
         try:
             with reporting_out_of_memory("these batches", "Lower buffer or batch_size."):
                 yield from drawn
@@ -287,12 +284,3 @@ def _joined(pieces: Sequence[EncodedBatch]) -> EncodedBatch:
         [[np.concatenate(arrays) for arrays in zip(*members, strict=True)] for members in by_hook],
         np.concatenate([piece.rows for piece in pieces]),
     )
-
-
-def _prefetched(items: Iterator[T]) -> Iterator[T]:
-    """Exactly one item ahead. No thread waits for the caller, so an abandoned iterator leaves none behind."""
-    fetch = partial(next, items, None)
-    coming = in_background(fetch)
-    while (item := coming.result()) is not None:
-        coming = in_background(fetch)
-        yield item

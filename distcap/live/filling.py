@@ -1,0 +1,125 @@
+"""Runs the engine, on the caller's thread, until the shuffle buffer has the rows that a round needs."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from distcap.errors import DistcapError
+from distcap.format.names import LaneId, ShardId
+from distcap.format.plan.job_plan import Plan, ShardLimits
+from distcap.format.shard import tar
+from distcap.format.shard.sample import Sample
+from distcap.format.shard.statistics import Statistics
+from distcap.format.shard.writer import Members
+from distcap.job.schema import Job
+from distcap.live.borrowing import apart_from_the_caller
+from distcap.live.shuffle_buffer import ShuffleBuffer
+from distcap.model.loading.placement import LocalRank
+from distcap.read.rows import unaligned
+from distcap.read.split import IntArray
+from distcap.runtime.engine import Engine, load_engine
+from distcap.runtime.feed import ShardWork
+from distcap.runtime.plan.cuts import cut_shards
+from distcap.runtime.progress import Progress
+from distcap.runtime.signals import StopSignal
+from distcap.runtime.sink import Sink
+from distcap.runtime.stages import Stages
+from distcap.storage.background import prefetched
+
+_MOST_TOKENS, _MOST_SEQUENCES = 2**21, 2**13
+
+
+class ServedRows:
+    """Which of a sample's rows a stream serves."""
+
+    def __init__(self, plan: Plan, skip_special: bool) -> None:
+        self._hooks, self._selection, self._skip_special = plan.hooks, plan.rows, skip_special
+        self._fixed = next(iter(plan.hooks.values())).rows
+        self.longest = self._fixed or 1
+        if plan.data and plan.data.tokens and not plan.rows.is_one_row:
+            self.longest = plan.data.tokens.length
+
+    def expected(self, sample: Sample) -> int:
+        """Before any is left out, and without the model."""
+        return self._fixed or self._selection.count(sample)
+
+    def found(self, members: Members) -> int:
+        counts = {len(members[hook.members[0]]): name for name, hook in self._hooks.items()}
+        if len(counts) > 1:
+            raise unaligned(*list(counts.values())[:2])
+        return next(iter(counts))
+
+    def among(self, sample: Sample, rows: int) -> IntArray:
+        if not self._skip_special or sample.special is None or self._selection.pool:
+            return np.arange(rows)
+        special = sample.special[self._selection.indices(sample)]
+        assert len(special) == rows, "the plan must know which tokens have rows"
+        return np.flatnonzero(~special)
+
+
+class _BufferSink:
+    bytes = 0
+
+    def __init__(self, buffer: ShuffleBuffer, rows: ServedRows, *, has_skipped: bool) -> None:
+        self._buffer, self._rows, self._has_skipped = buffer, rows, has_skipped
+
+    def add(self, samples: Iterable[tuple[Sample, Members]]) -> None:
+        for sample, members in samples:
+            count = self._rows.found(members)
+            if self._has_skipped and count != self._rows.expected(sample):
+                raise DistcapError(
+                    f"only the model can tell how many rows {sample.origin()} has, so the place is unknown",
+                    key="start",
+                    remedy="Store the job, and resume with batches.",
+                )
+            self._buffer.add(members, self._rows.among(sample, count))
+
+    def commit(self, statistics: Statistics) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass
+
+
+class Filler:
+    def __init__(
+        self, job: Job, plan: Plan, local: LocalRank, rows: ServedRows, buffer: ShuffleBuffer
+    ) -> None:
+        self._job, self._plan, self._local, self._rows, self._buffer = job, plan, local, rows, buffer
+        self._has_skipped = False
+        self._engine: Engine | None = None
+        self._threads = torch.get_num_threads()
+
+    def portions(self, samples: Iterator[Sample], rows: int, skipped_rows: int) -> Iterator[list[Sample]]:
+        """Cut alike wherever a stream starts, so that the model's batches, and their rounding, are too."""
+        limits = ShardLimits(
+            bytes=rows + len(tar.END_OF_ARCHIVE), tokens=_MOST_TOKENS, sequences=_MOST_SEQUENCES
+        )
+        cuts = prefetched(cut.samples for cut in cut_shards(samples, self._rows.expected, limits))
+        for portion in cuts if skipped_rows else ():
+            served = sum(len(self._rows.among(sample, self._rows.expected(sample))) for sample in portion)
+            if self._buffer.arrived + served > skipped_rows:
+                yield portion
+                break
+            self._buffer.arrived += served
+            self._has_skipped = True
+        yield from cuts
+
+    def run(self, samples: list[Sample]) -> None:
+        work = ShardWork(ShardId(LaneId("train", 0), 0), None, samples, 0)
+        sink = Sink(lambda _: _BufferSink(self._buffer, self._rows, has_skipped=self._has_skipped), 1)
+        with apart_from_the_caller():
+            if self._engine is None:
+                self._engine = load_engine(self._job, self._plan, self._local, samples)
+                self._threads = torch.get_num_threads()
+            torch.set_num_threads(self._threads)
+            engine = self._engine
+            # No signal handler is set: those are the trainer's.
+            Stages(lambda _: iter([work]), lambda _: engine, sink, Progress(), StopSignal()).run()
+
+    def close(self) -> None:
+        if self._engine is not None:
+            with apart_from_the_caller():
+                self._engine.close()
+            self._engine = None

@@ -1,0 +1,206 @@
+"""`stream`: shuffled batches straight from the model."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distcap.errors import DistcapError
+from distcap.format.plan.job_plan import Plan
+from distcap.job.quantities import counted, format_size
+from distcap.job.schema import Job, parse_job, read_settings
+from distcap.live.borrowing import apart_from_the_caller
+from distcap.live.filling import Filler, ServedRows
+from distcap.live.lanes import samples_of_rank
+from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, Rounds, ShuffleBuffer
+from distcap.model.loading.devices import free_host_memory
+from distcap.read.arguments import buffer_bytes, checked_int, reporting_out_of_memory
+from distcap.read.decoding import RowDecoder, check_dtype
+from distcap.read.sampler.pool import BufferPool
+from distcap.read.sampler.ranks import current_worker
+from distcap.read.split import IntArray
+from distcap.runtime.identity import identify
+from distcap.runtime.plan.planner import make_plan
+
+_log = logging.getLogger(__name__)
+
+_BATCHES_ALIVE = 3  # The caller's last, the one being handed over, and one that waits in the buffer.
+
+
+def stream(
+    job: Job | Mapping[str, Any] | str | os.PathLike[str],
+    batch_size: int = 4096,
+    *,
+    seed: int = 0,
+    buffer: int | str = "2GB",
+    skip_special: bool = False,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    start: int = 0,
+    steps: int | None = None,
+) -> Iterator[Any]:
+    """Shuffled `[batch_size, width]` tensors of a job's training rows, or dicts of them for several hooks.
+
+    `job` needs no `output`, and may be a file. Each row comes once, to one rank. `start` is the number of
+    batches that this rank has had, and with `steps` it has exactly that many in all. See docs/python.md.
+    """
+    options = StreamOptions(
+        checked_int("batch_size", batch_size, 1),
+        checked_int("seed", seed, 0),
+        buffer_bytes(buffer),
+        skip_special,
+        checked_int("start", start, 0),
+        None if steps is None else checked_int("steps", steps, 1),
+    )
+    if current_worker()[1] > 1:
+        raise DistcapError("each DataLoader worker would stream the same rows", remedy="Set num_workers=0.")
+    check_dtype(dtype)
+    is_narrow = dtype is not None and torch.finfo(dtype).max < torch.finfo(torch.bfloat16).max
+    parsed = _parsed(job)
+    with apart_from_the_caller():
+        plan, _ = make_plan(parsed)
+    decoders = {
+        name: RowDecoder(name, record, dtype, device, may_overflow=is_narrow)
+        for name, record in plan.hooks.items()
+    }
+    return iter(Stream(parsed, plan, decoders, options))
+
+
+def _parsed(given: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
+    if isinstance(given, str | os.PathLike):
+        given = read_settings(Path(given))
+    job = parse_job({**given, "output": "none"} if isinstance(given, Mapping) else given)
+    if job.model is None or job.adapt is not None:
+        raise DistcapError("stream needs a job with model.name and capture.hooks, and no adapt section.")
+    return job
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    batch_size: int
+    seed: int
+    buffer: int
+    skip_special: bool
+    start: int
+    steps: int | None
+
+
+class Stream:
+    """Refuses what it can on construction, and loads no weight until it is iterated."""
+
+    def __init__(
+        self, job: Job, plan: Plan, decoders: Mapping[str, RowDecoder], options: StreamOptions
+    ) -> None:
+        assert plan.data is not None
+        self._job, self._plan, self._data = job, plan, plan.data
+        self._decoders, self._options = decoders, options
+        # A SLURM array's tasks are separate trainings, so only the launcher's ranks share the rows.
+        self._identity = identify(os.environ, task="0/1")
+        self._rows = ServedRows(plan, options.skip_special)
+        self._check_steps()
+        self._rounds = self._rounds_within_buffer()
+
+    def _check_steps(self) -> None:
+        options, ranks, volume = self._options, self._identity.world_size, self._data.volumes["train"]
+        if options.steps is None:
+            if ranks > 1 and self._identity.rank == 0:
+                _log.warning("ranks get unequally many batches, which hangs an all-reduce. Pass steps=N")
+        elif options.start > options.steps:
+            raise DistcapError(f"start={options.start:,} lies past steps={options.steps:,}.")
+        elif volume.exact and self._data.tokens and volume.rows < options.steps * options.batch_size * ranks:
+            raise self._too_few(f"the job has {counted(volume.rows, 'row')} for {counted(ranks, 'rank')}")
+
+    def _too_few(self, found: str) -> DistcapError:
+        return DistcapError(
+            f"{self._options.steps:,} batches of {self._options.batch_size:,} are too many: {found}",
+            key="steps",
+            remedy="Lower steps, or give the job more data.",
+        )
+
+    def _rounds_within_buffer(self) -> Rounds:
+        buffer, stored = self._options.buffer, sum(hook.row_bytes for hook in self._plan.hooks.values())
+        decoded = sum(decoder.decoded_row_bytes for decoder in self._decoders.values())
+        for_batches = _BATCHES_ALIVE * self._options.batch_size * (stored + decoded)
+        rounds = Rounds.within((buffer - for_batches) // (stored + BOOKKEEPING_BYTES), self._rows.longest)
+        needed = for_batches + rounds.peak_rows * (stored + BOOKKEEPING_BYTES)
+        if needed > buffer:
+            _log.warning(
+                "buffer=%s is too small for these batches and sequences, so about %s are used",
+                *(format_size(buffer), format_size(needed)),
+            )
+        free = free_host_memory()
+        if min(needed, self._plan.estimate.bytes // self._identity.world_size) > free:
+            problem = f"it takes {format_size(needed)}, and {format_size(free)} of memory is free"
+            raise DistcapError(problem, key="buffer", remedy="Lower it.")
+        return rounds
+
+    def __iter__(self) -> Iterator[Any]:
+        options, identity = self._options, self._identity
+        layout = [member for hook in self._plan.hooks.values() for member in hook.layout]
+        first_round = options.start * options.batch_size // self._rounds.rows
+        with reporting_out_of_memory("these batches", "Lower buffer or batch_size."):
+            seed = options.seed, identity.rank
+            buffer = ShuffleBuffer(layout, self._rounds, options.batch_size, seed, first_round)
+            pools = {member.name: BufferPool(options.batch_size, member.row_bytes) for member in layout}
+            with closing(Filler(self._job, self._plan, identity.local, self._rows, buffer)) as filler:
+                left = None if options.steps is None else options.steps - options.start
+                batches = self._batched(self._served(buffer, filler, first_round))
+                for slots in itertools.islice(batches, left):
+                    arrays = {name: pool.take(buffer.members[name], slots) for name, pool in pools.items()}
+                    buffer.release(slots)
+                    batch = {
+                        name: decoder([arrays[member] for member in decoder.record.members])
+                        for name, decoder in self._decoders.items()
+                    }
+                    yield batch if len(batch) > 1 else batch.popitem()[1]
+
+    def _served(self, buffer: ShuffleBuffer, filler: Filler, first_round: int) -> Iterator[IntArray]:
+        """The slots of each round's rows, from the row that `start` names."""
+        (size, reach), options, identity = self._rounds, self._options, self._identity
+        samples = samples_of_rank(self._job, self._data, identity.rank, identity.world_size)
+        portions = filler.portions(samples, size, max(0, first_round - reach) * size)
+        rounds = had = None
+        for number in itertools.count(first_round):
+            while rounds is None and buffer.arrived < (number + reach + 1) * size:
+                if portion := next(portions, None):
+                    filler.run(portion)
+                else:
+                    rounds = buffer.end()
+                    filler.close()
+                    self._check_length(buffer.arrived)
+            if rounds is not None and number >= rounds:
+                return
+            if had is None:
+                had = options.start * options.batch_size - buffer.rows_before(number)
+            slots = buffer.slots_of(number)
+            buffer.release(slots[:had])
+            yield slots[had:]
+            had = max(0, had - len(slots))
+
+    def _check_length(self, rows: int) -> None:
+        options = self._options
+        if options.steps is not None and rows < options.steps * options.batch_size:
+            raise self._too_few(f"this rank has {counted(rows, 'row')}")
+        if options.start > (batches := -(-rows // options.batch_size)):
+            raise DistcapError(f"start={options.start:,} lies past the last batch: there are {batches:,}.")
+        if not rows:
+            raise DistcapError(
+                "the job has no row for this rank", remedy="Give it more data, or fewer ranks."
+            )
+
+    def _batched(self, rounds: Iterator[IntArray]) -> Iterator[IntArray]:
+        size, waiting = self._options.batch_size, np.empty(0, np.int64)
+        for slots in rounds:
+            waiting = np.concatenate([waiting, slots])
+            while len(waiting) >= size:
+                batch, waiting = waiting[:size], waiting[size:]
+                yield batch
+        if len(waiting):
+            yield waiting

@@ -1,0 +1,52 @@
+"""The order of a stream, on rows that are their own numbers."""
+
+import itertools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distcap.format.plan.hooks import Member
+from distcap.live.shuffle_buffer import Rounds, ShuffleBuffer
+
+
+def rounds_of(total, rounds, step, first=0):
+    """Each round's rows, from a model that gives `step` rows at a time."""
+    buffer = ShuffleBuffer([Member("x", np.dtype(np.int64), 1)], rounds, 0, [0], first)
+    buffer.arrived = min(total, max(0, first - rounds.reach) * rounds.rows)
+    memory, count = buffer.members["x"], None
+    for number in itertools.count(first):
+        while count is None and buffer.arrived < (number + rounds.reach + 1) * rounds.rows:
+            if len(rows := np.arange(buffer.arrived, min(total, buffer.arrived + step))):
+                buffer.add({"x": rows[:, None]}, np.arange(len(rows)))
+            else:
+                count = buffer.end()
+        if count is not None and number >= count:
+            return
+        assert buffer.members["x"] is memory, "it outgrew its memory"
+        slots = buffer.slots_of(number)
+        yield memory[slots, 0].tolist()
+        buffer.release(slots)
+
+
+@given(st.integers(1, 400), st.integers(1, 4), st.integers(1, 3), st.integers(0, 20))
+def test_each_row_comes_once_wherever_the_stream_ends_or_is_resumed(total, reach, part, first):
+    rounds = Rounds(part * (2 * reach + 1), reach)
+    whole = list(rounds_of(total, rounds, rounds.rows))
+    assert sorted(itertools.chain(*whole)) == list(range(total))
+    assert list(rounds_of(total, rounds, 2, first)) == whole[first:]
+
+
+def test_a_round_mixes_nearly_twice_what_is_held():
+    rounds = Rounds.within(200_000, 128)
+    spans = [np.ptp(rows) for rows in rounds_of(1_000_000, rounds, rounds.rows)]
+    assert rounds.peak_rows <= 200_000
+    assert np.median(spans) > 1.8 * 200_000 and min(spans) > 0.9 * 200_000
+
+
+def test_it_grows_for_a_sample_of_unforeseen_size():
+    buffer = ShuffleBuffer([Member("x", np.dtype(np.int64), 1)], Rounds(3, 1), 0, [0], 0)
+    for rows in (np.arange(4), np.arange(4, 50)):
+        buffer.add({"x": rows[:, None]}, np.arange(len(rows)))
+    served = [buffer.members["x"][buffer.slots_of(number), 0] for number in range(buffer.end())]
+    assert sorted(np.concatenate(served)) == list(range(50))
