@@ -12,7 +12,7 @@ def merge(arguments: OutputOrJob) -> None:
     from distcap.cli.outcome import say_complete
     from distcap.format.names import DATASETS_PATH, MANIFEST_PATH
     from distcap.format.output import merge as merging
-    from distcap.format.output.datasets_config import write_datasets_config
+    from distcap.format.output.datasets_config import datasets_config
     from distcap.format.plan.job_plan import read_plan
     from distcap.runtime.plan.inputs import require_same_inputs
     from distcap.runtime.status import shard_status
@@ -31,8 +31,9 @@ def merge(arguments: OutputOrJob) -> None:
         say_unfinished(folder.name, found)
         refuse_lost(folder.name, found)
         raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")
-    if not folder.exists(DATASETS_PATH):  # The first release wrote none.
+    config = datasets_config(manifest)
+    if folder.read_if_present(DATASETS_PATH) != config:  # The first release wrote none.
         with suppress(DistcapError):  # A finished output may be read-only.
             folder.probe()
-            write_datasets_config(folder, manifest)
+            folder.replace(DATASETS_PATH, config)
     say_complete(folder.name, manifest)

@@ -16,7 +16,8 @@ from huggingface_hub.hf_api import RepoFile
 from distcap.convert.batching import in_batches
 from distcap.convert.card import dataset_card
 from distcap.errors import DistcapError, FailureError
-from distcap.format.names import MANIFEST_PATH, PLAN_PATH
+from distcap.format.names import DATASETS_PATH, MANIFEST_PATH, PLAN_PATH
+from distcap.format.output.datasets_config import datasets_config
 from distcap.format.output.inventory import list_lane_records, tar_checksum
 from distcap.format.output.reader import OnProgress, Output
 from distcap.format.plan.job_plan import read_plan
@@ -73,7 +74,8 @@ def push_output(output: Output, repo: str, *, public: bool, progress: OnProgress
         return {path: read_required(output.folder, path) for path in paths if path not in there}
 
     card = dataset_card(manifest, plan, url.repo_id).encode()
-    commit("Add the plan and the card", records([PLAN_PATH]) | {_CARD_PATH: card})
+    config = datasets_config(manifest)
+    commit("Add the plan and the card", records([PLAN_PATH]) | {_CARD_PATH: card, DATASETS_PATH: config})
     missing = [entry for entry in manifest.shards if entry.path not in there]
     done = len(manifest.shards) - len(missing)
     for entries in in_batches(

@@ -15,8 +15,8 @@ def mark_unfinished(folder: Folder) -> None:
     folder.create(DATASETS_PATH, yaml.safe_dump({"configs": configs}).encode())
 
 
-def write_datasets_config(folder: Folder, manifest: Manifest) -> None:
-    folder.ensure(DATASETS_PATH, yaml.safe_dump(datasets_metadata(manifest), sort_keys=False).encode())
+def datasets_config(manifest: Manifest) -> bytes:
+    return yaml.safe_dump(datasets_metadata(manifest), sort_keys=False).encode()
 
 
 def datasets_metadata(manifest: Manifest) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from statistics import median, stdev
 
 from distcap.errors import DistcapError
-from distcap.format.names import MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
-from distcap.format.output.datasets_config import write_datasets_config
+from distcap.format.names import DATASETS_PATH, MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
+from distcap.format.output.datasets_config import datasets_config
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
 from distcap.format.output.losses import lost_among
 from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
@@ -77,7 +77,7 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
         return None
     clear_leftovers(folder)  # Before the manifest, since a rerun stops at that.
     folder.ensure(STATISTICS_PATH, statistics_archive(statistics))
-    write_datasets_config(folder, manifest)
+    folder.ensure(DATASETS_PATH, datasets_config(manifest))
     folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
     return manifest
 
