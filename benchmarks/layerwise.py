@@ -1,5 +1,6 @@
 """A layer at a time, beside the resident model and accelerate's disk offload, on a random Llama."""
 
+import statistics
 from contextlib import contextmanager
 from unittest import mock
 
@@ -9,7 +10,8 @@ from accelerate.utils import OffloadedWeightsLoader
 import distcap
 from benchmarks import scale
 from benchmarks.capture import PERCENT, job
-from benchmarks.race import Contender, judge, race
+from benchmarks.contenders import ours
+from benchmarks.race import ROUNDS, judge
 from benchmarks.texts import write_texts
 from distcap.model.capturer import Capturer
 from distcap.model.layerwise.checkpoint import BlockReader
@@ -37,11 +39,16 @@ def _jobs(folder, width):
 
 
 def speed(folder):
+    """In this process, with no warm-up but the trial pass: start-up takes nearly as long as a run."""
     jobs, weights = _jobs(folder, WIDTH)
-    resident, layerwise, offload = (Contender(way, "ours:capture", job=job) for way, job in jobs.items())
-    title = f"{BLOCKS} blocks, {weights / 1e9:.1f} GB in float32, one sweep of {TOKENS:,} tokens"
-    race(title, [resident, layerwise, offload], TOKENS, 128, rounds=2)
-    judge("of the resident model's speed", layerwise.rate / resident.rate, 0.85, PERCENT)
+    print(f"\n{BLOCKS} blocks, {weights / 1e9:.1f} GB in float32, one sweep of {TOKENS:,} tokens", flush=True)
+    rates = {way: [] for way in jobs}
+    for number, way in enumerate(list(jobs) * ROUNDS):
+        result = ours.capture(jobs[way])(folder / f"run-{number}", TOKENS)
+        rates[way].append(result["amount"] / result["seconds"])
+        print(f"  {way:<30}{rates[way][-1]:>8,.0f} tokens/s, start-up {result['start_up']:.1f} s", flush=True)
+    resident, layerwise, _ = map(statistics.median, rates.values())
+    judge("of the resident model's speed", layerwise / resident, 0.85, PERCENT)
 
 
 def memory(folder):

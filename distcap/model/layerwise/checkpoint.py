@@ -61,8 +61,8 @@ def _version(file: str) -> tuple[int, int] | None:
 def _renaming(model: Any, config: Any) -> Callable[[str], str]:
     """From a checkpoint's key to the model's."""
     own, rules = model.state_dict(), copy.deepcopy(config.weight_mapping or [])  # Rules remember their use.
-    kinds = core_model_loading.WeightRenaming, core_model_loading.WeightConverter
-    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
+    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
 
     def rename(key: str) -> str:
         new, _ = core_model_loading.rename_source_key(
