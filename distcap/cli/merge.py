@@ -27,7 +27,7 @@ def merge(arguments: OutputOrJob) -> None:
         folder.probe()
     manifest = merging.merge(folder, plan)
     if manifest is None:
-        found = shard_status(folder, plan)
+        found = shard_status(folder, read_plan(folder))
         say_unfinished(folder.name, found)
         refuse_lost(folder.name, found)
         raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")

@@ -30,13 +30,14 @@ def plan(
     planned = preview_plan(job, write=write)
     estimate, advice = planned.estimate, _advice(job, planned)
     memory = _memory(job, planned, advice)
+    lanes = len({lane.number for lane in planned.lanes})
     if as_json:
         hooks = {name: hook.model_dump(mode="json") for name, hook in planned.hooks.items()}
-        about = {"output": redacted(job.output), "fingerprint": planned.fingerprint, "hooks": hooks}
+        about = {"output": redacted(job.output), "fingerprint": planned.latest_fingerprint, "hooks": hooks}
         say_json(
             about
             | estimate.model_dump()
-            | {"lanes": planned.lane_count, "busy_ranks": estimate.shards, "notes": advice}
+            | {"lanes": lanes, "busy_ranks": estimate.shards, "notes": advice}
             | {"memory": memory and memory._asdict()}
         )
         return
@@ -49,11 +50,11 @@ def plan(
     roughly = "" if estimate.exact else "about "
     lines = [
         ("tokens", f"{roughly}{estimate.tokens:,} in {counted(estimate.sequences, 'sequence')}"),
-        ("shards", f"about {estimate.shards:,}, from {counted(planned.lane_count, 'lane')}"),
+        ("shards", f"about {estimate.shards:,}, from {counted(lanes, 'lane')}"),
         ("size", f"about {format_size(estimate.bytes)}, and {format_size(estimate.record_bytes)} of records"),
         (
             "ranks",
-            f"up to {estimate.shards:,} can be kept busy; beyond {planned.lane_count:,}, several read a lane",
+            f"up to {estimate.shards:,} can be kept busy; beyond {lanes:,}, several read a lane",
         ),
     ]
     if planned.model:

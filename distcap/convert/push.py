@@ -114,6 +114,11 @@ def _refuse_other_files(output: Output, repo: str, there: Mapping[str, RepoFile]
     shards = [entry for entry in output.manifest.shards if entry.path in there]
     if not ours or any(_records_of(output, entry)[0] not in there for entry in shards):
         raise DistcapError(f"{repo} holds files that are not from {output.folder.name}. Choose another name.")
+    manifest = there.get(MANIFEST_PATH)
+    if manifest and not _has_content(manifest, read_required(output.folder, MANIFEST_PATH)):
+        raise DistcapError(
+            f"{repo} holds {output.folder.name} as it was before it grew. Choose another name."
+        )
 
 
 def _has_content(file: RepoFile, content: bytes) -> bool:

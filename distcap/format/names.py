@@ -1,6 +1,7 @@
 """The names of everything in an output."""
 
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from distcap.format.records import Split
@@ -24,11 +25,14 @@ _SHARD_NAME = re.compile(SHARD_NAME_PATTERN)
 _RECEIPT_NAME = re.compile(r"(\d{6,12})\.([0-9a-f]{32})\.json")
 
 
-class LaneId(NamedTuple):
+@dataclass(frozen=True, order=True)
+class LaneId:
     """One split of one lane: a stream of sequences with its own shards and ordinals."""
 
     split: Split
     number: int
+    round: int = field(default=0, compare=False)
+    """The one that last raised its budget. It names the records of the end that it gave the lane."""
 
     def __str__(self) -> str:
         return f"{self.split}-{self.number:05d}"
@@ -42,15 +46,18 @@ class LaneId(NamedTuple):
 
     @property
     def end_path(self) -> str:
-        return f"{LANE_RECORDS}/{self}.end.json"
+        return self._record("end.json")
 
     @property
     def summary_path(self) -> str:
-        return f"{LANE_RECORDS}/{self}.summary.json"
+        return self._record("summary.json")
 
     @property
     def statistics_path(self) -> str:
-        return f"{LANE_RECORDS}/{self}.safetensors"
+        return self._record("safetensors")
+
+    def _record(self, ending: str) -> str:
+        return f"{LANE_RECORDS}/{self}{f'.{self.round}' if self.round else ''}.{ending}"
 
 
 class ShardId(NamedTuple):
@@ -69,6 +76,11 @@ class ShardId(NamedTuple):
 
     def statistics_path(self, checksum: str) -> str:
         return f"{self.lane.receipts}/{self.number:06d}.{checksum}.safetensors"
+
+
+def round_path(number: int) -> str:
+    """The plan itself is round 0."""
+    return f"{LANE_RECORDS}/round-{number:06d}.json"
 
 
 def parse_shard_name(name: str) -> ShardId | None:

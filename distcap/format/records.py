@@ -9,7 +9,7 @@ from distcap.errors import DistcapError, FailureError
 from distcap.storage.folder import Folder
 
 FORMAT = 1
-ALGORITHM = 1
+ALGORITHM = 2
 REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
 VERIFY = "Run `distcap verify` on the output."
 

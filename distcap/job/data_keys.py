@@ -135,6 +135,10 @@ class DataKeys(Section):
         """The columns that `keep` and `where` name."""
         return (*(name for name in self.keep if name != "*"), *self.where)
 
+    @property
+    def budget(self) -> int | None:
+        return self.max_tokens or self.max_docs
+
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
         if self.max_tokens and self.max_docs:

@@ -36,6 +36,12 @@ def is_job_of(stored_fingerprint: str, job: Job) -> bool:
     return stored_fingerprint in (fingerprint(job), fingerprint(strict))
 
 
+def with_budget_of(job: Job, settings: Mapping[str, Any]) -> Job:
+    """The job with the training budget of a stored one."""
+    budget = {key: settings.get("data", {}).get(key) for key in ("max_tokens", "max_docs")}
+    return job.model_copy(update={"data": job.data.model_copy(update=budget)})
+
+
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """A phrase for each key on which two jobs' stored settings disagree."""
     for key in {**there, **here}:

@@ -18,9 +18,12 @@ _OPEN_LANES = 8  # Each holds a shuffle window of documents.
 
 def samples_of_rank(job: Job, plan: DataPlan, rank: int, world_size: int) -> Iterator[Sample]:
     """Each rank has equally many lanes to itself. All read those that are left over, and take turns."""
-    lanes, count = Lanes(job, plan), len(plan.lanes)
-    private = count - count % world_size
-    mine = [*range(rank, private, world_size), *range(private, count)]
+    used = [number for number, lane in enumerate(plan.lanes) if lane.budgets.get("train") != 0]
+    private = len(used) - len(used) % world_size
+    mine, shared = [*used[rank:private:world_size], *used[private:]], set(used[private:])
+    count = -(-len(mine) // _OPEN_LANES)
+    groups = [mine[group::count] for group in range(count)]
+    lanes = Lanes(job, plan, upcoming=[number for group in groups for number in group])
     short: list[int] = []
 
     def placed(number: int) -> Iterator[tuple[float, Sample]]:
@@ -31,12 +34,11 @@ def samples_of_rank(job: Job, plan: DataPlan, rank: int, world_size: int) -> Ite
         with closing(lanes.open("train", number)) as reader:
             for turn, sample in enumerate(reader, number):
                 tokens += sample.length
-                if number < private or turn % world_size == rank:
+                if number not in shared or turn % world_size == rank:
                     yield tokens / size, sample
         if budget and reader.counts.budget_used < budget and not short:
             short.append(number)
             _log.warning("data.source: lane %d ends before its part of the budget is met", number)
 
-    groups = -(-len(mine) // _OPEN_LANES)
-    for group in range(groups):
-        yield from map(itemgetter(1), heapq.merge(*map(placed, mine[group::groups]), key=itemgetter(0)))
+    for group in groups:
+        yield from map(itemgetter(1), heapq.merge(*map(placed, group), key=itemgetter(0)))

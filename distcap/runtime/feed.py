@@ -15,14 +15,15 @@ from distcap.format.output.inventory import (
     list_tars,
     take_inventory,
 )
-from distcap.format.plan.job_plan import Plan
+from distcap.format.plan.data_plan import LaneCounts
+from distcap.format.plan.job_plan import Plan, ShardLimits, rounds_of
 from distcap.format.records import REPAIR, DamageError
 from distcap.format.shard.receipt import Receipt, input_digest
 from distcap.format.shard.sample import Cursor, Sample
+from distcap.job.fingerprint import with_budget_of
 from distcap.job.schema import Job
-from distcap.runtime.identity import Identity
 from distcap.runtime.plan.cuts import SampleSizes, cut_shards
-from distcap.runtime.plan.slices import lanes_of, share_of
+from distcap.runtime.plan.slices import Slices
 from distcap.storage.folder import Folder
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
@@ -37,30 +38,31 @@ class ShardWork(NamedTuple):
     bytes: int
 
 
-def own_lanes(plan: Plan, identity: Identity) -> list[LaneId]:
+def own_lanes(plan: Plan, share: int, shares: int) -> list[LaneId]:
     """Validation first: it is small, and training can then start on a job that is still running."""
-    numbers = lanes_of(identity.share, plan.lane_count, identity.shares)
-    return [LaneId(split, number) for split in reversed(plan.splits) for number in numbers]
+    slices = Slices(plan.loads, shares)
+    lanes = [lane for lane in plan.lanes if share in slices.shares_of(lane.number)]
+    return sorted(lanes, key=lambda lane: lane.split == "train")
 
 
 class Feed:
-    def __init__(self, job: Job, folder: Folder, plan: Plan, identity: Identity) -> None:
-        self._folder, self._plan, self._identity = folder, plan, identity
+    def __init__(self, job: Job, folder: Folder, plan: Plan, share: int, shares: int) -> None:
+        self._folder, self._plan, self._share = folder, plan, share
+        self._slices, self._rounds = Slices(plan.loads, shares), plan.rounds
         self._sizes = SampleSizes(plan.hooks, plan.rows)
-        self.lanes = own_lanes(plan, identity)
+        self.lanes = own_lanes(plan, share, shares)
         records = list_lane_records(folder)
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
         if self._unfinished:
             from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
 
             assert plan.data is not None
-            self._source = Lanes(job, plan.data)
+            # Earlier rounds count as the first job did, also where the budget has been removed since.
+            job = with_budget_of(job, plan.first.job)
+            self._source = Lanes(job, plan.data, upcoming=sorted({lane.number for lane in self._unfinished}))
 
     def _is_mine(self, lane: LaneId, number: int) -> bool:
-        return (
-            share_of(ShardId(lane, number), self._plan.lane_count, self._identity.shares)
-            == self._identity.share
-        )
+        return self._slices.share_of(ShardId(lane, number)) == self._share
 
     def bytes_finished(self) -> int:
         """Of this rank's slice."""
@@ -107,16 +109,30 @@ class Feed:
         lane = inventory.lane
         cursor: Cursor | None = start.cursor if start else None
         number = start.shard.shard.number if start else 0
-        with closing(self._source.open(lane.split, lane.number, cursor)) as reader:
-            for cut in cut_shards(_checked(reader, check), self._sizes.cost, self._plan.limits):
-                if start and input_digest(sample.input for sample in cut.samples) != start.input_digest:
-                    raise self._changed(lane)
-                yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
-                start, cursor, number = None, cut.samples[-1].cursor, number + 1
-            if start or (inventory.end and inventory.end.shards != number):
-                raise self._changed(lane)
-            end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=reader.counts)
+        counts = LaneCounts()
+        for budget, limits in self._stretches(lane):
+            with closing(self._source.open(lane.split, lane.number, cursor, budget)) as reader:
+                for cut in cut_shards(_checked(reader, check), self._sizes.cost, limits):
+                    if start and input_digest(sample.input for sample in cut.samples) != start.input_digest:
+                        raise self._changed(lane)
+                    yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
+                    start, cursor, number = None, cut.samples[-1].cursor, number + 1
+            cursor, counts = reader.end, reader.counts
+        if start or (inventory.end and inventory.end.shards != number):
+            raise self._changed(lane)
+        end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=counts)
         self._folder.create(lane.end_path, end.to_bytes())
+
+    def _stretches(self, lane: LaneId) -> list[tuple[int | None, ShardLimits]]:
+        """Each round's budget and limits, so that a lane is always cut alike. None is the plan's budget."""
+        numbers = rounds_of(self._rounds, lane.number) if lane.split == "train" else [0]
+        return [
+            (
+                None if number == numbers[-1] else self._rounds[number].budgets[lane.number],
+                self._rounds[number].limits,
+            )
+            for number in numbers
+        ]
 
     def _changed(self, lane: LaneId) -> DistcapError:
         return DistcapError(

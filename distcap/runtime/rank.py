@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.names import MANIFEST_PATH
+from distcap.format.output.growth import is_superseded
 from distcap.format.output.losses import lost_among, reopen
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
-from distcap.format.plan.job_plan import Plan, find_plan
+from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.engine import Engine, load_engine
@@ -56,7 +58,7 @@ class Rank:
         folder = self.folder
         found, manifest = find_plan(folder), None
         if found is not None:
-            claim.require_job(folder, found, self._job)
+            found = claim.adopt(folder, found, self._job)
             manifest = manifest_of(folder, found)
             thorough = manifest is not None or self._identity.share == 0
             require_same_inputs(folder, found, self._job, thorough=thorough)
@@ -68,7 +70,9 @@ class Rank:
             plan = self._new_plan(announce) if found is None else self._checked(found, announce)
             claim.hold(folder, plan)
             if found is not None:
-                reopen(folder, own_lanes(plan, self._identity), has_manifest=manifest is not None)
+                has_manifest = manifest is not None or (len(plan.rounds) > 1 and folder.exists(MANIFEST_PATH))
+                lanes = own_lanes(plan, self._identity.share, self._identity.shares)
+                reopen(folder, lanes, has_manifest=has_manifest)
             try:
                 with self._journal.saved_in(folder):
                     return self._write_share(plan)
@@ -107,7 +111,7 @@ class Rank:
     def _checked(self, plan: Plan, announce: Callable[[Plan], None]) -> Plan:
         announce(plan)
         claim.require_room(self.folder, plan)
-        shares = self._identity.shares
+        shares, lanes = self._identity.shares, len({lane.number for lane in plan.lanes})
         if not self.folder.exclusive:
             _log.warning(
                 "%s has no exclusive create (on S3, If-None-Match): do not let two launches run one share at "
@@ -118,32 +122,47 @@ class Rank:
             _log.warning(
                 "there are %d shares for about %d shards, so some will be idle", shares, plan.estimate.shards
             )
-        elif self._identity.share == 0 and shares >= _CROWDED_LANE * plan.lane_count:
+        elif self._identity.share == 0 and shares >= _CROWDED_LANE * lanes:
             _log.warning(
                 "there are %d ranks for %d lanes, and each reads a whole lane. If they wait for data, "
                 "raise data.lanes, or tokenise once in a job without a model and capture from its output",
                 shares,
-                plan.lane_count,
+                lanes,
             )
         return plan
 
     def _write_share(self, plan: Plan) -> Manifest | None:
+        share, shares = self._identity.share, self._identity.shares
+        manifest = self._write(plan, share, shares)
+        while manifest is None and is_superseded(self.folder, plan):
+            later = read_plan(self.folder)
+            if later.latest_fingerprint != plan.latest_fingerprint:
+                _log.warning(
+                    "another launch has raised the budget of %s, and finishes the job", self.folder.name
+                )
+                return None
+            # Lanes ran dry. Ranks that finished earlier have left, so this one makes up for all of them.
+            plan = later
+            self._journal.note(f"round {len(plan.rounds) - 1} makes up for lanes that ran dry")
+            manifest = self._write(plan, share, shares) or (self._write(plan, 0, 1) if shares > 1 else None)
+        if manifest is None and shares == 1:
+            raise FailureError(f"{self.folder.name} lost shards while the job ran", remedy="Run it again.")
+        return manifest
+
+    def _write(self, plan: Plan, share: int, shares: int) -> Manifest | None:
         for _ in range(_NEW_UPLOADS):
             try:
-                return self._write_missing(plan)
+                return self._write_missing(plan, share, shares)
             except UploadConflictError as error:
                 # The parts that were sent are not kept, so a new upload needs the rows again.
                 _log.warning("%s; computing that shard again", error.problem)
-        return self._write_missing(plan)
+        return self._write_missing(plan, share, shares)
 
-    def _write_missing(self, plan: Plan) -> Manifest | None:
-        feed = Feed(self._job, self.folder, relocated(self._job, plan), self._identity)
-        left = 1 / self._identity.shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
-        self.progress.expected_tokens = max(0, round(left * plan.estimate.tokens))
+    def _write_missing(self, plan: Plan, share: int, shares: int) -> Manifest | None:
+        feed = Feed(self._job, self.folder, relocated(self._job, plan), share, shares)
+        left = 1 / shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
+        self.progress.expected_tokens = self.progress.tokens + max(0, round(left * plan.estimate.tokens))
         sink = folder_sink(self.folder, plan)
         Stages(feed.shards, partial(self._load, plan), sink, self.progress, self._stop).run()
         self.folder.before_writing()
-        manifest = merge(self.folder, plan, feed.lanes)
-        if manifest is None and self._identity.shares == 1:
-            raise FailureError(f"{self.folder.name} lost shards while the job ran", remedy="Run it again.")
-        return manifest
+        return merge(self.folder, plan, feed.lanes)

@@ -113,6 +113,7 @@ class Stages:
 
     def run(self) -> None:
         self._progress.turn_to("waiting_for_data")
+        self._progress.capture_ended = None
         try:
             self._watched(self._read)
             self._spawn(lambda: self._writing.write(self._batches.take_all(self._check_abandoned)))
@@ -137,7 +138,7 @@ class Stages:
         self._progress.turn_to("start_up")
         with self._stop.deferred(False):
             engine = self._load(first.samples)
-        self._progress.capture_began = time.monotonic()
+        self._progress.capture_began = self._progress.capture_began or time.monotonic()
         shards = itertools.chain(iter([first]), shards)
         del first
         if not isinstance(engine, SweepingEngine):

@@ -12,7 +12,7 @@ from distcap.format.output.rank_record import RankRecord, read_rank_records
 from distcap.format.plan.job_plan import Plan
 from distcap.job.schema import Job
 from distcap.runtime.plan.inputs import changed_inputs
-from distcap.runtime.plan.slices import lanes_of, share_of
+from distcap.runtime.plan.slices import Slices
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import FileInfo, Folder
 
@@ -96,7 +96,7 @@ def shard_status(folder: Folder, plan: Plan) -> Status:
         status.seconds_left = (expected_bytes - size) / rate
     if launches and launches[-1].tasks <= _MOST_TASKS:
         status.tasks = launches[-1].tasks
-        status.unfinished_tasks = _unfinished_tasks(unfinished, plan.lane_count, status.tasks)
+        status.unfinished_tasks = _unfinished_tasks(unfinished, Slices(plan.loads, status.tasks))
     status.command = _command(folder, status, bool(unfinished), launches)
     return status
 
@@ -114,11 +114,10 @@ def _bytes_per_second(entries: Sequence[FileInfo], launches: Sequence[RankRecord
     return sum(entry.size for entry in recent) / (recent[-1].modified - began)
 
 
-def _unfinished_tasks(unfinished: Sequence[LaneInventory], lanes: int, tasks: int) -> list[int]:
+def _unfinished_tasks(unfinished: Sequence[LaneInventory], slices: Slices) -> list[int]:
     # A task's shards do not depend on its ranks, so it can be treated as one share.
-    found = {share_of(ShardId(i.lane, number), lanes, tasks) for i in unfinished for number in i.missing}
-    open_ended = {inventory.lane.number for inventory in unfinished if inventory.end is None}
-    return sorted(found | {t for t in range(tasks) if open_ended.intersection(lanes_of(t, lanes, tasks))})
+    found = {slices.share_of(ShardId(i.lane, number)) for i in unfinished for number in i.missing}
+    return sorted(found.union(*(slices.shares_of(i.lane.number) for i in unfinished if i.end is None)))
 
 
 def _command(folder: Folder, status: Status, has_work: bool, launches: Sequence[RankRecord]) -> str:

@@ -113,6 +113,34 @@ def test_the_half_finished_output_resumes():
     assert commands.distcap("verify", "half").returncode == 0
 
 
+def test_a_released_output_grows_along_its_own_lanes():
+    """`grown` starts from the released plan of `complete`, with a budget of four sequences a lane."""
+    grown = shutil.copytree("complete", Path("grown"))
+    job = distcap.Job.from_file("job.yaml", ["output=grown", "data.max_tokens=128"])
+    for path in [*grown.glob("receipts/*/*"), *grown.glob("shards/*")]:
+        path.unlink()
+    (grown / "manifest.json").unlink()
+
+    def with_budget(plan):
+        plan["fingerprint"], plan["job"]["data"]["max_tokens"] = fingerprint(job), 128
+        for lane in plan["data"]["lanes"]:
+            lane["budgets"]["train"] = 64
+
+    edit("grown/job.json", with_budget)
+    assert distcap.run(job)
+    assert json.loads(Path("grown/job.json").read_text())["algorithm"] == 1
+    for budget, sequences in (("176", 11), ("null", 18)):
+        before = shard_bytes("grown")
+        assert distcap.run(distcap.Job.from_file("job.yaml", ["output=grown", f"data.max_tokens={budget}"]))
+        assert before.items() < shard_bytes("grown").items()
+        assert len(distcap.load("grown")) == sequences
+    ours, theirs = ({s["__key__"]: s["json"] for s in read_samples(name)} for name in ("grown", "complete"))
+    assert ours == theirs
+    assert json.loads(Path("grown/job.json").read_text())["algorithm"] == 2
+    assert_rows_are_the_models("grown")
+    assert commands.distcap("verify", "grown").returncode == 0
+
+
 def edit(path, change):
     record = json.loads(Path(path).read_text())
     change(record)

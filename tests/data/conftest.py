@@ -100,16 +100,20 @@ def loaded_tokenizers():
 
 
 @pytest.fixture
-def planned(byte_tokenizer, loaded_tokenizers, monkeypatch):
-    """Plans a job that only tokenises: by default with the byte tokenizer, and in the source's order."""
-    load = tokenizer_module._load
+def tokenizers_loaded_once(loaded_tokenizers, monkeypatch):
+    load = tokenizer_module.load_tokenizer
 
     def load_once(name, revision, job):  # Loading takes longer than most of these tests.
         if name not in loaded_tokenizers:
             loaded_tokenizers[name] = load(name, revision, job)
         return loaded_tokenizers[name]
 
-    monkeypatch.setattr(tokenizer_module, "_load", load_once)
+    monkeypatch.setattr(tokenizer_module, "load_tokenizer", load_once)
+
+
+@pytest.fixture
+def planned(byte_tokenizer, tokenizers_loaded_once):
+    """Plans a job that only tokenises: by default with the byte tokenizer, and in the source's order."""
 
     def plan(source, tokens=None, positions="all", seed=42, run=None, model=None, **data):
         settings = {

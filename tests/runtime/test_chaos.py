@@ -1,5 +1,6 @@
 """Whatever is killed, and whenever, the output ends up as the uninterrupted one."""
 
+import json
 import os
 import random
 import signal
@@ -8,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
+import fsspec
 import pytest
 
+from tests.support import commands
+from tests.support.cluster_fixtures import Place
 from tests.support.steps import STEPS, die_after, die_in
 
 ROUNDS = int(os.environ.get("DISTCAP_CHAOS_ROUNDS", "4"))
@@ -96,3 +100,37 @@ def test_random_kills_new_world_sizes_and_doubled_shares_change_nothing(seed, ca
                 assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
             assert_nothing_is_visible_early(place, case)
     place.assert_holds(case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_kills_while_a_budget_grows_rewrite_nothing_and_give_a_new_jobs_samples(
+    seed, cases, start_rank, request, tmp_path
+):
+    rng, case = random.Random(seed), cases("small")
+    place = request.getfixturevalue("on_s3" if seed % 2 else "on_disk")
+    budgets = [*sorted(rng.sample(range(500, 7000), 2)), rng.choice([7600, "null"])]
+    finished = {}
+    for attempt, budget in enumerate([*budgets, budgets[-1]]):
+        size, last = rng.randint(1, 3), attempt == len(budgets)
+        deaths = [None if last or rng.random() < 0.3 else random_death(rng) for _ in range(size)]
+        environments = [{"RANK": str(number), "WORLD_SIZE": str(size)} for number in range(size)]
+        ranks = [
+            start_rank(case, place, f"data.max_tokens={budget}", env=env, prepare=death)
+            for env, death in zip(environments, deaths, strict=True)
+        ]
+        for rank, death in zip(ranks, deaths, strict=True):
+            assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
+        assert finished.items() <= (finished := place.files("shards")).items()
+        if place.exists("manifest.json"):
+            assert {entry["path"] for entry in manifest_at(place)["shards"]} == set(finished)
+    new = Place(str(tmp_path / "new"), fsspec.filesystem("file"))
+    assert start_rank(case, new, f"data.max_tokens={budgets[-1]}").wait() == 0
+    grown, fresh = manifest_at(place), manifest_at(new)
+    sums = [sum(int(entry["sample_sum"], 16) for entry in m["shards"]) % 2**64 for m in (grown, fresh)]
+    assert (grown["fingerprint"], sums[0]) == (fresh["fingerprint"], sums[1])
+    assert commands.distcap("verify", place.url).returncode == 0
+
+
+def manifest_at(place):
+    return json.loads(place.fs.cat_file(f"{place.root}/manifest.json"))

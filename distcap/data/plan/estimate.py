@@ -60,7 +60,9 @@ class SourceProfile:
         self.values: dict[str, dict[str, None]] = {}
         """Some values of each column that the job filters by or keeps."""
         self._columns: list[str] = []
-        is_local = not source.repository and not any("://" in folder for folder in source.folders)
+        self.is_local = is_local = not source.repository and not any(
+            "://" in folder for folder in source.folders
+        )
         is_small = total <= (_READ_WHOLE_LOCALLY if is_local else _SMALLEST_SAMPLE)
         room = _LARGEST_SAMPLE * 2 if is_small else max(_SMALLEST_SAMPLE, min(_LARGEST_SAMPLE, total // 16))
         pieces = split_files(files, total if is_small else total // _PIECES, parser.options)
@@ -106,17 +108,18 @@ class SourceProfile:
             total += scale * part.piece.size / part.covered * amount(part) if part.covered else 0
         return total
 
-    def may_fall_short(self, fraction: float, in_docs: bool) -> bool:
-        """Whether some piece yields too little for its part of a budget for this fraction of the source."""
-        amounts = [
-            (len(part.docs) if in_docs else sum(doc.size for doc in part.docs), part.covered)
-            for part in self.pieces
-            if part.covered
-        ]
-        if not amounts or fraction >= 1:
-            return False
-        mean = sum(amount for amount, _ in amounts) / sum(covered for _, covered in amounts)
-        return min(amount / covered for amount, covered in amounts) < fraction * mean
+    @property
+    def poorest(self) -> float:
+        """How much the poorest piece gives for its bytes, where the mean one gives 1."""
+        amounts = [(sum(doc.size for doc in part.docs), part.covered) for part in self.pieces if part.covered]
+        total = sum(amount for amount, _ in amounts)
+        if not total:
+            return 0
+        return (
+            min(amount / covered for amount, covered in amounts)
+            * sum(covered for _, covered in amounts)
+            / total
+        )
 
 
 class Amounts(NamedTuple):

@@ -1,16 +1,18 @@
-"""Decides how many lanes a source has, which pieces each reads, and how much of a budget each gets."""
+"""Decides how many lanes a source has, and which pieces each reads. No budget has a say in it."""
 
 import heapq
 import itertools
+import math
 from collections.abc import Sequence
 
-from distcap.format.plan.data_plan import Lane, Piece, TokenPlan
-from distcap.format.records import Split
+from distcap.data.stream.shuffle import INTERLEAVE
+from distcap.format.plan.data_plan import Piece
 from distcap.hashing import permutation, uniform
-from distcap.job.data_keys import DataKeys
 
 SMALL_SOURCE = 64_000_000
-"""A source with fewer stored bytes is one lane, shuffled whole."""
+"""A source with fewer stored bytes is one lane, shuffled whole if it fits one window."""
+SCANNED_SOURCE = 2**30
+"""A local source of up to this many is read from end to end for a sample."""
 WINDOW = 16_000_000
 MAX_LANES = 1024
 
@@ -18,7 +20,7 @@ _WHOLE_WINDOW = 512_000_000  # Bounds the memory of a small source that unpacks 
 _ORDERED_WINDOW = 256_000
 _SMALLEST_PIECE = 4_000_000
 _PIECES_A_LANE = 4
-_PIECES_TO_EVEN_OUT = 32
+_WAVE_BYTES = 64_000_000
 
 
 def window_bytes(total: int, shuffle: bool) -> int:
@@ -27,11 +29,11 @@ def window_bytes(total: int, shuffle: bool) -> int:
     return _WHOLE_WINDOW if total < SMALL_SOURCE else WINDOW
 
 
-def wanted_lanes(total: int, needed: float) -> int:
-    """A lane reads a window before its first sequence, so it should need at least one of the source."""
+def wanted_lanes(total: int, unpacked: float) -> int:
+    """A lane reads a window before its first sequence, so it should hold at least one."""
     if total < SMALL_SOURCE:
         return 1
-    return int(max(1, min(MAX_LANES, needed // WINDOW)))
+    return int(max(1, min(MAX_LANES, unpacked // WINDOW)))
 
 
 def piece_bytes(total: int, lanes: int) -> int:
@@ -42,9 +44,9 @@ def piece_bytes(total: int, lanes: int) -> int:
     return max(1, min(fine, total // (lanes * _PIECES_A_LANE)))
 
 
-def lanes_that_even_out(pieces: int) -> int:
-    """Where some pieces yield far less than others, a lane needs many of them to meet its budget."""
-    return max(1, pieces // _PIECES_TO_EVEN_OUT)
+def scanned_lanes(unpacked: float) -> int:
+    """Whole waves, which divide evenly among 2, 4, 8 or 16 ranks."""
+    return min(MAX_LANES, INTERLEAVE * max(1, math.ceil(unpacked / _WAVE_BYTES)))
 
 
 def stratified_order(pieces: Sequence[Piece], seed: int) -> list[Piece]:
@@ -86,27 +88,12 @@ def consecutive_lanes(pieces: Sequence[Piece], lanes: int) -> list[list[Piece]]:
     return assigned
 
 
-def apportion(count: int, weights: Sequence[int], unit: int = 1) -> list[int]:
-    """Multiples of the unit that add up to the count, rounded up. Each is within a unit of its exact part."""
-    weights = weights if any(weights) else [1] * len(weights)
-    units, total = -(-count // unit), sum(weights)
-    ends = [units * running // total * unit for running in itertools.accumulate(weights)]
-    return [end - start for start, end in itertools.pairwise([0, *ends])]
-
-
-def token_unit(tokens: TokenPlan | None) -> int:
-    """What a budget of tokens is rounded up to a multiple of."""
-    return tokens.length if tokens and tokens.mode == "pack" else 1
-
-
-def with_budgets(lanes: list[list[Piece]], data: DataKeys, unit: int) -> list[Lane]:
-    sizes = [sum(piece.size for piece in pieces) for pieces in lanes]
-    budgets: dict[Split, list[int]] = {}
-    if data.validation_tokens:
-        budgets["validation"] = apportion(data.validation_tokens, sizes, unit)
-    if train := data.max_tokens or data.max_docs:
-        budgets["train"] = apportion(train, sizes, unit if data.max_tokens else 1)
-    return [
-        Lane(pieces=pieces, budgets={split: amounts[lane] for split, amounts in budgets.items()})
-        for lane, pieces in enumerate(lanes)
-    ]
+def waves(lanes: Sequence[Sequence[Piece]]) -> list[int]:
+    """Each wave has as few lanes as draw on 16 pieces at once."""
+    numbers, wave, pieces = [], 0, 0
+    for lane in lanes:
+        numbers.append(wave)
+        pieces += len(lane)
+        if pieces >= INTERLEAVE:
+            wave, pieces = wave + 1, 0
+    return numbers

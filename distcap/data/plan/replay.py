@@ -4,17 +4,17 @@ import itertools
 import os
 from typing import Any
 
-from distcap.data.plan import partition
 from distcap.data.plan.conflicts import given_keys
 from distcap.data.plan.estimate import Amounts, measure
 from distcap.data.plan.tokens import choose_tokenizer, fit_to_model
 from distcap.data.sources.names import extension
-from distcap.data.stream.replay import Replay, open_source, sequences_digest
+from distcap.data.stream.replay import Replay, open_source, sequences_digest, source_splits
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import PLAN_PATH
 from distcap.format.output.manifest import Manifest
-from distcap.format.plan.data_plan import DataPlan, Lane, Source, TokenPlan, Volume
+from distcap.format.plan.budgets import lane_budgets
+from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, Source, TokenPlan, Volume
 from distcap.format.plan.job_plan import read_plan
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
@@ -25,7 +25,7 @@ from distcap.job.secrets import redacted
 from distcap.storage.opening import open_folder
 
 _MEASURED_SAMPLES = 256
-_OWN_KEYS = {"source", "max_tokens", "max_docs", "shuffle", "tokenizer", "gzip_ratio"}
+_OWN_KEYS = {"source", "split", "max_tokens", "max_docs", "shuffle", "tokenizer", "gzip_ratio"}
 
 
 def output_location(job: Job) -> str | None:
@@ -66,12 +66,13 @@ def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
         source=Source(folders=[location], revision=sequences_digest(manifest)),
         kind="sequences",
         seven_bit=theirs.data.seven_bit,
-        lanes=_lanes(job, manifest, manifest.tokens, theirs.lane_count),
+        lanes=[Lane()] * theirs.lane_count,
         tokens=fit_to_model(manifest.tokens, model),
         volumes={},
     )
+    plan = _with_budget(job, manifest, plan)
     replay = Replay(job, plan)
-    volumes = {split: _volume(job, manifest, plan, replay, split) for split in manifest.totals}
+    volumes = {split: _volume(job, manifest, plan, replay, split) for split in source_splits(job, manifest)}
     return plan.model_copy(update={"volumes": volumes})
 
 
@@ -88,7 +89,8 @@ def _check_settings(job: Job, manifest: Manifest, tokens: TokenPlan, location: s
                     f"{name}.{key} is {here}, but {location} holds finished sequences, made with "
                     f"{settled.get(key, there)}. Remove the key, or start from that job's own source."
                 )
-    if job.data.max_docs and job.data.max_docs < manifest.totals["train"].docs and tokens.mode != "truncate":
+    docs = manifest.totals[source_splits(job, manifest)["train"]].docs
+    if job.data.max_docs and job.data.max_docs < docs and tokens.mode != "truncate":
         raise DistcapError(
             f"data.max_docs: the sequences of {location} do not end where documents do. Use data.max_tokens."
         )
@@ -114,23 +116,24 @@ def _check_positions(job: Job, manifest: Manifest, tokens: TokenPlan, location: 
         )
 
 
-def _lanes(job: Job, manifest: Manifest, tokens: TokenPlan, count: int) -> list[Lane]:
-    data, totals = job.data, manifest.totals["train"]
-    in_docs = data.max_docs is not None
+def _with_budget(job: Job, manifest: Manifest, plan: DataPlan) -> DataPlan:
+    data, split = job.data, source_splits(job, manifest)["train"]
+    totals, in_docs = manifest.totals[split], data.max_docs is not None
     budget = data.max_docs or data.max_tokens
-    repeats_theirs = not in_docs and budget == manifest.job["data"].get("max_tokens")
-    if budget is None or repeats_theirs or budget >= (totals.docs if in_docs else totals.tokens):
-        return [Lane()] * count
-    sizes = [0] * count
+    repeats_theirs = split == "train" and not in_docs and budget == manifest.job["data"].get("max_tokens")
+    sizes = [0] * len(plan.lanes)
     for entry in manifest.shards:
-        if entry.split == "train":
+        if entry.split == split:
             sizes[entry.shard.lane.number] += entry.sequences if in_docs else entry.tokens
-    budgets = partition.apportion(budget, sizes, partition.token_unit(tokens))
-    return [Lane(budgets={"train": amount}) for amount in budgets]
+    plan = plan.model_copy(update={"lanes": [Lane(size=size, load=size) for size in sizes]})
+    if budget is None or repeats_theirs or budget >= (totals.docs if in_docs else totals.tokens):
+        return plan
+    ends = {lane: LaneCounts(exhausted=True) for lane, size in enumerate(sizes) if not size}
+    return plan.with_budgets("train", lane_budgets(plan, budget, in_docs, ends=ends))
 
 
 def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split: Split) -> Volume:
-    totals = manifest.totals[split]
+    totals = manifest.totals[source_splits(job, manifest)[split]]
     samples = itertools.chain.from_iterable(replay.read(split, lane, None) for lane in range(len(plan.lanes)))
     part = measure(itertools.islice(samples, _MEASURED_SAMPLES), job.capture.positions)
     if part.sequences < _MEASURED_SAMPLES:

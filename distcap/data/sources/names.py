@@ -40,6 +40,10 @@ _SPLIT_WORDS = {
 }
 
 
+def is_named_compressed(name: str) -> bool:
+    return bool(_COMPRESSION.search(name))
+
+
 def extension(name: str) -> str:
     """In lower case, without a URL's query or the extension of a compression."""
     base = re.sub(r"\?[^/]*=.*", "", name).rpartition("/")[2].lower()

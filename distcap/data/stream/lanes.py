@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.documents import LaneEntry
 from distcap.data.stream.replay import Replay
+from distcap.data.stream.scan import SourceScanner
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.shuffle import LaneShuffler
-from distcap.data.stream.state import Budget, LanePosition, RunningCounts
+from distcap.data.stream.state import Budget, LaneEnding, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
@@ -17,20 +19,24 @@ from distcap.format.records import Split
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
 
+_KEPT_BYTES = 128_000_000
+
 
 class LaneReader(Iterator[Sample]):
     """One split of one lane. Nothing is read before the first sample is asked for."""
 
-    def __init__(self, samples: Generator[Sample, None, LaneCounts]) -> None:
+    def __init__(self, samples: Generator[Sample, None, LaneEnding]) -> None:
         self._samples = samples
         self.counts = LaneCounts()
         """Valid once the reader is exhausted. It covers the split from its start, wherever it was opened."""
+        self.end: Cursor | None = None
+        """Likewise: where the lane goes on under a larger budget."""
 
     def __next__(self) -> Sample:
         try:
             return next(self._samples)
         except StopIteration as end:
-            self.counts = end.value or self.counts
+            self.counts, self.end = end.value or (self.counts, self.end)
             raise
 
     def close(self) -> None:
@@ -39,41 +45,85 @@ class LaneReader(Iterator[Sample]):
 
 
 class Lanes:
-    def __init__(self, job: Job, plan: DataPlan, tokenizer: Tokenizer | None = None) -> None:
-        self._job, self._plan = job, plan
-        self._replay = Replay(job, plan) if plan.kind == "sequences" else None
-        if self._replay is None:
-            self._files = SourceFiles(job, plan.source)
-            self._tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
+    def __init__(
+        self,
+        job: Job,
+        plan: DataPlan,
+        tokenizer: Tokenizer | None = None,
+        upcoming: Sequence[int] | None = None,
+    ) -> None:
+        """`upcoming` is a hint: the lanes that the caller means to open, by default all that have work."""
+        if upcoming is None:
+            upcoming = [number for number, lane in enumerate(plan.lanes) if lane.load]
+        self._source: Replay | _Documents
+        if plan.kind == "sequences":
+            self._source = Replay(job, plan)
+        else:
+            tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
+            self._source = _Documents(job, plan, tokenizer, upcoming)
 
-    def open(self, split: Split, lane: int, cursor: Cursor | None = None) -> LaneReader:
-        """The samples that follow the one that carried the cursor; with none, the whole split of the lane."""
-        return LaneReader((self._replay.read if self._replay else self._read)(split, lane, cursor))
+    def open(
+        self, split: Split, lane: int, cursor: Cursor | None = None, limit: int | None = None
+    ) -> LaneReader:
+        """The samples that follow the one that carried the cursor; with none, the whole split of the lane.
 
-    def _read(self, split: Split, lane: int, cursor: Cursor | None) -> Generator[Sample, None, LaneCounts]:
-        starts_training = split == "train" and not cursor
-        start = self._after_validation(lane) if starts_training else LanePosition.from_cursor(cursor)
-        budget, counts = Budget.of(self._job, self._plan, split, lane), RunningCounts.from_cursor(cursor)
-        builder = SequenceBuilder(self._job, budget, start, counts)
-        if split == "train" or budget.limit:
-            yield from self._samples(lane, builder)
-        return counts.final(budget, builder.position.at_end, self._plan.seven_bit)
+        `limit` stands in for the lane's budget.
+        """
+        return LaneReader(self._source.read(split, lane, cursor, limit))
 
-    def _after_validation(self, lane: int) -> LanePosition:
-        """The rest of a document that validation began is used by neither split."""
-        budget = Budget.of(self._job, self._plan, "validation", lane)
-        builder = SequenceBuilder(self._job, budget, LanePosition(), RunningCounts())
-        if budget.limit:
-            collections.deque(self._samples(lane, builder), maxlen=0)
-        end = builder.position
-        return LanePosition(end.window, end.entry + (end.offset > 0), at_end=end.at_end)
 
-    def _samples(self, lane: int, builder: SequenceBuilder) -> Iterator[Sample]:
+class _Documents:
+    """The lanes of one source of documents."""
+
+    def __init__(
+        self, job: Job, plan: DataPlan, tokenizer: Tokenizer | None, upcoming: Sequence[int]
+    ) -> None:
+        self._job, self._plan, self._tokenizer = job, plan, tokenizer
+        self._files = SourceFiles(job, plan.source)
+        self._scanner = SourceScanner(job, plan, self._files, upcoming)
+        self._training_starts: dict[int, LanePosition] = {}
+        self._idle: dict[int, LaneShuffler] = {}
+
+    def read(
+        self, split: Split, lane: int, cursor: Cursor | None, limit: int | None = None
+    ) -> Generator[Sample, None, LaneEnding]:
         job, plan = self._job, self._plan
-        with contextlib.closing(
-            LaneShuffler(job, plan, lane, self._files).entries(builder.position)
-        ) as entries:
+        budget, counts = Budget.of(job, plan, split, lane, limit), RunningCounts.from_cursor(cursor)
+        if budget.limit == 0 or (split == "validation" and budget.limit is None):
+            return LaneEnding(LaneCounts(), None)
+        starts_training = split == "train" and not cursor
+        start = self._training_start(lane) if starts_training else LanePosition.from_cursor(cursor)
+        builder = SequenceBuilder(job, budget, start, counts)
+        with self._entries(lane, start, goes_on=split == "validation" or limit is not None) as entries:
             yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
+        end = builder.position
+        if split == "validation" and limit is None:
+            # The rest of a document that validation began is used by neither split.
+            self._training_starts[lane] = LanePosition(
+                end.window, end.entry + (end.offset > 0), at_end=end.at_end
+            )
+        return LaneEnding(counts.final(budget, end.at_end, plan.seven_bit), counts.cursor(end))
+
+    def _training_start(self, lane: int) -> LanePosition:
+        if lane not in self._training_starts:
+            collections.deque(self.read("validation", lane, None), maxlen=0)
+        return self._training_starts.get(lane, LanePosition())
+
+    @contextlib.contextmanager
+    def _entries(self, lane: int, start: LanePosition, goes_on: bool) -> Iterator[Iterator[LaneEntry]]:
+        """A lane that goes on, into training or under a larger budget, keeps its window meanwhile."""
+        if self._plan.shuffle == "records":
+            yield self._scanner.entries(lane, start)
+            return
+        shuffler = self._idle.pop(lane, None) or LaneShuffler(self._job, self._plan, lane, self._files)
+        while sum(idle.held_bytes for idle in self._idle.values()) > _KEPT_BYTES:
+            self._idle.popitem()[1].close()
+        with contextlib.ExitStack() as on_exit:
+            on_exit.callback(shuffler.close)
+            yield shuffler.entries(start)
+            if goes_on:
+                self._idle[lane] = shuffler
+                on_exit.pop_all()
 
 
 def _planned_tokenizer(plan: TokenPlan, job: Job) -> Tokenizer | None:

@@ -7,11 +7,11 @@ import numpy as np
 import xxhash
 
 from distcap.data.stream.sequences import SampleMaker
-from distcap.data.stream.state import Budget, ReplayPosition, RunningCounts
+from distcap.data.stream.state import Budget, LaneEnding, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.reader import Output, StoredSample
-from distcap.format.plan.data_plan import DataPlan, LaneCounts
+from distcap.format.plan.data_plan import DataPlan
 from distcap.format.records import Split
 from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.sample import Cursor, Sample
@@ -30,6 +30,19 @@ def sequences_digest(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(" ".join([manifest.fingerprint, *sums]).encode())
 
 
+def source_splits(job: Job, manifest: Manifest) -> dict[Split, Split]:
+    """The split of the source that each of the job's own is read from."""
+    if job.data.split == "train":
+        return {split: split for split in manifest.totals}
+    if job.data.split != "validation" or "validation" not in manifest.totals:
+        raise DistcapError(
+            f"the source has no split {job.data.split!r}, only {' and '.join(manifest.totals)}",
+            key="data.split",
+            remedy="Name one of those, or remove the key.",
+        )
+    return {"train": "validation"}
+
+
 class Replay:
     def __init__(self, job: Job, plan: DataPlan) -> None:
         self._job, self._plan = job, plan
@@ -40,13 +53,19 @@ class Replay:
                 "Put the planned output back, or choose a new output."
             )
 
-    def read(self, split: Split, lane: int, cursor: Cursor | None) -> Generator[Sample, None, LaneCounts]:
-        plan, totals, every = self._plan, self._output.manifest.totals[split], self._output.shards(split)
+    def read(
+        self, split: Split, lane: int, cursor: Cursor | None, limit: int | None = None
+    ) -> Generator[Sample, None, LaneEnding]:
+        theirs = source_splits(self._job, self._output.manifest)[split]
+        plan, totals, every = self._plan, self._output.manifest.totals[theirs], self._output.shards(theirs)
         assert plan.tokens is not None
         first, last = (bisect_left(every, n, key=lambda e: e.shard.lane.number) for n in (lane, lane + 1))
         shards, tokens_before = every[first:last], sum(entry.tokens for entry in every[:first])
         position, counts = ReplayPosition.from_cursor(cursor), RunningCounts.from_cursor(cursor)
-        budget, maker = Budget.of(self._job, plan, split, lane), SampleMaker(self._job, plan.tokens, counts)
+        budget, maker = (
+            Budget.of(self._job, plan, split, lane, limit),
+            SampleMaker(self._job, plan.tokens, counts),
+        )
         samples = self._samples_from(position, shards)
         while not budget.is_spent(counts) and (following := next(samples, None)):
             old, position = following
@@ -62,7 +81,9 @@ class Replay:
             counts.finish_docs(1 if plan.tokens.mode == "truncate" else begun_docs)
             if sample := maker.sample(tokens, old.json, assistant, ended - begun, position, old.ordinal):
                 yield sample
-        return counts.final(budget, position.at_end or not shards, plan.seven_bit)
+        return LaneEnding(
+            counts.final(budget, position.at_end or not shards, plan.seven_bit), counts.cursor(position)
+        )
 
     def _samples_from(
         self, start: ReplayPosition, shards: Sequence[ShardEntry]

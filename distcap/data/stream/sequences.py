@@ -34,7 +34,12 @@ class SequenceBuilder:
             return
         mode = {"pack": self._pack, "chunk": self._chunk, "truncate": self._truncate}[plan.mode]
         maker = SampleMaker(self._job, plan, self._counts)
+        # Under max_docs, an earlier budget may have ended the lane in the middle of a sequence.
+        stored = self._counts.tokens % plan.length if plan.mode == "pack" else 0
+        ordinal = self._counts.spare_ordinal() if stored else None
         for tokens, parts in mode(documents, plan):
+            if stored:
+                tokens = self._rest(tokens, parts, stored, plan)
             assistant = np.zeros(len(tokens), bool) if maker.rows.needs_turns else None
             source_bytes = 0
             for doc, span in parts:
@@ -44,10 +49,23 @@ class SequenceBuilder:
                 if assistant is not None and doc.assistant is not None:
                     assistant[span["start"] : span["end"]] = doc.assistant[first:stop]
             json: SampleJson = {"docs": [span for _, span in parts]}
-            if sample := maker.sample(tokens, json, assistant, source_bytes, self.position):
+            if sample := maker.sample(tokens, json, assistant, source_bytes, self.position, ordinal):
                 yield sample
             if self._budget.is_spent(self._counts):
                 return
+            stored, ordinal = 0, None
+
+    def _rest(
+        self, tokens: NDArray[np.int32], parts: list[tuple[Document, DocSpan]], stored: int, plan: TokenPlan
+    ) -> NDArray[np.int32]:
+        """What follows a packed sequence's first tokens, as a sequence of its own."""
+        if plan.prefix and tokens[stored] != plan.prefix[0]:
+            stored -= 1
+            tokens[stored] = plan.prefix[0]
+            self._counts.repeat_tokens(1)
+        for _, span in parts:
+            span["start"], span["end"] = span["start"] - stored, span["end"] - stored
+        return tokens[stored:].copy()
 
     def _documents(self, entries: Iterator[LaneEntry]) -> _Documents:
         while not self._budget.is_spent(self._counts):
@@ -71,7 +89,7 @@ class SequenceBuilder:
 
     def _pack(self, documents: _Documents, plan: TokenPlan) -> Iterator[_Sequence]:
         length, separator, bos = plan.length, plan.separator, plan.prefix[0] if plan.prefix else None
-        tokens, filled, parts = np.empty(length, np.int32), 0, []
+        tokens, filled, parts = np.empty(length, np.int32), self._counts.tokens % length, []
         for entry, doc in documents:
             ids = doc.content
             while True:

@@ -17,6 +17,7 @@ WindowStart = Sequence[Any]
 _POSITION = ("window", "entry", "offset", "separator_due", "at_end")
 _COUNTS = ("ordinal", "tokens", "finished_docs", "docs", "last_doc", "truncated", "source_bytes", "dropped")
 _position_values, _count_values = attrgetter(*_POSITION), attrgetter(*_COUNTS)
+_FIRST_SPARE_ORDINAL = 9 * 10**8
 
 
 class LanePosition(NamedTuple):
@@ -90,8 +91,17 @@ class RunningCounts:
     def add_sequence(self, length: int, ordinal: int | None = None) -> int:
         """Returns its ordinal: the next one, unless it brings its own."""
         ordinal = self.ordinal if ordinal is None else ordinal
-        self.ordinal, self.tokens = ordinal + 1, self.tokens + length
+        self.ordinal = ordinal + 1 if ordinal < _FIRST_SPARE_ORDINAL else self.ordinal
+        self.tokens += length
         return ordinal
+
+    def spare_ordinal(self) -> int:
+        """For the rest of a sequence that an earlier budget cut short. It moves no other sequence's key."""
+        return _FIRST_SPARE_ORDINAL + self.finished_docs % 10**8
+
+    def repeat_tokens(self, count: int) -> None:
+        """The next sequence repeats tokens that are counted already."""
+        self.tokens -= count
 
     def add_sample(self, spans: Sequence[DocSpan], source_bytes: int) -> None:
         self.source_bytes += source_bytes
@@ -121,6 +131,12 @@ def _identity(span: DocSpan) -> list[str | int]:
     return [span["file"], span["byte"], span["row"]]
 
 
+class LaneEnding(NamedTuple):
+    counts: LaneCounts
+    cursor: Cursor | None
+    """Where the lane goes on under a larger budget."""
+
+
 class Budget(NamedTuple):
     """How much one split of a lane may take."""
 
@@ -128,8 +144,10 @@ class Budget(NamedTuple):
     in_docs: bool = False
 
     @classmethod
-    def of(cls, job: Job, plan: DataPlan, split: Split, lane: int) -> Self:
-        return cls(plan.lanes[lane].budgets.get(split), split == "train" and job.data.max_docs is not None)
+    def of(cls, job: Job, plan: DataPlan, split: Split, lane: int, limit: int | None = None) -> Self:
+        """The plan's, unless another limit is given."""
+        limit = plan.lanes[lane].budgets.get(split) if limit is None else limit
+        return cls(limit, split == "train" and job.data.max_docs is not None)
 
     def used(self, counts: RunningCounts) -> int:
         return counts.finished_docs if self.in_docs else counts.tokens

@@ -9,10 +9,10 @@ from distcap.format.output.manifest import Manifest
 from distcap.storage.folder import Folder
 
 
-def mark_unfinished(folder: Folder) -> None:
+def mark_unfinished(folder: Folder, *, again: bool = False) -> None:
     """`datasets` fails on a file that is not there, and prints its name."""
     configs = [{"config_name": "default", "data_files": "the-distcap-job-is-not-complete.tar"}]
-    folder.create(DATASETS_PATH, yaml.safe_dump({"configs": configs}).encode())
+    (folder.replace if again else folder.create)(DATASETS_PATH, yaml.safe_dump({"configs": configs}).encode())
 
 
 def datasets_config(manifest: Manifest) -> bytes:

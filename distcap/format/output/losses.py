@@ -37,14 +37,15 @@ def lost_shards(folder: Folder, lanes: Iterable[LaneId]) -> list[ShardId]:
     return lost_among(folder, [entry for summary in summaries if summary for entry in summary.shards])
 
 
-def reopen(folder: Folder, lanes: Iterable[LaneId], *, has_manifest: bool) -> None:
+def reopen(folder: Folder, lanes: Sequence[LaneId], *, has_manifest: bool) -> None:
     """Withdraw what promises these lanes' lost shards. Many ranks may do so at once, if each then merges.
 
-    `has_manifest` says that the caller found one, and found that it promises a lost shard, in any lane.
+    `has_manifest` says that the caller found one, and that it is outgrown or promises a lost shard.
     The statistics stay for the merge to replace, or a slow rank could remove those of a new summary.
     """
     short = {shard.lane for shard in lost_shards(folder, lanes)}
     if has_manifest or short:
         folder.remove(MANIFEST_PATH)
-    for lane in short:
-        folder.remove(lane.summary_path)
+    for lane in lanes:
+        if lane in short:  # Only the plan's own name their records by round.
+            folder.remove(lane.summary_path)

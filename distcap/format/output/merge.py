@@ -9,6 +9,7 @@ from statistics import median, stdev
 from distcap.errors import DistcapError
 from distcap.format.names import DATASETS_PATH, MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
 from distcap.format.output.datasets_config import datasets_config
+from distcap.format.output.growth import is_superseded, top_up
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
 from distcap.format.output.losses import lost_among
 from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
@@ -16,12 +17,12 @@ from distcap.format.output.summary import (
     LaneSummary,
     SummarisedLane,
     read_summary,
-    require_same_job,
     summarise_lane,
     write_summary,
 )
-from distcap.format.plan.job_plan import Plan
-from distcap.format.records import DamageError, Split
+from distcap.format.plan.data_plan import LaneCounts
+from distcap.format.plan.job_plan import Plan, read_plan
+from distcap.format.records import DamageError, Split, damaged
 from distcap.format.shard.statistics import (
     STATISTICS_PATH,
     Statistics,
@@ -38,15 +39,39 @@ _log = logging.getLogger(__name__)
 
 
 def manifest_of(folder: Folder, plan: Plan) -> Manifest | None:
-    """One that was copied in from another output does not make this job complete."""
+    """One of another round, or one copied in from another output, does not make this job complete."""
     manifest = find_manifest(folder)
-    if manifest is not None:
-        require_same_job(folder, plan, MANIFEST_PATH, manifest.fingerprint)
-    return manifest
+    if manifest is None or manifest.fingerprint == plan.latest_fingerprint:
+        return manifest
+    if is_outgrown(manifest, plan) or is_superseded(folder, plan):
+        return None
+    raise damaged(folder, MANIFEST_PATH, "was written by another job than the folder's plan")
+
+
+def is_outgrown(manifest: Manifest, plan: Plan) -> bool:
+    return manifest.fingerprint in {each.fingerprint for each in plan.rounds} - {plan.latest_fingerprint}
 
 
 def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
-    """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are."""
+    """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are.
+
+    If dry lanes leave the budget short, it opens a round that makes up for them instead.
+    """
+    try:
+        manifest = None if is_superseded(folder, plan) else _merge(folder, plan, lanes)
+    except DamageError:
+        if is_superseded(folder, plan):
+            return None  # The next round's shards lie past the ends of this one's lanes.
+        raise
+    if manifest is None or not is_superseded(folder, plan):
+        return manifest
+    # The budget was raised meanwhile, and our records may even have replaced those of the larger job.
+    folder.remove(MANIFEST_PATH)
+    merge(folder, read_plan(folder))
+    return None
+
+
+def _merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None) -> Manifest | None:
     if manifest := manifest_of(folder, plan):
         return None if lost_among(folder, manifest.shards) else manifest
     records = list_lane_records(folder)
@@ -61,24 +86,34 @@ def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> 
     records = list_lane_records(folder)
     if any(lane.summary_path not in records for lane in plan.lanes):
         return None
-    summarised = map_ahead(lambda lane: read_summary(folder, plan, lane), plan.lanes, folder.requests_at_once)
+    ends: dict[int, LaneCounts] = {}
+
+    def read(lane: LaneId) -> SummarisedLane:
+        summarised = read_summary(folder, plan, lane)
+        if lane.split == "train":
+            ends[lane.number] = summarised.summary.counts
+        return summarised
+
     try:
-        manifest, statistics = assemble(plan, summarised)
+        manifest, statistics = assemble(plan, map_ahead(read, plan.lanes, folder.requests_at_once))
     except DamageError:
         if records <= list_lane_records(folder):
             raise
         return None  # Another rank has just reopened a lane, and will merge.
+    if top_up(folder, plan, ends):
+        return None
     if not manifest.shards:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
         raise DistcapError(
             f"the job yields no sequence (dropped: {dropped or 'none'}). Check data and tokens."
         )
-    if lost_among(folder, manifest.shards):
+    if lost_among(folder, manifest.shards) or is_superseded(folder, plan):
         return None
     clear_leftovers(folder)  # Before the manifest, since a rerun stops at that.
     folder.ensure(STATISTICS_PATH, statistics_archive(statistics))
     folder.ensure(DATASETS_PATH, datasets_config(manifest))
-    folder.create(MANIFEST_PATH, manifest.to_bytes(indent=1))
+    write = folder.create if len(plan.rounds) == 1 else folder.ensure
+    write(MANIFEST_PATH, manifest.to_bytes(indent=1))
     return manifest
 
 
@@ -116,7 +151,7 @@ def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest
     everything = [summary for lanes in summaries.values() for summary in lanes]
     shortfalls = {split: _shortfall(plan, split, lanes) for split, lanes in summaries.items()}
     manifest = Manifest(
-        fingerprint=plan.fingerprint,
+        fingerprint=plan.latest_fingerprint,
         job=plan.job,
         model=plan.model,
         tokens=plan.data.tokens if plan.data else None,
@@ -156,7 +191,7 @@ def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortf
     got = sum(lane.counts.budget_used for lane in lanes)
     if not asked or got >= asked:
         return None
-    exhausted = all(lane.counts.exhausted for lane in lanes)
+    exhausted = sum(lane.counts.exhausted for lane in lanes) == plan.lane_count
     return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)
 
 

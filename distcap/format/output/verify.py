@@ -18,7 +18,7 @@ from distcap.format.output.inventory import (
     read_lane_end,
 )
 from distcap.format.output.manifest import find_manifest
-from distcap.format.output.merge import assemble, clear_leftovers
+from distcap.format.output.merge import assemble, clear_leftovers, is_outgrown
 from distcap.format.output.reader import OnProgress
 from distcap.format.output.summary import SummarisedLane, read_summary, require_same_job
 from distcap.format.plan.job_plan import Plan
@@ -70,7 +70,8 @@ def _verify_records(folder: Folder, plan: Plan, report: Verification) -> dict[st
     """The shards that the summaries and the manifest name, by path."""
     manifest = None
     with _catching_damage(report, folder, MANIFEST_PATH):
-        manifest = find_manifest(folder)
+        found = find_manifest(folder)
+        manifest = None if found and is_outgrown(found, plan) else found
     records, lost = list_lane_records(folder), []
 
     def summaries() -> Iterator[SummarisedLane]:

@@ -1,7 +1,8 @@
 """The part of a plan that says which sequences a job reads, and what a lane reports at its end."""
 
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import xxhash
@@ -122,6 +123,27 @@ class Lane(OutputRecord):
     pieces: list[Piece] = Field(default_factory=list)
     budgets: dict[Split, Natural] = Field(default_factory=dict)
     """In the unit of `LaneCounts.budget_used`. A split without one takes the rest of the lane."""
+    size: Natural = 0
+    """Relative to the other lanes, where it has no pieces to tell that."""
+    wave: Natural = 0
+    """A small budget reaches only the lanes of the first waves."""
+    load: Natural = 1
+    """Its work, relative to the other lanes, by which ranks are spread over them."""
+
+
+class SourceSize(OutputRecord):
+    """An estimate of what the whole source gives."""
+
+    tokens: Natural = 0
+    docs: Natural = 0
+
+
+class Part(OutputRecord):
+    """One source of a mixture. The budgets of its lanes are those of the mixture's own."""
+
+    name: str
+    weight: float = Field(gt=0, allow_inf_nan=False)
+    data: "DataPlan"
 
 
 class DataPlan(OutputRecord):
@@ -130,13 +152,50 @@ class DataPlan(OutputRecord):
     column: str | None = None
     seven_bit: bool = False
     """The tokens carry only 7 bits of each source byte."""
+    shuffle: Literal["windows", "growing_windows", "records"] = "windows"
+    """Lanes shuffle their own pieces in windows, or each takes the records that a hash deals to it."""
     window: Natural = 0
     """The bytes of documents that are shuffled together."""
     lanes: list[Lane] = Field(min_length=1)
+    whole: SourceSize = Field(default_factory=SourceSize)
+    wave_depth: Natural = 0
+    """The millionths of their lanes that a wave gives before the next one begins."""
+    parts: list[Part] = Field(default_factory=list)
+    """Of a mixture, whose lanes are theirs, one part after another."""
     tokens: TokenPlan | None
     """None where the input is not tokens."""
     volumes: dict[Split, Volume]
     """One entry for each split that the job writes."""
+
+    @property
+    def part_lanes(self) -> list[range]:
+        ends = itertools.accumulate((len(part.data.lanes) for part in self.parts), initial=0)
+        return [range(start, end) for start, end in itertools.pairwise(ends)]
+
+    @property
+    def part_plans(self) -> "list[DataPlan]":
+        """Each part as a plan of its own, with the mixture's budgets."""
+        plans = []
+        for part, numbers in zip(self.parts, self.part_lanes, strict=True):
+            lanes = [
+                own.model_copy(update=self.lanes[number].model_dump(include={"budgets", "load"}))
+                for own, number in zip(part.data.lanes, numbers, strict=True)
+            ]
+            plans.append(part.data.model_copy(update={"lanes": lanes}))
+        return plans
+
+    def with_loads(self, loads: Sequence[int]) -> "DataPlan":
+        lanes = [lane.model_copy(update={"load": load}) for lane, load in zip(self.lanes, loads, strict=True)]
+        return self.model_copy(update={"lanes": lanes})
+
+    def with_budgets(self, split: Split, budgets: Sequence[int | None]) -> "DataPlan":
+        lanes = []
+        for lane, budget in zip(self.lanes, budgets, strict=True):
+            others = {name: amount for name, amount in lane.budgets.items() if name != split}
+            lanes.append(
+                lane.model_copy(update={"budgets": others | ({} if budget is None else {split: budget})})
+            )
+        return self.model_copy(update={"lanes": lanes})
 
 
 class LaneCounts(OutputRecord):

@@ -1,15 +1,24 @@
 """job.json: everything about a job that is decided once, and that every rank then obeys."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from distcap.errors import DistcapError
-from distcap.format.names import ADAPT_PLAN_PATH, DATASETS_PATH, PLAN_PATH, LaneId
+from distcap.format.names import ADAPT_PLAN_PATH, DATASETS_PATH, PLAN_PATH, LaneId, round_path
 from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.format.records import DamageError, Natural, OutputRecord, Split, VersionedRecord, parse_record
+from distcap.format.records import (
+    DamageError,
+    Natural,
+    OutputRecord,
+    Split,
+    VersionedRecord,
+    find_record,
+    parse_record,
+)
 from distcap.format.row_selection import RowSelection
 from distcap.job.model_keys import Positions
 from distcap.job.quantities import first_few
@@ -76,11 +85,35 @@ class TrialSequence(OutputRecord):
     docs: list[dict[str, Any]]
 
 
+class Round(VersionedRecord):
+    """How far each lane's training split goes. A shard ends where a round does, so none is rewritten."""
+
+    fingerprint: str
+    job: StoredJob
+    budgets: list[Natural | None]
+    loads: list[Natural]
+    limits: ShardLimits
+    """Of the shards that this round adds."""
+    estimate: Estimate
+
+    @property
+    def in_docs(self) -> bool:
+        return bool(self.job.get("data", {}).get("max_docs"))
+
+    @property
+    def budget(self) -> int | None:
+        budget: int | None = self.job.get("data", {}).get("max_docs" if self.in_docs else "max_tokens")
+        return budget
+
+
 class Plan(VersionedRecord):
-    algorithm: Literal[1] = 1
+    """Once read, `job`, `estimate` and the lanes' budgets are the latest round's."""
+
+    algorithm: Literal[1, 2] = 1
     """The version of the rules for lanes, shuffles and cuts."""
     distcap: str
     fingerprint: str
+    """Of the first round's job. Receipts and the lanes' records carry it."""
     job: StoredJob
     positions: Positions = "all"
     hooks: Hooks
@@ -92,12 +125,18 @@ class Plan(VersionedRecord):
     limits: ShardLimits
     estimate: Estimate
     trial: list[TrialSequence] = Field(default_factory=list)
+    _first: "Plan | None" = PrivateAttr(None)
+    _later: tuple[Round, ...] = PrivateAttr(())
 
     @model_validator(mode="after")
     def _indexes_are_in_range(self) -> Self:
-        if self.data is not None:
-            source = self.data.source
-            if any(piece.file >= len(source.files) for lane in self.data.lanes for piece in lane.pieces):
+        if self.data is None:
+            return self
+        if self.data.parts and self.data.part_lanes[-1].stop != len(self.data.lanes):
+            raise ValueError("the parts' lanes are not the mixture's")
+        for data in (self.data, *(part.data for part in self.data.parts)):
+            source = data.source
+            if any(piece.file >= len(source.files) for lane in data.lanes for piece in lane.pieces):
                 raise ValueError("a lane names a file that the source lacks")
             if any(file.folder >= len(source.folders) for file in source.files):
                 raise ValueError("a file names a folder that the source lacks")
@@ -117,8 +156,65 @@ class Plan(VersionedRecord):
 
     @property
     def lanes(self) -> list[LaneId]:
-        """In the manifest's order."""
-        return [LaneId(split, number) for split in self.splits for number in range(self.lane_count)]
+        """Those that have a budget, in the manifest's order."""
+        if self.data is None:
+            return [LaneId("train", 0)]
+        rounds, lanes = self.rounds, []
+        for split in self.splits:
+            for number, lane in enumerate(self.data.lanes):
+                if lane.budgets.get(split) != 0 or self.algorithm == 1:
+                    latest = rounds_of(rounds, number)[-1:] if split == "train" else []
+                    lanes.append(LaneId(split, number, *latest))
+        return lanes
+
+    @property
+    def loads(self) -> list[int]:
+        return [lane.load for lane in self.data.lanes] if self.data else [1]
+
+    @property
+    def first(self) -> "Plan":
+        """As job.json has it."""
+        return self._first or self
+
+    @property
+    def rounds(self) -> list[Round]:
+        plan = self.first
+        own = Round.model_construct(
+            fingerprint=plan.fingerprint,
+            job=plan.job,
+            budgets=[lane.budgets.get("train") for lane in plan.data.lanes] if plan.data else [None],
+            loads=plan.loads,
+            limits=plan.limits,
+            estimate=plan.estimate,
+        )
+        return [own, *self._later]
+
+    @property
+    def latest_fingerprint(self) -> str:
+        """Of the job that the output is now of. The manifest carries it."""
+        return self._later[-1].fingerprint if self._later else self.fingerprint
+
+    def after(self, rounds: Sequence[Round]) -> "Plan":
+        assert self.data is not None
+        data = self.data.with_budgets("train", rounds[-1].budgets).with_loads(rounds[-1].loads)
+        plan = self.model_copy(update={"job": rounds[-1].job, "estimate": rounds[-1].estimate, "data": data})
+        plan._first, plan._later = self, tuple(rounds)
+        return plan
+
+
+def rounds_of(rounds: Sequence[Round], lane: int) -> list[int]:
+    """The numbers of those that raised a lane's budget."""
+    budgets = [0, *(each.budgets[lane] for each in rounds)]
+    return [number for number in range(len(rounds)) if budgets[number + 1] != budgets[number]]
+
+
+def _with_rounds(folder: Folder, plan: Plan) -> Plan:
+    rounds: list[Round] = []
+    while plan.algorithm > 1 and (found := find_record(Round, folder, path := round_path(len(rounds) + 1))):
+        if plan.data is None or not len(found.budgets) == len(found.loads) == plan.lane_count:
+            raise DamageError("is not of this plan's lanes", key=folder.where(path))
+        rounds.append(found)
+    return plan.after(rounds) if rounds else plan
 
 
 def find_plan(folder: Folder) -> Plan | None:
@@ -138,7 +234,7 @@ def find_plan(folder: Folder) -> Plan | None:
                 f"{folder.name} holds files that are not distcap's ({shown}). Choose a new output."
             )
     try:
-        return parse_record(Plan, raw, folder.where(PLAN_PATH))
+        return _with_rounds(folder, parse_record(Plan, raw, folder.where(PLAN_PATH)))
     except DamageError as error:
         problem = f"{error.key} {error.problem}, or is not distcap's"
         raise DistcapError(problem, remedy="Restore it, or choose a new output.") from None

@@ -6,11 +6,12 @@ from typing import Any
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import DATASETS_PATH, LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.output.datasets_config import mark_unfinished
+from distcap.format.output.growth import grow
 from distcap.format.output.inventory import list_tars
 from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.format.records import DamageError, find_record
-from distcap.job.fingerprint import differences, is_job_of, stored_settings
+from distcap.job.fingerprint import differences, is_job_of, stored_settings, with_budget_of
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.plan.inputs import require_same_inputs
@@ -41,13 +42,49 @@ def has_running_ranks(folder: Folder) -> bool:
 
 def require_job(folder: Folder, plan: Plan, job: Job) -> None:
     """Refuse any job but the plan's."""
-    if is_job_of(plan.fingerprint, job):
+    if is_job_of(plan.latest_fingerprint, job):
         return
     keys = "; ".join(differences(_with_todays_defaults(plan.job), stored_settings(job)))
     replace = (
         "" if has_shards(folder) else ", or, as it has no shard yet, replace it with `distcap plan --write`"
     )
+    if _differs_only_in_budget(plan, job) and not _raises_the_budget(plan, job):
+        raise DistcapError(
+            f"{folder.name} holds this job with another budget ({keys}), which can only be raised or removed",
+            remedy=f"Choose a new output{replace}.",
+        )
     raise DistcapError(f"{folder.name} holds another job ({keys}). Choose a new output{replace}.")
+
+
+def _differs_only_in_budget(plan: Plan, job: Job) -> bool:
+    return is_job_of(plan.latest_fingerprint, with_budget_of(job, plan.job))
+
+
+def _raises_the_budget(plan: Plan, job: Job) -> bool:
+    latest = plan.rounds[-1]
+    if latest.budget is None or not _differs_only_in_budget(plan, job):
+        return False
+    same_unit = job.data.max_docs if latest.in_docs else job.data.max_tokens
+    return job.data.budget is None or (same_unit or 0) > latest.budget
+
+
+def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
+    """The folder's plan, grown if the job has a larger budget. Any other job is refused."""
+    larger = None
+    while _raises_the_budget(plan, job):
+        if larger is None:
+            from distcap.runtime.plan.planner import make_plan  # Slow to import.
+
+            require_same_inputs(folder, plan, with_budget_of(job, plan.job), thorough=False)
+            larger, _ = make_plan(job)
+            require_room(folder, larger)
+        else:
+            folder.remove(MANIFEST_PATH)
+            mark_unfinished(folder, again=True)
+            grow(folder, plan, larger)
+        plan = read_plan(folder)
+    require_job(folder, plan, job)
+    return plan
 
 
 def _with_todays_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +132,9 @@ def hold(folder: Folder, plan: Plan) -> None:
             found = find_record(Plan, folder, PLAN_PATH)
         except DamageError:
             found = None
-        if found is None or found.to_bytes() != plan.to_bytes():
+        if found is None or found.model_dump(exclude={"algorithm"}) != plan.first.model_dump(
+            exclude={"algorithm"}
+        ):
             raise FailureError(
                 f"{folder.name} was moved, removed or given another plan while this rank was writing to it",
                 remedy="The rank has stopped. To go on, run the job again with its output where that is now.",
@@ -119,8 +158,8 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     """A plan that has shards or running ranks stands. Any other is made anew, and with `write` replaced."""
     folder = output_folder(job)
     found = find_plan(folder)
-    if found is not None and has_shards(folder) and (write or is_job_of(found.fingerprint, job)):
-        require_job(folder, found, job)
+    if found is not None and has_shards(folder) and (write or is_job_of(found.latest_fingerprint, job)):
+        found = adopt(folder, found, job)
         require_same_inputs(folder, found, job)
         return found
     from distcap.runtime.plan.planner import make_plan  # Slow to import.
@@ -132,7 +171,7 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     if found is not None and has_running_ranks(folder):
         # They obey the plan that they read. Under two plans, lanes would lose and repeat documents.
         busy = f"ranks of the plan in {folder.name} reported in the last {SILENCE_SECONDS // 60} minutes"
-        if found.fingerprint != plan.fingerprint:
+        if found.latest_fingerprint != plan.fingerprint:
             raise DistcapError(f"{busy}. Stop them, or wait that long if they were killed, and try again.")
         _log.warning("%s, so that plan stands, although the source, the model or distcap has changed", busy)
         return found

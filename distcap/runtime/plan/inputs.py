@@ -70,7 +70,7 @@ def changed_inputs(folder: Folder, plan: Plan, job: Job | None, *, thorough: boo
     Only local files are read without `thorough`, which is not for a thousand ranks to do, and without a
     `job`, since an output is not trusted to name code or servers.
     """
-    is_given = job is not None and is_job_of(plan.fingerprint, job)
+    is_given = job is not None and is_job_of(plan.latest_fingerprint, job)
     if job is not None and not is_given:
         _log.warning("%s holds another job than the one given, and this is about that one", folder.name)
     job = job if is_given else _stored_job(plan)

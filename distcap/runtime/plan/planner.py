@@ -7,10 +7,11 @@ from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from distcap.data.plan.layout import for_a_first_look
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
@@ -18,6 +19,7 @@ from distcap.format.plan.data_plan import DataPlan, Volume
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import Estimate, Plan, ShardLimits, TrialSequence
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.records import Split
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard import tar
 from distcap.format.shard.sample import DocSpan, Sample
@@ -49,6 +51,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
     plan = Plan(
+        algorithm=_algorithm(job, data),
         distcap=version("distcap"),
         fingerprint=fingerprint(job),
         job=stored_settings(job),
@@ -62,6 +65,13 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         trial=[_stored(sample) for sample in _few(first) if sample.tokens is not None and model],
     )
     return plan, first
+
+
+def _algorithm(job: Job, data: DataPlan) -> Literal[1, 2]:
+    """The first wherever the first release would run the plan to the same end."""
+    divides_a_budget = len(data.lanes) > 1 and any(lane.budgets for lane in data.lanes)
+    takes_one_split = data.kind == "sequences" and job.data.split != "train"
+    return 2 if divides_a_budget or takes_one_split or data.parts or data.shuffle != "windows" else 1
 
 
 def _pin_model(job: Job) -> ModelPlan | None:
@@ -79,6 +89,7 @@ def _tokenizer_files(data: DataPlan) -> dict[str, str]:
 
 
 def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
+    data = for_a_first_look(data)
     lanes = Lanes(job, data)
     for split in sorted(data.volumes):
         for lane in range(len(data.lanes)):
@@ -114,16 +125,19 @@ def _estimate(
             + volume.json_bytes
         )
 
-    def shards_of(volume: Volume) -> int:
+    def shards_of(split: Split, volume: Volume) -> int:
         if not volume.sequences:
             return 0
         fit = min(limits.bytes / bytes_of(volume), limits.tokens / max(volume.tokens, 1)) * volume.sequences
         per_shard = max(1, min(int(fit), limits.sequences))
-        lanes = min(len(data.lanes), volume.sequences)
+        lanes = min(max(1, sum(lane.budgets.get(split) != 0 for lane in data.lanes)), volume.sequences)
         return lanes * math.ceil(volume.sequences / lanes / per_shard)
 
     volumes = data.volumes.values()
-    sequences, shards = sum(volume.sequences for volume in volumes), sum(map(shards_of, volumes))
+    sequences, shards = (
+        sum(volume.sequences for volume in volumes),
+        sum(map(shards_of, data.volumes, volumes)),
+    )
     channels = sum(hook.width for hook in hooks.values() if hook.site != "logits")
     members = 2 + sum(len(hook.members) for hook in hooks.values())
     return Estimate(
@@ -131,7 +145,8 @@ def _estimate(
         tokens=sum(volume.tokens for volume in volumes),
         shards=shards,
         bytes=round(sum(map(bytes_of, volumes))) + shards * len(tar.END_OF_ARCHIVE),
-        record_bytes=(shards + len(data.lanes)) * (_RECEIPT_BYTES + channels * _STATISTICS_BYTES_A_CHANNEL)
+        record_bytes=(shards + sum(lane.load > 0 for lane in data.lanes))
+        * (_RECEIPT_BYTES + channels * _STATISTICS_BYTES_A_CHANNEL)
         + sequences * members * _INDEX_BYTES_A_MEMBER,
         weight_bytes=weight_bytes,
         exact=all(volume.exact for volume in volumes),

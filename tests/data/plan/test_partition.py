@@ -1,4 +1,4 @@
-"""Pieces and budgets, divided among lanes."""
+"""Pieces, divided among lanes."""
 
 import itertools
 
@@ -30,16 +30,7 @@ def test_unshuffled_lanes_are_consecutive_runs(pieces, lanes):
     assert all(assigned)
 
 
-@given(st.integers(0, 10**12), st.lists(st.integers(1, 10**12), min_size=1, max_size=40))
-def test_a_budget_is_apportioned_exactly_and_by_size(budget, sizes):
-    parts = partition.apportion(budget, sizes)
-    assert sum(parts) == budget
-    for part, size in zip(parts, sizes, strict=True):
-        assert abs(part * sum(sizes) - budget * size) < sum(sizes)
-
-
-def test_lanes_follow_what_the_budget_needs():
-    assert partition.wanted_lanes(63 * 10**6, needed=10**9) == 1
-    assert partition.wanted_lanes(300 * 10**9, needed=4 * 10**6) == 1
-    assert partition.wanted_lanes(300 * 10**9, needed=4 * 10**9) >= 200
-    assert partition.wanted_lanes(300 * 10**9, needed=800 * 10**9) == 1024
+def test_a_lane_holds_at_least_a_window():
+    assert partition.wanted_lanes(63 * 10**6, unpacked=10**9) == 1
+    assert partition.wanted_lanes(10**9, unpacked=4 * 10**9) == 250
+    assert partition.wanted_lanes(300 * 10**9, unpacked=800 * 10**9) == 1024

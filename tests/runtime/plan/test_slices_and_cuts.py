@@ -13,13 +13,32 @@ from distcap.format.plan.job_plan import ShardLimits
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.runtime.plan.cuts import SampleSizes, cut_shards, shard_limits
-from distcap.runtime.plan.slices import lanes_of, share_of
+from distcap.runtime.plan.slices import Slices
 
 counts = st.integers(1, 1100)
 
 
 def shard(lane, number):
     return ShardId(LaneId("train", lane), number)
+
+
+def share_of(shard, lanes, shares):
+    return Slices([1] * lanes, shares).share_of(shard)
+
+
+def lanes_of(share, lanes, shares):
+    slices = Slices([1] * lanes, shares)
+    return [lane for lane in range(lanes) if share in slices.shares_of(lane)]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=12), st.integers(1, 12))
+def test_shares_get_equal_work_from_unequal_lanes(loads, shares):
+    slices, sizes = Slices(loads, shares), Counter()
+    for lane, load in enumerate(loads):
+        owners = [slices.share_of(shard(lane, n)) for n in range(max(1, 64 * load))]
+        assert set(owners) <= set(slices.shares_of(lane)) <= set(range(shares))
+        sizes.update(owners if load else [])
+    assert all(abs(sizes[share] - 64 * sum(loads) / shares) <= 8 for share in range(shares))
 
 
 @given(counts, counts, st.integers(0, 10**6), st.data())

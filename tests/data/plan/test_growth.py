@@ -1,0 +1,220 @@
+"""Whole jobs under budgets: fixed validation, nested and exact samples, and growth in place."""
+
+import gzip
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+import distcap
+from distcap.data.plan import partition, planner
+from distcap.errors import DistcapError
+from distcap.runtime import rank
+from tests.data.conftest import BOS
+from tests.support import commands
+from tests.support.jobs import make_texts, read_manifest, read_samples, shard_bytes
+
+LENGTH = 64
+
+
+@pytest.fixture
+def run(tmp_path, byte_tokenizer, tokenizers_loaded_once, small_scale, monkeypatch):
+    """Runs some of a world's ranks, one after another, so that any that waited would never end."""
+    monkeypatch.setattr(planner, "TOKENISED_BYTES", 0)  # Or planning would find every dry lane itself.
+    monkeypatch.setattr(partition, "_WAVE_BYTES", 40_000)
+
+    def run(name, data, tokens=None, world=1, ranks=None):
+        job = {
+            "output": str(tmp_path / name),
+            "data": data,
+            "tokens": {"tokenizer": byte_tokenizer, "length": LENGTH} | (tokens or {}),
+            "shards": {"size": "25kB"},
+        }
+        for number in range(world) if ranks is None else ranks:
+            with monkeypatch.context() as launcher:
+                launcher.setenv("RANK", str(number))
+                launcher.setenv("WORLD_SIZE", str(world))
+                distcap.run(job)
+        return tmp_path / name
+
+    return run
+
+
+def samples(output, split="train"):
+    if not list(Path(output, "shards").glob(f"{split}-*")):
+        return {}
+    return {s["__key__"]: (s["tokens.npy"].tolist(), s["json"]["docs"]) for s in read_samples(output, split)}
+
+
+def documents(found):
+    return {(doc["file"], doc["byte"], doc["row"]) for _, docs in found.values() for doc in docs}
+
+
+def tokens_of_documents(found):
+    return sorted(
+        (doc["file"], doc["byte"], doc["row"], doc["offset"] + place, token)
+        for tokens, docs in found.values()
+        for doc in docs
+        for place, token in enumerate(tokens[doc["start"] : doc["end"]])
+    )
+
+
+def random_source(rng, save):
+    """Files of very unequal size and worth. Returns them, and the texts that pass `where`."""
+    files, texts = [], []
+    for number in range(rng.choice([1, 3, 24])):
+        padding, share = rng.choice([0, 0, 400]), rng.choice([0, 0.3, 1]) if number else 1
+        count = rng.choice([2, 10]) if number else rng.randint(60, 120)
+        rows = [
+            {"text": text, "wanted": rng.random() < share, "padding": "x" * padding}
+            for text in make_texts(count, number, longest=15)
+        ]
+        texts += [row["text"] for row in rows if row["wanted"]]
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        files.append(
+            save(*rng.choice([(f"{number}.jsonl", lines), (f"{number}.jsonl.gz", gzip.compress(lines, 0))]))
+        )
+    return files, texts
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 36))]
+)
+def test_budgets_nest_are_exact_and_grow_into_a_new_jobs_samples(seed, run, save, monkeypatch):
+    rng = random.Random(seed)
+    mode, key = ["pack", "truncate", "chunk"][seed % 3], ["max_tokens", "max_docs"][seed % 2]
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", rng.choice([0, 10**9]))
+    files, texts = random_source(rng, save)
+    data = {
+        "source": files,
+        "where": {"wanted": True},
+        "shuffle": rng.random() < 0.8,
+        "validation_tokens": 200,
+    }
+    data["lanes"] = rng.choice(["auto", "auto", 3])
+    keys, is_cut = {"mode": mode}, (mode, key) == ("pack", "max_docs")
+    whole = run("whole", data, keys)
+    everything, validation = samples(whole), samples(whole, "validation")
+    assert sum(len(tokens) for tokens, _ in validation.values()) >= 200
+    assert not documents(everything) & documents(validation)
+    assert len(documents(everything) | documents(validation)) == len(texts)
+
+    has = len(documents(everything)) if key == "max_docs" else sum(len(t) for t, _ in everything.values())
+    before = {}
+    for budget in [*sorted(rng.sample(range(1, has - 3), 2)), has - 2, rng.choice([None, 2 * has])]:
+        world = rng.randint(1, 4)
+        if rng.random() < 0.3 and world > 1:  # Raised again before it is finished.
+            run("grown", data | {key: budget or 3 * has}, keys, world, rng.sample(range(world), world - 1))
+            continue
+        grown = run("grown", data | {key: budget}, keys, world, rng.sample(range(world), world))
+        new = run(f"new-{budget}", data | {key: budget}, keys) if budget else whole
+        assert before.items() <= (before := shard_bytes(grown)).items()
+        found, fresh = samples(grown), samples(new)
+        assert samples(grown, "validation") == samples(new, "validation") == validation
+        assert tokens_of_documents(found) == tokens_of_documents(fresh)
+        for name, sample in (found | fresh).items() if is_cut else ():
+            if len(sample[0]) == LENGTH and "-9" not in name:
+                assert sample == everything[name]
+        assert is_cut or (found == fresh and all(everything[name] == found[name] for name in found))
+
+        manifest, wanted = read_manifest(grown), min(budget or has, has)
+        assert (manifest["fingerprint"], manifest["job"]["data"][key]) == (
+            read_manifest(new)["fingerprint"],
+            budget,
+        )
+        assert ("train" in manifest["shortfall"]) == ((budget or 0) > has)
+        if key == "max_docs":
+            assert len(documents(found)) == manifest["totals"]["train"]["docs"] == wanted
+        else:
+            lanes = 1 if mode == "pack" else len({name[:11] for name in found})
+            assert wanted <= sum(len(tokens) for tokens, _ in found.values()) < wanted + lanes * LENGTH
+        assert commands.distcap("verify", grown).returncode == 0
+
+
+@pytest.fixture
+def uneven(save, monkeypatch):
+    """One file of wide rows beside many of narrow ones, so that bytes say little of documents."""
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", 0)
+    files = [save("wide.csv", "text,more\n" + "".join(f"wide {n},{'x' * 3000}\n" for n in range(20)))]
+    files += [
+        save(f"{f}.csv", "text,more\n" + "".join(f"row {f} {n},x\n" for n in range(50))) for f in range(10)
+    ]
+    return {"source": files, "max_docs": 400}
+
+
+def test_dry_lanes_are_made_up_for_in_the_same_shards_at_any_world_size(run, uneven):
+    alone, together = (
+        run("alone", uneven, {"mode": "truncate"}),
+        run("together", uneven, {"mode": "truncate"}, 5),
+    )
+    assert list(alone.glob("receipts/lanes/round-*.json"))
+    assert (len(samples(alone)), read_manifest(alone)["shortfall"]) == (400, {})
+    assert shard_bytes(together) == shard_bytes(alone)
+
+
+def test_lost_shards_of_any_round_are_written_again_as_they_were(run, uneven):
+    run("out", uneven | {"max_docs": 90})
+    before = shard_bytes(output := run("out", uneven))
+    for name in sorted(before)[::2]:
+        (output / "shards" / name).unlink()
+    assert shard_bytes(run("out", uneven, world=2)) == before
+
+
+@pytest.mark.parametrize("separator", ["auto", "none"])
+def test_the_rest_of_a_short_packed_sequence_is_stored_on_its_own(run, save, separator):
+    data = {"source": save("a.jsonl", ["a" * 10, "b" * 10, "c" * 100]), "shuffle": False}
+    for docs in (1, 2, 3):
+        output = run("out", data | {"max_docs": docs}, {"separator": separator})
+    found, new = samples(output), samples(run("new", data | {"max_docs": 3}, {"separator": separator}))
+    assert [tokens[:3] for tokens, _ in found.values()] == [[BOS, n, n] for n in b"abcc"]
+    assert list(found)[-1] == "train-00000-000000001"
+    assert list(found.values())[-1] == list(new.values())[-1]
+    assert tokens_of_documents(found) == tokens_of_documents(new)
+
+
+def test_a_growing_output_is_not_complete_and_a_lower_or_other_budget_is_refused(run, corpus):
+    data = {"source": str(corpus)}
+    run("out", data | {"max_tokens": 1000})
+    output = run("out", data | {"max_tokens": 9000}, world=2, ranks=[0])
+    assert not (output / "manifest.json").exists()
+    assert commands.distcap("merge", output).returncode == 1
+    status = json.loads(commands.distcap("status", output, "--json").stdout)
+    assert (status["complete"], bool(status["unfinished_lanes"])) == (False, True)
+    assert status["expected_tokens"] == pytest.approx(9000, rel=0.1)
+    for budget in ({"max_tokens": 1000}, {"max_docs": 10**6}):
+        with pytest.raises(DistcapError, match="can only be raised or removed"):
+            run("out", data | budget)
+    with pytest.raises(DistcapError, match="holds another job"):
+        run("out", data | {"max_tokens": 10_000, "validation_tokens": 64})
+
+
+def test_a_rank_of_the_smaller_budget_that_ends_late_leaves_the_larger_manifest(run, corpus, monkeypatch):
+    data, merge = {"source": str(corpus)}, rank.merge
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(rank, "merge", merge)
+        run("out", data | {"max_tokens": 100 * LENGTH})
+        return merge(*arguments)
+
+    monkeypatch.setattr(rank, "merge", overtaken)
+    output = run("out", data | {"max_tokens": 1000})
+    assert read_manifest(output)["totals"]["train"]["sequences"] == 100
+    assert commands.distcap("verify", output).returncode == 0
+
+
+def test_a_job_on_another_jobs_output_grows(run, corpus):
+    data = {"source": str(run("tokens", {"source": str(corpus)}))}
+    small = samples(run("out", data | {"max_tokens": 10 * LENGTH}))
+    large = samples(run("out", data | {"max_tokens": 50 * LENGTH}))
+    assert (len(small), len(large)) == (10, 50)
+    assert large == samples(run("new", data | {"max_tokens": 50 * LENGTH}))
+
+
+def test_an_outputs_validation_split_is_a_source_of_its_own(run, corpus):
+    source = run("tokens", {"source": str(corpus), "validation_tokens": 5 * LENGTH})
+    output = run("out", {"source": str(source), "split": "validation"})
+    assert list(read_manifest(output)["totals"]) == ["train"]
+    assert list(samples(output).values()) == list(samples(source, "validation").values())
+    with pytest.raises(DistcapError, match="no split 'validation', only train"):
+        run("again", {"source": str(output), "split": "validation"})

@@ -1,0 +1,152 @@
+"""What a budget draws from a source, and how much it reads for that."""
+
+import collections
+import gzip
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from distcap.data.plan import partition
+from distcap.data.sources.files import RangeFile
+from distcap.data.stream import scan
+from distcap.errors import FailureError
+from tests.support.jobs import make_texts
+
+WHOLE = {"mode": "truncate"}
+LABELS, EACH = 14, 200
+CHI_SQUARED_LIMIT = 34.53  # One fair sample in a thousand is beyond it, with 13 degrees of freedom.
+
+
+def write_sorted(path):
+    """Rows in order of label, and longer as it rises, so that a sample of bytes is no sample of rows."""
+    rows = [{"text": f"{n} " + "x" * 6 * (n // EACH), "label": n // EACH} for n in range(LABELS * EACH)]
+    lines, table = "".join(json.dumps(row) + "\n" for row in rows).encode(), pa.Table.from_pylist(rows)
+    if path.suffix == ".parquet":
+        return pq.write_table(table, path, row_group_size=1000)
+    if path.suffix == ".arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            return writer.write_table(table)
+    contents = {
+        ".jsonl": lines,
+        ".gz": gzip.compress(lines),
+        ".json": json.dumps(rows).encode(),
+        ".txt": "\n".join(row["text"] for row in rows).encode(),
+        ".csv": "\n".join(["text,label", *(f"{row['text']},{row['label']}" for row in rows)]).encode(),
+    }
+    return path.write_bytes(contents[path.suffix])
+
+
+def chi_squared(job):
+    labels = collections.Counter(int(text.split()[0]) // EACH for text in job.texts())
+    expected = labels.total() / LABELS
+    return sum((labels[label] - expected) ** 2 / expected for label in range(LABELS))
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.txt", "a.csv", "a.parquet", "a.arrow"]
+)
+def test_a_budget_is_a_uniform_sample_of_a_sorted_source(planned, tmp_path, small_scale, name):
+    write_sorted(tmp_path / name)
+    job = planned(tmp_path / name, WHOLE, shuffle=True, max_docs=280)
+    assert len(job.samples()) == 280
+    assert chi_squared(job) < CHI_SQUARED_LIMIT
+    job.assert_resumes(places=1)
+
+
+def test_a_small_source_of_more_rows_than_a_window_holds_is_sampled_uniformly(planned, tmp_path, monkeypatch):
+    write_sorted(tmp_path / "a.csv")
+    monkeypatch.setattr(partition, "_WHOLE_WINDOW", 200_000)
+    assert chi_squared(planned(tmp_path / "a.csv", WHOLE, shuffle=True, max_docs=280)) < CHI_SQUARED_LIMIT
+
+
+def test_a_small_source_under_a_budget_is_the_start_of_its_whole_shuffle(planned, save):
+    source = save("a.jsonl", make_texts(200))
+    assert (
+        planned(source, shuffle=True, max_tokens=5000).tokens() == planned(source, shuffle=True).tokens()[:5]
+    )
+
+
+def test_arrays_are_sampled_with_their_values(planned, tmp_path, small_scale):
+    np.save(tmp_path / "a.npy", np.arange(4000, dtype=np.float32).reshape(1000, 4))
+    samples = planned(tmp_path / "a.npy", kind="arrays", shuffle=True, max_docs=50).samples()
+    rows = [sample.json["docs"][0]["row"] for sample in samples]
+    assert [sample.input[0] for sample in samples] == [4 * row for row in rows]
+    assert (len(set(rows)), max(rows) > 800) == (50, True)
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    counts, read = collections.Counter(), RangeFile.read
+
+    def counting(self, start, end):
+        raw = read(self, start, end)
+        counts[self.name] += len(raw)
+        return raw
+
+    monkeypatch.setattr(RangeFile, "read", counting)
+    return counts
+
+
+def test_one_pass_serves_many_lanes_and_more_passes_change_nothing(
+    planned, tmp_path, small_scale, bytes_read, monkeypatch
+):
+    write_sorted(tmp_path / "a.csv")
+    job, again = (planned(tmp_path / "a.csv", shuffle=True, validation_tokens=2000) for _ in range(2))
+    bytes_read.clear()
+    tokens = job.tokens("validation"), job.tokens()
+    assert bytes_read.total() == (tmp_path / "a.csv").stat().st_size
+    monkeypatch.setattr(scan, "_PASS_BYTES", 300_000)
+    assert (again.tokens("validation"), again.tokens()) == tokens
+
+
+def test_a_pass_with_nowhere_to_keep_its_documents_says_so(planned, tmp_path, small_scale, monkeypatch):
+    write_sorted(tmp_path / "a.csv")
+    job = planned(tmp_path / "a.csv", shuffle=True, max_docs=10)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(FailureError, match="TMPDIR"):
+        job.samples()
+
+
+@pytest.fixture
+def many_files(save, tmp_path, small_scale, monkeypatch):
+    """As C4 is: too large to scan, and with a file for each lane."""
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", 0)
+    monkeypatch.setattr(partition, "WINDOW", 32_000)
+    monkeypatch.setattr(partition, "MAX_LANES", 192)
+    monkeypatch.setattr("distcap.data.stream.tokenising._FIRST_BATCH", 100)
+    for number in range(192):
+        save(f"source/{number}.txt", "\n".join(f"{number} {row} {'x' * 200}" for row in range(100)))
+    return tmp_path / "source"
+
+
+def test_a_small_budget_reads_one_window_from_sixteen_files_and_says_so(
+    planned, many_files, bytes_read, caplog
+):
+    job = planned(many_files, {"length": 64}, shuffle=True, max_tokens=4096, validation_tokens=2048)
+    assert "sees the starts of 16 of the 192 pieces" in caplog.text
+    bytes_read.clear()
+    validation, train = job.documents("validation"), job.documents()
+    assert len({file for file, _, _ in train}) == len(bytes_read) == 16
+    assert bytes_read.total() < 32_000
+    assert not validation.keys() & train.keys()
+    job.assert_resumes(places=1)
+
+
+def test_a_large_budget_or_named_lanes_draw_on_every_file(planned, many_files, caplog):
+    large = planned(many_files, shuffle=True, max_tokens=2_000_000)
+    assert sum(lane.budgets["train"] > 0 for lane in large.plan.lanes) == 192
+    named = planned(many_files, WHOLE, shuffle=True, max_docs=12 * 80, lanes=12)
+    assert len({file for file, _, _ in named.documents()}) == 192
+    assert "sees" not in caplog.text
+
+
+def test_a_budget_that_sees_only_the_start_of_one_file_says_so(
+    planned, tmp_path, small_scale, monkeypatch, caplog
+):
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", 0)
+    write_sorted(tmp_path / "a.csv")
+    planned(tmp_path / "a.csv", WHOLE, shuffle=True, max_docs=280)
+    assert "sees only about the first 10% of" in caplog.text
