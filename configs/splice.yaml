@@ -10,4 +10,4 @@ data:
 tokens:
   length: 128
 capture:
-  hooks: [loss, base_loss, kl]
+  hooks: [loss, base_loss, ablated_loss, kl]

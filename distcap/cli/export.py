@@ -12,7 +12,9 @@ from distcap.job.quantities import counted
 
 def export(
     arguments: OutputOrJob,
-    format: Annotated[Literal["saelens", "hdf5", "npz", "datasets", "tokens"], typer.Option("--format")],
+    format: Annotated[
+        Literal["saelens", "hdf5", "npz", "datasets", "tokens", "delphi"], typer.Option("--format")
+    ],
     to: Annotated[str, typer.Option(metavar="DEST", help="A new folder or file on a local disk.")],
     hook: Annotated[list[str] | None, typer.Option(help="Only this hook. May be repeated.")] = None,
     split: Annotated[str, typer.Option(help="train or validation.")] = "train",

@@ -57,7 +57,14 @@ def say_complete(output: str, manifest: Manifest) -> None:
 def left_out(manifest: Manifest) -> list[str]:
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
     cut = f"Cut to tokens.length: {counted(manifest.truncated, 'document')}."
-    return [f"Dropped: {dropped}."] * bool(dropped) + [cut] * bool(manifest.truncated)
+    notes = [f"Dropped: {dropped}."] * bool(dropped) + [cut] * bool(manifest.truncated)
+    for name, hook in manifest.hooks.items():
+        if rows := sum(split[name].rows_over_k for split in manifest.latents.values() if name in split):
+            notes.append(
+                f"{name}: {counted(rows, 'row')} had more latents than {hook.store} holds, and kept the "
+                "largest. A larger K in the hook's store keeps more."
+            )
+    return notes
 
 
 def shortfalls(manifest: Manifest) -> list[str]:

@@ -13,7 +13,9 @@ def show(
     arguments: OutputOrJob,
     sample: Annotated[int | None, typer.Option(help="The sample's place in its split. Default: 0.")] = None,
     hook: Annotated[str | None, typer.Option(help="Default: the first.")] = None,
-    channel: Annotated[int | None, typer.Option(help="Show this channel, not the row's norm.")] = None,
+    channel: Annotated[
+        int | None, typer.Option(help="Show this channel or latent, not the row's norm.")
+    ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="Find this many largest values.")] = None,
     skip_special: Annotated[
         bool, typer.Option("--skip-special", help="With --top: pass over BOS and other special tokens.")

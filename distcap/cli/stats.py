@@ -15,6 +15,8 @@ _MEASURES = {
     "perplexity": "perplexity",
     "bits_per_byte": "bits per source byte",
     "mean_base_loss": "mean loss without the splice",
+    "mean_ablated_loss": "mean loss with the site zeroed",
+    "loss_recovered": "share of the loss recovered",
     "cross_entropy_increase": "cross-entropy increase",
     "mean_kl": "mean KL",
     "gzip_ratio_median": "gzip ratio, median",
@@ -61,6 +63,14 @@ def say_stats(manifest: "Manifest") -> None:
             ],
             ("hook", "width", "store", "rows", "size"),
         )
+    latents = [
+        (split, name, f"{counts.l0:.4g}", counts.dead, counts.rows_over_k)
+        for split, by_hook in manifest.latents.items()
+        for name, counts in by_hook.items()
+    ]
+    if latents:
+        say()
+        say_table(latents, ("split", "hook", "L0", "dead latents", "rows over K"))
     measures = [
         (split, _MEASURES.get(name, name), f"{value:.6g}")
         for split, values in manifest.measures.items()
@@ -69,5 +79,15 @@ def say_stats(manifest: "Manifest") -> None:
     if measures:
         say()
         say_table(measures, ("split", "measure", "value"))
-    if notes := left_out(manifest) + shortfalls(manifest):
+    if notes := left_out(manifest) + shortfalls(manifest) + _without_a_share(manifest):
         say("\n".join(["", *notes]))
+
+
+def _without_a_share(manifest: "Manifest") -> list[str]:
+    return [
+        f"In the {split} split, zeroing the site does not raise the loss, so no share of it can be recovered."
+        if "cross_entropy_increase" in values
+        else "For the share of the loss recovered, capture loss, base_loss and ablated_loss together."
+        for split, values in manifest.measures.items()
+        if "mean_ablated_loss" in values and "loss_recovered" not in values
+    ][:1]

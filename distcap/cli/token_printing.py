@@ -11,12 +11,11 @@ from distcap.cli.printing import printable, say
 from distcap.format.output.reader import StoredSample
 from distcap.format.shard.sample import origin_among
 from distcap.inspection.token_texts import token_decoder
-from distcap.inspection.values import Hit, TokenMetric, shades
+from distcap.inspection.values import CONTEXT_AFTER, CONTEXT_BEFORE, Hit, TokenMetric, shades
 from distcap.job.quantities import counted
 from distcap.read.origins import doc_at
 from distcap.read.split import StoredSplit
 
-_BEFORE, _AFTER = 16, 6
 _SHOWN_DOCUMENTS = 5
 _MARGIN = 7
 
@@ -48,18 +47,20 @@ def say_sample(split: StoredSplit, number: int, metric: TokenMetric | None) -> N
 def say_hits(metric: TokenMetric, hits: Sequence[Hit]) -> None:
     split = metric.split
     decode, console = token_decoder(split.manifest.tokens), Console(file=sys.stdout)
-    say(f"{metric.label}: {'the ' + counted(len(hits), 'largest value') if hits else 'no value is stored'}")
+    nothing = "it never fires" if metric.record.sae else "no value is stored"
+    say(f"{metric.label}: {'the ' + counted(len(hits), 'largest value') if hits else nothing}")
     for hit in hits:
         sample = split.sample(hit.number, [metric.hook])
         whole = split.manifest.rows.pool
         place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
+        if metric.record.sae and metric.channel is None:
+            place = f"latent {metric.strongest_latent(sample, hit.position)}, {place}"
         say(f"\n{_figure(hit.value):>{_MARGIN + 2}}  {place} ({_origin(sample, hit.position)})")
         if sample.tokens is None:
             continue
-        first = max(0, hit.position - _BEFORE)
-        texts = decode(
-            sample.tokens[first : hit.position + 1 + (_BEFORE + _AFTER if whole else _AFTER)].tolist()
-        )
+        first = max(0, hit.position - CONTEXT_BEFORE)
+        after = CONTEXT_AFTER + (CONTEXT_BEFORE if whole else 0)
+        texts = decode(sample.tokens[first : hit.position + 1 + after].tolist())
         shade = {} if whole else shades(metric.by_token(sample))
         context = Text(" " * (_MARGIN + 4))
         for position, text in enumerate(texts, first):

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
-from distcap.inspection.summary import HookSummary, OutputSummary, spread
+from distcap.inspection.summary import PLOTTED_HOOKS, HookSummary, OutputSummary, spread
 from distcap.job.quantities import counted
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -65,6 +65,9 @@ def _plots(summary: OutputSummary, unit: str, sequences: int) -> Iterator[Plot]:
     if summary.plotted:
         caption = "How often each channel is above zero."
         yield Plot("Sparsity", caption, _svg(_sparsity(summary)))
+    if living := [hook for hook in summary.latents if hook.share_positive.any()]:
+        caption = "How many of an SAE's latents fire how often. The dead ones are left out."
+        yield Plot("Firing rates", caption, _svg(_firing_rates(spread(living, PLOTTED_HOOKS))))
     whole = len(summary.lengths) == sequences
     caption = f"Of {'all' if whole else 'a sample of'} {counted(len(summary.lengths), 'sequence')}."
     yield Plot("Sequence lengths", caption, _svg(_lengths(summary, unit)))
@@ -132,6 +135,21 @@ def _sparsity(summary: OutputSummary) -> Axes:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(-0.02, 1.02)
+    return axes
+
+
+def _firing_rates(hooks: Sequence[HookSummary]) -> Axes:
+    axes = _axes("share of the rows", "latents")
+    rates = [hook.share_positive[hook.share_positive > 0] for hook in hooks]
+    edges = np.geomspace(min(0.01, *(some.min() / 1.01 for some in rates)), 1, 33)
+    for hook, some in zip(hooks, rates, strict=True):
+        counts, _ = np.histogram(some, edges)
+        axes.stairs(counts, edges, fill=len(hooks) == 1, linewidth=1.6, label=_short(hook.name))
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.yaxis.set_major_formatter(_PLAIN)
     return axes
 
 

@@ -14,9 +14,10 @@ import yaml
 from distcap.errors import DistcapError
 from distcap.format.output.rank_record import RankRecord, read_rank_records
 from distcap.format.output.reader import Output
+from distcap.inspection.latents import shown_latents
 from distcap.inspection.plots import draw_plots
 from distcap.inspection.summary import OutputSummary, summarise
-from distcap.inspection.token_texts import token_decoder
+from distcap.inspection.token_texts import TokenDecoder, token_decoder
 from distcap.inspection.values import TokenMetric, shades
 from distcap.job.quantities import counted, format_duration, format_size
 from distcap.read.split import StoredSplit
@@ -89,7 +90,7 @@ def render(split: StoredSplit) -> str:
         "words": lambda name: name.replace("_", " "),
         "base64": lambda content: base64.b64encode(content).decode(),
     }
-    ranks = _rank_times(split.output)
+    ranks, decode = _rank_times(split.output), token_decoder(manifest.tokens)
     return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
         name=split.name,
         manifest=manifest,
@@ -99,7 +100,8 @@ def render(split: StoredSplit) -> str:
         source=_source(manifest.job),
         summaries={hook.name: hook for hook in summary.hooks},
         plots=draw_plots(summary, "tokens" if manifest.tokens else "rows", split.sequences),
-        example=_example(split, summary),
+        example=_example(split, summary, decode),
+        latents=shown_latents(split, summary.latents, decode),
         rank_count=len(ranks),
         ranks=sorted(ranks, key=lambda rank: -rank.total)[:SHOWN_RANKS]
         if len(ranks) > SHOWN_RANKS
@@ -126,7 +128,7 @@ def _without_blanks(settings: Any) -> Any:
     return settings
 
 
-def _example(split: StoredSplit, summary: OutputSummary) -> dict[str, Any] | None:
+def _example(split: StoredSplit, summary: OutputSummary, decode: TokenDecoder) -> dict[str, Any] | None:
     """The start of the first sequence, each token with its value and its shade."""
     manifest = split.manifest
     if manifest.tokens is None:
@@ -137,7 +139,7 @@ def _example(split: StoredSplit, summary: OutputSummary) -> dict[str, Any] | Non
     assert sample.tokens is not None
     values = metric.by_token(sample) if metric else {}
     shade = shades(values)
-    texts = token_decoder(manifest.tokens)(sample.tokens[:SHOWN_TOKENS].tolist())
+    texts = decode(sample.tokens[:SHOWN_TOKENS].tolist())
     return {
         "label": metric.label if metric else None,
         "tokens": [(text, values.get(at), shade.get(at, 0.0)) for at, text in enumerate(texts)],

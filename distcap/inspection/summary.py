@@ -37,7 +37,8 @@ class HookSummary(NamedTuple):
 
     @property
     def has_channels(self) -> bool:
-        return self.record.width > 1
+        """An SAE's latents have a section of their own."""
+        return self.record.width > 1 and not self.record.sae
 
     @property
     def has_norms(self) -> bool:
@@ -65,6 +66,10 @@ class OutputSummary:
     """Mean norms. NaN at positions that no sampled sequence has."""
     sampled: int
     """The sequences behind those norms."""
+
+    @property
+    def latents(self) -> list[HookSummary]:
+        return [hook for hook in self.hooks if hook.record.sae]
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

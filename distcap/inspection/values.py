@@ -18,6 +18,9 @@ from distcap.format.shard.statistics import read_statistics
 from distcap.read.split import StoredSplit, dense_rows, is_pair
 from distcap.storage.background import map_ahead
 
+CONTEXT_BEFORE, CONTEXT_AFTER = 16, 6
+"""The tokens that are shown around a hit."""
+
 
 class Hit(NamedTuple):
     value: float
@@ -28,7 +31,7 @@ class Hit(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenMetric:
-    """What is shown of a row: one channel, or else its norm."""
+    """What is shown of a row: one channel, or else its norm, or its largest logit or latent."""
 
     split: StoredSplit
     hook: str
@@ -47,23 +50,28 @@ class TokenMetric:
     @property
     def label(self) -> str:
         if self.channel is not None:
-            return f"{self.hook}, channel {self.channel}"
+            return f"{self.hook}, {'latent' if self.record.sae else 'channel'} {self.channel}"
         if self.record.width == 1:
             return self.hook
-        return f"the {'largest' if is_pair(self.record) else 'norm'} of {self.hook}"
+        return f"the {'largest' if is_pair(self.record) or self.record.sae else 'norm'} of {self.hook}"
 
     def values(self, sample: StoredSample) -> NDArray[np.float64]:
         """One for each row. NaN for a logit that is not among those stored."""
         record = self.record
-        if is_pair(record):
+        if is_pair(record) or record.sae:
             largest, indices = (sample.members[name] for name in record.members)
             if self.channel is not None:
-                largest = np.where(indices == self.channel, largest, np.nan)
+                largest = np.where(indices == self.channel, largest, 0 if record.sae else np.nan)
             return np.asarray(np.fmax.reduce(largest, axis=1), np.float64)
         rows = dense_rows(record, sample)
         if self.channel is not None or record.width == 1:
             return rows[:, self.channel or 0].astype(np.float64)
         return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
+
+    def strongest_latent(self, sample: StoredSample, position: int) -> int:
+        values, indices = (sample.members[name] for name in self.record.members)
+        row = np.searchsorted(self.positions(sample), position)
+        return int(indices[row, values[row].argmax()])
 
     def positions(self, sample: StoredSample) -> NDArray[np.int32]:
         """Of the rows."""
@@ -77,7 +85,7 @@ class TokenMetric:
 
 
 def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: OnProgress) -> list[Hit]:
-    """The largest values of the whole split; of equal ones, the earliest."""
+    """The largest values of the whole split; of equal ones, the earliest. A latent at zero is no hit."""
     split = metric.split
     output, tokens = split.output, split.manifest.tokens
     entries, firsts = split.entries, split.sequence_starts.tolist()
@@ -85,14 +93,15 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
     bounds = list(
         map_ahead(lambda e: _upper_bound(metric, e, skip_special), entries, output.folder.requests_at_once)
     )
+    floor = 0 if metric.record.sae else -math.inf
     best: list[tuple[float, int, int]] = []  # A heap of (value, -number, -position).
     for done, shard in enumerate(sorted(range(len(entries)), key=lambda i: -bounds[i])):
-        if len(best) == count and (bounds[shard], -firsts[shard], 0) < best[0]:
+        if bounds[shard] <= floor or (len(best) == count and (bounds[shard], -firsts[shard], 0) < best[0]):
             break
         progress(done, len(entries))
         for number, (_, sample) in enumerate(split.scan([metric.hook], [entries[shard]]), firsts[shard]):
             values, positions = metric.values(sample), metric.positions(sample)
-            rows = np.flatnonzero(values >= (best[0][0] if len(best) == count else -math.inf))
+            rows = np.flatnonzero(values >= best[0][0] if len(best) == count else values > floor)
             if special and sample.tokens is not None:
                 rows = rows[~np.isin(sample.tokens[positions[rows]], special)]
             for row in rows[np.argsort(-values[rows], kind="stable")[:count]]:
@@ -103,7 +112,9 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
 
 def _upper_bound(metric: TokenMetric, entry: ShardEntry, skip_special: bool) -> float:
     """Of a shard's values. Its statistics give one, so most shards are never read."""
-    if is_pair(metric.record) or (metric.channel is None and metric.record.width > 1):
+    if is_pair(metric.record) or (
+        metric.channel is None and metric.record.width > 1 and not metric.record.sae
+    ):
         return math.inf
     statistics = read_statistics(metric.split.output.folder, entry.shard.statistics_path(entry.xxh3_128))
     groups = [
@@ -111,7 +122,8 @@ def _upper_bound(metric: TokenMetric, entry: ShardEntry, skip_special: bool) -> 
         for (hook, group), moments in statistics.items()
         if hook == metric.hook and not (skip_special and group == "special")
     ]
-    return max((float(moments.max[metric.channel or 0]) for moments in groups), default=-math.inf)
+    channels = slice(None) if metric.channel is None else [metric.channel]
+    return max((float(moments.max[channels].max()) for moments in groups), default=-math.inf)
 
 
 def shades(values: Mapping[int, float]) -> dict[int, float]:

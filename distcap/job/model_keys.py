@@ -106,6 +106,8 @@ class HookKeys(Section):
     """This hook's store. Default: `capture.store`."""
     channels_first: bool = False
     """The module's tensor is `[batch, channels, positions...]`."""
+    sae: Location | None = None
+    """Store this SAE's latents in place of the rows, as `topk:K`. It is named as in `model.splice.sae`."""
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -113,6 +115,10 @@ class HookKeys(Section):
             raise ValueError("a hook needs either site or module, as in {site: resid_post.6}")
         if self.site is not None and (self.side != "output" or self.channels_first):
             raise ValueError("side and channels_first go with module. A site has its own")
+        if self.sae is not None and not (self.store or "auto").startswith(("auto", "topk")):
+            raise ValueError(
+                f"an SAE's latents are stored sparse, not as {self.store}. Use topk:K, or no store"
+            )
         return self
 
 

@@ -94,7 +94,10 @@ class Capturer:
             known = optimisations_for(self._job.run)
             self._optimisations = [name for name in names if known[name](self.hooked, self._undo)]
             return
-        with self.hooked.splice.smoothed() if self.hooked.splice else nullcontext():
+        with (
+            self.hooked.splice.smoothed() if self.hooked.splice else nullcontext(),
+            self.hooked.latents.bypassed(),
+        ):
             self._check_and_optimise(samples)
         next(self.capture(samples)).wait()
         lent.verdict = self.hooked.adapter.can_pad, self.hooked.batch_tokens, self._optimisations
@@ -200,7 +203,7 @@ class Capturer:
     @cached_property
     def _widest(self) -> int:
         structure = self.hooked.structure
-        widths = [hook.width for hook in self._hooks.values() if hook.site != "logits"]
+        widths = [hook.width for hook in self._hooks.values() if hook.site != "logits" and not hook.sae]
         if structure is not None and structure.blocks:
             points = structure.blocks[0].sites.values()
             widths += [structure.width(point) or 1 for point in points if not isinstance(point, str)]
@@ -219,7 +222,7 @@ class Capturer:
         weights: Counter[torch.device] = Counter({hooked.device: 0})
         for weight in hooked.model.parameters():
             weights[weight.device] += weight.nbytes
-        weights[hooked.device] += hooked.splice.nbytes if hooked.splice else 0
+        weights[hooked.device] += hooked.sae_bytes
         gpus = [device for device in weights if device.type == "cuda"]
         room = min(torch.cuda.get_device_properties(gpu).total_memory - weights[gpu] for gpu in gpus)
         return gpu_batch_tokens(widest, DTYPES[hooked.plan.dtype].itemsize, room)

@@ -11,6 +11,7 @@ from distcap.model.layerwise.rule import layerwise_budget, resident_capacity
 from distcap.model.loading.devices import Placement, place
 from distcap.model.loading.placement import LocalRank
 from distcap.model.loading.traced_model import trace_model
+from distcap.model.sae.encoders import encoder_bytes, load_encoders
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import choose_hooks
 
@@ -37,8 +38,9 @@ def plan_memory(job: Job, plan: Plan, sweep_tokens: int) -> MemoryPlan:
         return whole  # Spares tracing the model again.
     traced = trace_model(job, plan.model)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
-    splice = Splice(job, traced, torch.device("meta")).nbytes if plan.model.splice else 0
-    budget = layerwise_budget(job, traced, unneeded_modules(job, traced, hooks), placement, splice)
+    saes = Splice(job, traced, torch.device("meta")).nbytes if plan.model.splice else 0
+    saes += encoder_bytes(load_encoders(job, plan.model, torch.device("meta")))
+    budget = layerwise_budget(job, traced, unneeded_modules(job, traced, hooks), placement, saes)
     if budget is None:
         return whole
     held, captured = budget.footprint.token, estimate.bytes / max(estimate.tokens, 1)

@@ -27,6 +27,7 @@ from distcap.model.loading.meta_model import (
 )
 from distcap.model.loading.pinning import hub_options, pin
 from distcap.model.loading.traced_model import TracedModel, loaders_module, model_keys, trace_model
+from distcap.model.sae.encoders import encoder_bytes, latents_layout, load_encoders, pin_hook_saes
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
 from distcap.model.sites.points import is_within_any
@@ -65,7 +66,8 @@ def pin_model(job: Job) -> ModelPlan:
     limits = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
     limits["bidirectional"] = _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
-    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, **limits)
+    saes = pin_hook_saes(job)
+    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **limits)
 
 
 def _is_bidirectional(module: torch.nn.Module) -> bool:
@@ -80,10 +82,14 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
     adapter = input_adapter(job, traced)
     trace = adapter.trace(traced, example)
+    saes = load_encoders(job, model, torch.device("meta"))
     records = {}
     for name, hook in hooks.items():
         _check_fires_once(name, hook, trace)
         rows, width = adapter.hook_shape(name, hook, trace)
+        if hook.sae is not None:
+            width, store = latents_layout(name, hook, width, saes[hook.sae])
+            hook = hook._replace(store=store, site=None)  # Nothing may take its rows for the site's own.
         records[name] = HookRecord.named(
             name,
             module=hook.point.module,
@@ -93,6 +99,7 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
             site=hook.site,
             layer=hook.layer,
             rows=rows,
+            sae=hook.sae,
             skips_first=hook.site in LOSS_SITES and adapter.rows.pool is not None,
         )
     if scaled := [name for name, hook in hooks.items() if hook.point.gain]:
@@ -109,7 +116,7 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
         refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
     unneeded = unneeded_modules(job, traced, hooks)
     refuse_obstacle(job, traced, unneeded)
-    weight_bytes = _weight_bytes(job, traced, unneeded)
+    weight_bytes = _weight_bytes(job, traced, unneeded) + encoder_bytes(saes)
     return HookPlan(records, weight_bytes + _checked_splice_bytes(job, traced, hooks))
 
 

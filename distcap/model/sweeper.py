@@ -12,7 +12,6 @@ from distcap.model.capture.batch import CapturedBatch
 from distcap.model.capture.stacks import unsent_elements
 from distcap.model.capturer import Capturer, free_memory, is_out_of_memory
 from distcap.model.loading.meta_model import DTYPES
-from distcap.model.sites.structure import SPLICE_SITES
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +33,8 @@ class Sweeper:
         self._budget = capturer.hooked.streamed.budget
         self._most = 1.0
         """Of the budget. Running out of memory lowers it."""
-        compares = any(hook.site in SPLICE_SITES for hook in self._hooked.hooks.values())
         calls = sum(block.path in self._budget.footprint.blocks for block in capturer.hooked.structure.blocks)
-        self._steps = calls * (2 if compares else 1)
+        self._steps = calls * self._hooked.passes
 
     @property
     def description(self) -> str:

@@ -48,10 +48,14 @@ def save_lossy(folder, width=WIDTH):
     return str(folder)
 
 
-def reconstruction(rows, weights, *, subtract_bias=True, k=None):
+def latents_of(rows, weights, *, subtract_bias=True, k=None):
     latents = (rows - subtract_bias * weights["b_dec"]) @ weights["W_enc"] + weights["b_enc"]
     floor = weights.get("threshold", 0) if k is None else np.sort(latents, axis=-1)[..., -k - 1, None]
-    return np.where(latents > np.maximum(floor, 0), latents, 0) @ weights["W_dec"] + weights["b_dec"]
+    return np.where(latents > np.maximum(floor, 0), latents, 0)
+
+
+def reconstruction(rows, weights, **options):
+    return latents_of(rows, weights, **options) @ weights["W_dec"] + weights["b_dec"]
 
 
 class Rowwise(torch.nn.Module):
@@ -65,6 +69,10 @@ class Rowwise(torch.nn.Module):
 
 def reversed_channels(scale=1.0):
     return Rowwise(lambda rows: (rows.flip(-1) * scale, "losses"))
+
+
+def identity():
+    return torch.nn.Sequential(Rowwise(lambda rows: rows * 1))
 
 
 def linear(inputs, outputs):

@@ -43,6 +43,8 @@ def _hooks(split: StoredSplit, format: str, asked: Sequence[str]) -> list[str]:
     if asked:
         return list(dict.fromkeys(map(split.hook_named, asked)))
     stored = split.hooks
+    if format == "delphi" and (latents := [name for name, hook in stored.items() if hook.sae]):
+        return latents
     hooks = [name for name, hook in stored.items() if format != "npz" or npz.is_exported(hook.site)]
     if hooks or format == "datasets":
         return hooks

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from distcap.format.names import MANIFEST_PATH
 from distcap.format.plan.data_plan import TokenPlan
@@ -33,6 +33,17 @@ class Shortfall(OutputRecord):
     """False if other lanes had data left."""
 
 
+class LatentCounts(OutputRecord):
+    """Of a hook with an SAE. `l0` and `dead` leave out special tokens' rows, unless there are no others."""
+
+    l0: float
+    """The mean number of latents above zero, stored or not."""
+    dead: Natural
+    """Latents that are zero in every stored row."""
+    rows_over_k: Natural
+    """Rows that had more latents than the store's K, and kept the largest."""
+
+
 class Manifest(VersionedRecord):
     fingerprint: str
     job: StoredJob
@@ -46,6 +57,7 @@ class Manifest(VersionedRecord):
     shortfall: dict[Split, Shortfall]
     """Only the splits that fell short of their budget."""
     measures: dict[Split, dict[str, float]]
+    latents: dict[Split, dict[str, LatentCounts]] = Field(default_factory=dict)
     shards: list[ShardEntry]
 
     @property

@@ -12,7 +12,7 @@ from distcap.format.output.datasets_config import datasets_config
 from distcap.format.output.growth import is_superseded, top_up
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
 from distcap.format.output.losses import lost_among
-from distcap.format.output.manifest import Manifest, Shortfall, Totals, find_manifest
+from distcap.format.output.manifest import LatentCounts, Manifest, Shortfall, Totals, find_manifest
 from distcap.format.output.summary import (
     LaneSummary,
     SummarisedLane,
@@ -165,6 +165,9 @@ def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest
             split: _loss_measures(plan, lanes, statistics[split]) | _gzip_measures(lanes)
             for split, lanes in summaries.items()
         },
+        latents={
+            split: counts for split in plan.splits if (counts := _latent_counts(plan, statistics[split]))
+        },
         shards=[entry for summary in everything for entry in summary.shards],
     )
     return manifest, statistics
@@ -195,6 +198,19 @@ def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortf
     return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)
 
 
+def _latent_counts(plan: Plan, statistics: Statistics) -> dict[str, LatentCounts]:
+    counts = {}
+    for name, hook in plan.hooks.items():
+        if hook.sae and (every := all_rows(statistics, name)):
+            content = statistics.get((name, "content"), every)
+            counts[name] = LatentCounts(
+                l0=(int(content.positive.sum()) + content.unstored_latents) / content.count,
+                dead=int((content.positive == 0).sum()),
+                rows_over_k=every.rows_over_k,
+            )
+    return counts
+
+
 def _gzip_measures(lanes: Sequence[LaneSummary]) -> dict[str, float]:
     ratios = [ratio for lane in lanes for ratio in lane.gzip_ratios]
     if not ratios:
@@ -220,4 +236,7 @@ def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statist
                 measures["bits_per_byte"] = bits / source_bytes
     if "mean_loss" in measures and "mean_base_loss" in measures:
         measures["cross_entropy_increase"] = measures["mean_loss"] - measures["mean_base_loss"]
+        # Where zeros do no harm, there is nothing to recover.
+        if (harm := measures.get("mean_ablated_loss", -math.inf) - measures["mean_base_loss"]) > 0:
+            measures["loss_recovered"] = 1 - measures["cross_entropy_increase"] / harm
     return measures

@@ -13,7 +13,7 @@ from distcap.format.records import Natural, OutputRecord
 from distcap.job.model_keys import STORE_PATTERN
 
 INT8_GROUP = 32
-LOSS_SITES = ("loss", "base_loss", "kl")
+LOSS_SITES = ("loss", "base_loss", "kl", "ablated_loss")
 """One number for each token that is predicted. Position 0 holds a 0."""
 _NAME_PATTERN = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 
@@ -60,12 +60,14 @@ class HookRecord(OutputRecord):
     store: Annotated[str, Field(pattern=f"^({STORE_PATTERN})$")]
     members: list[str]
     site: str | None = None
-    """The site's name without its layer, such as `resid_post` or `loss`. None for a module path."""
+    """The site without its layer, such as `resid_post` or `loss`. None for a module path, and latents."""
     layer: Natural | None = None
     rows: Natural | None = None
     """Where the input is not tokens: the rows that the first sample gave, for estimates."""
     skips_first: bool = False
     """A mean of losses leaves out position 0, which has none. Plans without this average its 0 in."""
+    sae: str | None = None
+    """The rows are this SAE's latents. A key of the model's `saes`."""
 
     @classmethod
     def named(cls, name: str, *, store: str, width: int, **fields: Any) -> Self:
@@ -77,6 +79,8 @@ class HookRecord(OutputRecord):
         layout = members_of("", self.store, self.width)
         if len(layout) != len(self.members) or layout[0].columns > self.width:
             raise ValueError(f"the members do not fit the store {self.store}")
+        if self.sae is not None and not self.store.startswith("topk"):
+            raise ValueError(f"latents cannot have the store {self.store}")
         return self
 
     @property

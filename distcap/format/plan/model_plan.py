@@ -30,3 +30,5 @@ class ModelPlan(Pinned):
     adapter: Pinned | None = None
     splice: Pinned | None = None
     """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""
+    saes: dict[str, Pinned] = Field(default_factory=dict)
+    """Those of the hooks, by the job's name for each."""

@@ -31,6 +31,9 @@ class Moments:
     positive: NDArray[np.int64]
     """How many rows are above zero."""
     norm_sum: float
+    rows_over_k: int = 0
+    """Rows that had more of an SAE's latents than their store keeps."""
+    unstored_latents: int = 0
 
     @classmethod
     def of(cls, rows: NDArray[Any]) -> Self:
@@ -58,6 +61,8 @@ class Moments:
             max=np.maximum(self.max, other.max),
             positive=self.positive + other.positive,
             norm_sum=self.norm_sum + other.norm_sum,
+            rows_over_k=self.rows_over_k + other.rows_over_k,
+            unstored_latents=self.unstored_latents + other.unstored_latents,
         )
 
 
@@ -86,6 +91,8 @@ def pack_statistics(statistics: Statistics) -> bytes:
         sums: list[NDArray[Any]] = [np.array([m.count, m.norm_sum]), m.mean, m.squares, m.positive]
         arrays[f"{hook}/{group}/sums"] = np.concatenate(sums, dtype=np.float64)
         arrays[f"{hook}/{group}/range"] = np.stack([m.min, m.max], dtype=np.float32)
+        if m.rows_over_k:
+            arrays[f"{hook}/{group}/over_k"] = np.array([m.rows_over_k, m.unstored_latents], np.int64)
     return safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
 
 
@@ -107,8 +114,9 @@ def read_statistics(folder: Folder, path: str) -> Statistics:
             hook, group = key.split("/")
             sums, (low, high) = arrays[f"{key}/sums"], arrays[f"{key}/range"]
             mean, squares, positive = sums[2:].reshape(3, len(low))
+            over_k = map(int, arrays.get(f"{key}/over_k", ()))
             moments = Moments(
-                int(sums[0]), mean, squares, low, high, positive.astype(np.int64), float(sums[1])
+                int(sums[0]), mean, squares, low, high, positive.astype(np.int64), float(sums[1]), *over_k
             )
             statistics[hook, cast(Group, group)] = moments
     except (safetensors.SafetensorError, LookupError, ValueError) as error:

@@ -11,7 +11,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.shard.statistics import Statistics, combined
 from distcap.model.capture.inputs.adapter import InputBatch
-from distcap.model.capture.moments import finished
+from distcap.model.capture.moments import finished, latent_moments
 from distcap.model.capture.stacks import Sent
 from distcap.model.capture.transfer import Transfer
 
@@ -39,6 +39,9 @@ class CapturedBatch:
         self.padding = batch.padding
         """Computed positions that were padding."""
         self._samples, self._hooks, self._sent = batch.samples, hooks, sent
+        self._groups = {
+            group: slice(None) if chosen is None else chosen.host for group, chosen in batch.groups.items()
+        }
         self._counts = {name: batch.counts(len(arrays.members[0])) for name, arrays in sent.items()}
         self._compute_dtype, self._waits = compute_dtype, transfer.waits()
 
@@ -54,6 +57,10 @@ class CapturedBatch:
             statistics |= combined(
                 {(name, group): finished(count, sums, hook.width)} for group, count, sums in sent.sums
             )
+            if sent.active is not None:
+                for group, rows in self._groups.items():
+                    values, indices = (member[rows] for member in sent.members)
+                    statistics[name, group] = latent_moments(values, indices, sent.active[rows], hook.width)
             for of_sample, count, end in zip(members, counts, accumulate(counts), strict=True):
                 for member, array in zip(hook.members, sent.members, strict=True):
                     of_sample[member] = array[end - count : end]

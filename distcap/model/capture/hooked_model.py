@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
-from distcap.format.plan.hooks import LOSS_SITES, HookRecord
+from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
@@ -17,12 +17,14 @@ from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBa
 from distcap.model.capture.inputs.arrays import ArrayAdapter
 from distcap.model.capture.inputs.layout import Layout
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
-from distcap.model.capture.predictions import comparisons, likeliest, losses, predicting_rows
+from distcap.model.capture.latents import LatentHooks
+from distcap.model.capture.predictions import COMPARED_SITES, comparisons, likeliest, losses, predicting_rows
 from distcap.model.layerwise.blocks import Step, StreamedBlocks
 from distcap.model.layerwise.rule import layerwise_budget
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import TracedModel, model_keys, trace_model
 from distcap.model.loading.weights import input_device, load_model
+from distcap.model.sae.encoders import load_encoders
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.forward import run_to_hooks
@@ -58,8 +60,10 @@ class HookedModel:
                 "Use the same version of transformers on every rank, or choose a new output."
             )
         self.splice = None if plan.splice is None else Splice(job, traced, placement.device)
+        self.latents = LatentHooks(load_encoders(job, plan, placement.device), records)
+        self.sae_bytes = self.latents.nbytes + (self.splice.nbytes if self.splice else 0)
         unneeded = unneeded_modules(job, traced, self.hooks)
-        budget = layerwise_budget(job, traced, unneeded, placement, self.splice.nbytes if self.splice else 0)
+        budget = layerwise_budget(job, traced, unneeded, placement, self.sae_bytes)
         self.streamed = None if budget is None else StreamedBlocks(job, traced, unneeded, budget)
         self.model = self.streamed.model if self.streamed else load_model(job, traced, placement, unneeded)
         self.device = input_device(self.model, placement)
@@ -76,6 +80,12 @@ class HookedModel:
         """Whether rounding can change which experts or SAE latents a token gets, and so move its row far."""
         blocks = self.structure.blocks if self.structure else []
         return self.splice is not None or any(isinstance(block.sites["router"], Point) for block in blocks)
+
+    @property
+    def passes(self) -> int:
+        """For each batch: as the job has the model, without the splice, and with zeros in its place."""
+        sites = {hook.site for hook in self.hooks.values()}
+        return bool(sites - {"ablated_loss"}) + bool(sites & {"base_loss", "kl"}) + ("ablated_loss" in sites)
 
     def together(self, runs: Sequence[Callable[[], T]], step: Step = lambda _: None) -> list[T]:
         """The results of functions that each make their own passes. Streamed blocks load once for all."""
@@ -95,10 +105,17 @@ class HookedModel:
         def visit(name: str, tensor: Tensor) -> None:
             if self.hooks[name].site in HEAD_SITES:
                 hidden[name] = tensor
+            elif self.hooks[name].sae:
+                take(name, self.latents.rows(name, tensor, batch))
             else:
                 take(name, batch.rows(name, tensor, self.records[name].width))
 
-        self.forward(batch, self.points, visit, self.splice)
+        ablated = {name: at for name, at in self.points.items() if self.hooks[name].site == "ablated_loss"}
+        if points := {name: at for name, at in self.points.items() if name not in ablated}:
+            self.forward(batch, points, visit, self.splice)
+        if ablated:
+            assert self.splice is not None
+            self.forward(batch, ablated, visit, self.splice.ablated())
         if hidden:
             assert isinstance(batch, TokenBatch)
             compared = self._compare(hidden, batch)
@@ -125,7 +142,7 @@ class HookedModel:
 
     def _compare(self, hidden: Mapping[str, Tensor], batch: TokenBatch) -> dict[str, HookRows]:
         """If a hook calls for a second pass, without the splice: the rows of all that compare the two."""
-        sites = {name: site for name in hidden if (site := self.hooks[name].site) in LOSS_SITES}
+        sites = {name: site for name in hidden if (site := self.hooks[name].site) in COMPARED_SITES}
         name = next((name for name, site in sites.items() if site in SPLICE_SITES), None)
         if name is None:
             return {}
@@ -136,12 +153,12 @@ class HookedModel:
         pieces = comparisons(self.model, self.structure.head, base, spliced, batch)
         rows = batch.from_distinct(torch.cat(list(pieces)), skip_first=self.records[name].skips_first)
         columns = rows.values.split(1, dim=1)
-        return {name: HookRows(columns[LOSS_SITES.index(site)]) for name, site in sites.items()}
+        return {name: HookRows(columns[COMPARED_SITES.index(site)]) for name, site in sites.items()}
 
     def _predict(self, name: str, hidden: Tensor, batch: TokenBatch) -> HookRows:
         assert self.structure is not None and self.structure.head is not None
         head, flat = self.structure.head, batch.flat(name, hidden)
-        if self.hooks[name].site == "loss":
+        if self.hooks[name].site != "logits":
             scores = losses(self.model, head, flat, batch)
             return batch.from_distinct(scores, skip_first=self.records[name].skips_first)
         distinct = flat.index_select(0, batch.distinct.on(flat.device))

@@ -93,3 +93,20 @@ def finished(count: int, sums: NDArray[Any], width: int) -> Moments:
         positive=positive.astype(np.int64),
         norm_sum=float(sums[-1]),
     )
+
+
+def latent_moments(values: NDArray[Any], indices: NDArray[Any], active: NDArray[Any], width: int) -> Moments:
+    """Of sparse rows `[rows, K]` with no negative value. On the host: a GPU's scattered sums vary."""
+    (count, k), fires = values.shape, values > 0
+    fired, latents = values[fires], indices[fires].astype(np.intp)
+    positive = np.bincount(latents, minlength=width)
+    mean = np.bincount(latents, fired, width) / count
+    squares = np.bincount(latents, np.square(fired - mean[latents]), width) + (count - positive) * mean**2
+    low, high = np.where(positive == count, np.inf, 0).astype(np.float32), np.zeros(width, np.float32)
+    np.minimum.at(low, latents, fired)
+    np.maximum.at(high, latents, fired)
+    norms = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64))
+    unstored = active[active > k] - k
+    return Moments(
+        count, mean, squares, low, high, positive, float(norms.sum()), len(unstored), int(unstored.sum())
+    )

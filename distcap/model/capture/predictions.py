@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from distcap.model.capture.inputs.tokens import TokenBatch
 from distcap.model.sites.structure import Head
 
+COMPARED_SITES = ("loss", "base_loss", "kl")
+
 _PIECE_ELEMENTS = {"cpu": 2**23}
 _ACCELERATOR_PIECE_ELEMENTS = 2**26
 
@@ -47,7 +49,7 @@ def predicting_rows(name: str, hidden: Tensor, batch: TokenBatch) -> Tensor:
 def comparisons(
     model: nn.Module, head: Head, base: Tensor, spliced: Tensor, batch: TokenBatch
 ) -> Iterator[Tensor]:
-    """From both passes' predicting rows, `[piece, 3]` of LOSS_SITES for the chosen tokens, in order.
+    """From both passes' predicting rows, `[piece, 3]` of COMPARED_SITES for the chosen tokens, in order.
 
     All three are 0 for a sequence's first token, which nothing predicts.
     """

@@ -24,6 +24,8 @@ class Sent(NamedTuple):
     sums: list[tuple[Group, int, NDArray[Any]]]
     extremes: NDArray[Any] | None = None
     """Stands in for the sums in the check for values that are not finite."""
+    active: NDArray[Any] | None = None
+    """For an SAE's latents: how many each row has."""
 
 
 class _Stack(NamedTuple):
@@ -35,7 +37,7 @@ class _Stack(NamedTuple):
 
 def unsent_elements(hooks: Mapping[str, HookRecord], rows: int, most_elements: int) -> int:
     """The most that a batch's stacks hold on the device while they wait for later hooks."""
-    groups = Counter((hook.width, hook.store) for hook in hooks.values())
+    groups = Counter((hook.width, hook.store) for hook in hooks.values() if not hook.sae)
     slots = {group: min(count, most_elements // max(1, rows * group[0])) for group, count in groups.items()}
     return sum(count * rows * width for (width, _), count in slots.items() if count > 1)
 
@@ -58,7 +60,8 @@ class StackEncoder:
         self._to_come[hook.width, hook.store] -= 1
         if rows.ids is not None:
             values, ids = self._transfer.send(rows.values), self._transfer.send(rows.ids.int())
-            self._sent[name] = Sent([values, ids], [], values)
+            active = None if rows.active is None else self._transfer.send(rows.active)
+            self._sent[name] = Sent([values, ids], [], values, active)
             return
         dtype, shape = float_dtype(hook.store) or rows.source.dtype, (rows.length, hook.width)
         key = (hook.store, dtype, shape, rows.source.device)

@@ -22,14 +22,14 @@ from distcap.model.tolerance import excess, row_errors
 
 _STORE_ROUNDING = {"float16": 1e-3, "bfloat16": 4e-3, "int8": 3e-2}
 _SAMPLES_A_SWEEP = 8
-_SPARE_LOGITS = 16
-"""Rounding can swap near ties, so a stored id is sought among a few more of the likeliest."""
+_SPARE_IDS = 16
+"""Rounding can swap near ties, so a stored id is sought among a few more of the largest."""
 
 
 class PlainModel:
     def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord]) -> None:
         self._hooks, self._dtype = hooks, model.dtype
-        wider = {name: _with_spare_logits(hook) for name, hook in hooks.items()}
+        wider = {name: _with_spare_ids(hook) for name, hook in hooks.items()}
         self._hooked = HookedModel(job, model, wider, place(job.run, LocalRank()))
 
     def close(self) -> None:
@@ -45,7 +45,6 @@ class PlainModel:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""
         plain = self._hooked.float_rows([sample])
         rounding = rounding_allowances(self._hooked, [sample])
-        outliers = 1.0 if self._hooked.chooses else 0.0
         for name, hook in self._hooks.items():
             for member in hook.layout:
                 shape, array = (len(plain[name].values), member.columns), stored.get(member.name)
@@ -56,17 +55,16 @@ class PlainModel:
                 return f"{name} has an index beyond its {hook.width} channels"
             errors = row_errors(_gaps(hook, arrays, plain[name]), plain[name].values)
             allowance = rounding[name] + _STORE_ROUNDING.get(hook.store, 0)
+            outliers = 1.0 if self._hooked.chooses or hook.sae else 0.0
             if problem := excess(errors, self._dtype, allowance, outliers=outliers):
                 return f"{name} differs from a plain pass: {problem}"
         return None
 
 
-def _with_spare_logits(hook: HookRecord) -> HookRecord:
-    if hook.site != "logits":
+def _with_spare_ids(hook: HookRecord) -> HookRecord:
+    if hook.site != "logits" and not hook.sae:
         return hook
-    return hook.model_copy(
-        update={"store": f"topk:{min(hook.layout[0].columns + _SPARE_LOGITS, hook.width)}"}
-    )
+    return hook.model_copy(update={"store": f"topk:{min(hook.layout[0].columns + _SPARE_IDS, hook.width)}"})
 
 
 def _gaps(hook: HookRecord, arrays: list[NDArray[Any]], plain: HookRows) -> Tensor:
@@ -80,6 +78,11 @@ def _gaps(hook: HookRecord, arrays: list[NDArray[Any]], plain: HookRows) -> Tens
         ranked, there = values.abs() - plain.values.abs().topk(k).values, plain.values.gather(1, indices)
     else:
         ranked = values - plain.values[:, :k]
-        places = indices[:, :, None] == plain.ids[:, None, :]
-        there = (places * plain.values[:, None, :]).sum(-1)  # An id that is not there gets 0, far from any.
+        ids, order = plain.ids.sort(1)
+        places = torch.searchsorted(ids, indices).clamp_max(ids.shape[1] - 1)
+        # An id that is not there gets 0, far from any logit.
+        there = plain.values.gather(1, order.gather(1, places)) * (ids.gather(1, places) == indices)
+        if hook.sae:  # Rounding can switch on a latent that is about as weak as the weakest.
+            weakest = plain.values.where(plain.values > 0, plain.values[:, :1]).amin(1, keepdim=True)
+            there = there.where(there > 0, weakest.minimum(values))
     return torch.maximum(ranked.abs(), (values - there).abs())

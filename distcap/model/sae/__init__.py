@@ -1,1 +1,1 @@
-"""Sparse autoencoders: reading other libraries' files, and splicing one into a model."""
+"""Sparse autoencoders: reading other libraries' files, splicing one into a model, and those of hooks."""

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, reported_under
 from distcap.model.sae.autoencoder import Autoencoder, Scaling
 from distcap.model.sae.provenance import gemma_scope_provenance, saelens_provenance, sparsify_provenance
 from distcap.model.sae.settings import Settings
 from distcap.model.sae.weights import Weights
 
+SPLICE_KEY = "model.splice.sae"
 SETTINGS_FILE = "cfg.json"
 SAELENS_FILE = "sae_weights.safetensors"
 SPARSIFY_FILE = "sae.safetensors"
@@ -29,16 +30,19 @@ _SAELENS_HARMLESS = """
 _SPARSIFY_HARMLESS = "d_in num_latents expansion_factor normalize_decoder multi_topk"
 
 
-def read_autoencoder(files: Sequence[Path], *, shapes_only: bool = False) -> Autoencoder:
+def read_autoencoder(
+    files: Sequence[Path], *, shapes_only: bool = False, key: str = SPLICE_KEY
+) -> Autoencoder:
     """`files` are the weights, then any settings. `shapes_only` makes every check but reads no weights."""
-    weights = Weights(files[0], shapes_only=shapes_only)
-    if files[0].suffix == ".npz":
-        sae = _gemma_scope(files[0], weights)
-    elif files[0].name == SAELENS_FILE:
-        sae = _saelens(Settings.read(files[1]), weights)
-    else:
-        sae = _sparsify(Settings.read(files[1]), weights)
-    weights.require_all_taken()
+    with reported_under(key):
+        weights = Weights(files[0], shapes_only=shapes_only)
+        if files[0].suffix == ".npz":
+            sae = _gemma_scope(files[0], weights)
+        elif files[0].name == SAELENS_FILE:
+            sae = _saelens(Settings.read(files[1]), weights)
+        else:
+            sae = _sparsify(Settings.read(files[1]), weights)
+        weights.require_all_taken()
     return sae
 
 
@@ -46,8 +50,8 @@ def _gemma_scope(path: Path, weights: Weights) -> Autoencoder:
     # These hold the same five arrays as the SAEs, and only their place in the release tells them apart.
     if kind := re.search(r"gemma-scope.*(transcoders|/embedding/)", path.as_posix()):
         raise DistcapError(
-            f"model.splice.sae: {path} is in Gemma Scope's {kind[1].strip('/')} set, whose output is not a "
-            "reconstruction of a site's rows. Choose an SAE, or load this one with model.splice.loader."
+            f"{path} is in Gemma Scope's {kind[1].strip('/')} set, whose output is not a "
+            "reconstruction of a site's rows. Choose an SAE, or splice this in with model.splice.loader."
         )
     width, latents = weights.matrix_shape("W_enc")
     return Autoencoder(

@@ -11,7 +11,7 @@ from distcap.errors import DistcapError
 class Settings:
     def __init__(self, path: Path, values: object) -> None:
         if not isinstance(values, dict):
-            raise DistcapError(f"model.splice.sae: {path} has {values!r:.60} where settings should be.")
+            raise DistcapError(f"{path} has {values!r:.60} where settings should be.")
         self.path = path
         self._left: dict[str, Any] = dict(values)
 
@@ -20,9 +20,7 @@ class Settings:
         try:
             return cls(path, json.loads(path.read_bytes()))
         except (OSError, ValueError) as error:
-            raise DistcapError(
-                f"model.splice.sae: cannot read {path} ({error}). Save or download it again."
-            ) from None
+            raise DistcapError(f"cannot read {path} ({error}). Save or download it again.") from None
 
     def __contains__(self, key: str) -> bool:
         return key in self._left
@@ -44,7 +42,7 @@ class Settings:
         value = self.take(key)
         if not isinstance(value, int) or not 1 <= value <= most:
             raise DistcapError(
-                f"model.splice.sae: {key} is {json.dumps(value)} in {self.path}, but the weights allow "
+                f"{key} is {json.dumps(value)} in {self.path}, but the weights allow "
                 f"1 to {most:,}. Check that the two files belong together."
             )
         return value
@@ -56,6 +54,6 @@ class Settings:
 
     def refusal(self, key: str, value: object) -> DistcapError:
         return DistcapError(
-            f"model.splice.sae: {self.path} sets {key} to {json.dumps(value)}, which distcap does not "
-            "implement. Load this SAE with its own library, through model.splice.loader."
+            f"{self.path} sets {key} to {json.dumps(value)}, which distcap does not "
+            "implement. A splice can load it with its own library, through model.splice.loader."
         )

@@ -1,6 +1,6 @@
 """Replaces one site's rows by a module's reconstruction of them, for as long as a pass lasts."""
 
-import logging
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
@@ -22,8 +22,6 @@ from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import Point, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
-
-_log = logging.getLogger(__name__)
 
 _LOADER = "model.splice.loader"
 _PROBE_ROWS = 9
@@ -57,6 +55,11 @@ class _StandIn(nn.Module):
         return rows.lerp(rows.roll(1, dims=-1), 0.25)
 
 
+class _Zeros(nn.Module):
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.zeros_like(rows)
+
+
 class Splice:
     """It leaves nothing on the model between passes. On the meta device it only checks, without weights."""
 
@@ -88,18 +91,14 @@ class Splice:
             )
 
     def warn_of_other_rows(self) -> None:
-        """If the SAE's file suggests that it was trained on other rows than it gets here."""
-        if not isinstance(self.module, Autoencoder):
-            return
-        own = self.module.provenance
-        if not own.fits(self.site):
-            _log.warning("%s was trained on %s, and is spliced in at %s", self._keys.sae, own.site, self.site)
-        if own.centred is None and self.module.scaling != "layer_norm":  # Which centres them in any case.
-            _log.warning(
-                "%s does not say whether it was trained on rows that TransformerLens had centred, as many "
-                "early SAEs were. If it was, the results will be wrong: docs/recipes.md says what to do",
-                self._keys.sae,
-            )
+        if isinstance(self.module, Autoencoder):
+            self.module.warn_of_other_rows(str(self._keys.sae), self.site)
+
+    def ablated(self) -> "Splice":
+        """One that puts zeros in place of the same rows. A copy, since other passes may be under way."""
+        zeroing = copy.copy(self)
+        zeroing.module = _Zeros()
+        return zeroing
 
     @contextmanager
     def smoothed(self) -> Iterator[None]:

@@ -65,8 +65,8 @@ class Weights:
 
     def _refusal(self, problem: str) -> DistcapError:
         return DistcapError(
-            f"model.splice.sae: {self._path} is not an SAE that distcap reads: {problem}. "
-            "Load it with model.splice.loader."
+            f"{self._path} is not an SAE that distcap reads: {problem}. "
+            "A splice can load it with model.splice.loader."
         )
 
     @contextmanager
@@ -74,9 +74,7 @@ class Weights:
         try:
             yield
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, SafetensorError) as error:
-            raise DistcapError(
-                f"model.splice.sae: cannot read {self._path} ({error}). Save or download it again."
-            ) from None
+            raise DistcapError(f"cannot read {self._path} ({error}). Save or download it again.") from None
 
 
 def _safetensors_shapes(path: Path) -> dict[str, tuple[int, ...]]:

@@ -23,6 +23,11 @@ class Hook(NamedTuple):
     """The hook's own, if it has one."""
     site: str | None = None
     layer: int | None = None
+    sae: str | None = None
+
+    @property
+    def site_name(self) -> str | None:
+        return self.site if self.layer is None else f"{self.site}.{self.layer}"
 
 
 def refuse(problem: str) -> NoReturn:
@@ -42,6 +47,8 @@ def choose_hooks(
         else:
             found = list(_site_hooks(keys.site, keys.store, structure, model_name))
         for number, (name, hook) in enumerate(found):
+            if keys.sae is not None:
+                name, hook = f"latents.{name}", hook._replace(sae=keys.sae)
             if keys.name is not None:
                 suffix = number if hook.layer is None else hook.layer
                 name = f"{keys.name}.{suffix}" if _is_pattern(keys) else keys.name
@@ -58,7 +65,7 @@ def _is_pattern(keys: HookKeys) -> bool:
 def _check_name(name: str, hook: Hook) -> None:
     if not is_hook_name(name):
         refuse(f"{name!r} cannot be a hook's name. Give it a `name` of {HOOK_NAME_RULE}.")
-    own = hook.site if hook.layer is None else f"{hook.site}.{hook.layer}"
+    own = None if hook.sae else hook.site_name
     site, _, layer = name.partition(".")
     if name != own and (name in MODEL_SITES + SPLICE_SITES or (site in BLOCK_SITES and layer.isdigit())):
         refuse(f"{name!r} is the name of a site, and this hook is not that site. Give it another `name`.")

@@ -24,7 +24,7 @@ BLOCK_SITES = (
 )
 PREDICTION_SITES = ("loss", "logits")
 MODEL_SITES = ("final_norm", *PREDICTION_SITES)
-SPLICE_SITES = ("base_loss", "kl")
+SPLICE_SITES = ("base_loss", "kl", "ablated_loss")
 """With a splice, a model that has `loss` has these too."""
 HEAD_SITES = (*PREDICTION_SITES, *SPLICE_SITES)
 

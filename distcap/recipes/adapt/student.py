@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from distcap.format.plan.hooks import LOSS_SITES
 from distcap.format.shard.sample import Sample
 from distcap.model.capture.inputs.layout import PaddedLayout
 from distcap.model.capture.inputs.tokens import TokenBatch
-from distcap.model.capture.predictions import comparisons, predicting_rows
+from distcap.model.capture.predictions import COMPARED_SITES, comparisons, predicting_rows
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.forward import run_to_hooks
 from distcap.model.sites.points import Point
@@ -31,7 +30,7 @@ class Student(nn.Module):
         object.__setattr__(self, "_model", model)
 
     def forward(self, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-        """The sums of LOSS_SITES over all tokens; and, in training, a number whose gradient is the KL's."""
+        """The sums of COMPARED_SITES over all tokens; in training, a number whose gradient is the KL's."""
         batch = TokenBatch(samples, PaddedLayout(samples))
         with torch.no_grad(), self.lora.disabled():
             base = self._predicting(batch)
@@ -40,11 +39,14 @@ class Student(nn.Module):
                 spliced = self._predicting(batch)
             # Backpropagate each chunk through the head at once, so that one chunk's logits are in memory.
             detached = spliced.detach().requires_grad_(self.training)
-            sums, gradient = base.new_zeros(len(LOSS_SITES), dtype=torch.float32), torch.zeros_like(detached)
+            sums, gradient = (
+                base.new_zeros(len(COMPARED_SITES), dtype=torch.float32),
+                torch.zeros_like(detached),
+            )
             for chunk in comparisons(self._model, self._head, base, detached, batch):
                 sums += chunk.detach().sum(0)
                 if self.training:
-                    gradient += torch.autograd.grad(chunk[:, LOSS_SITES.index("kl")].sum(), detached)[0]
+                    gradient += torch.autograd.grad(chunk[:, COMPARED_SITES.index("kl")].sum(), detached)[0]
             return sums, (spliced * gradient).sum()
 
     def _predicting(self, batch: TokenBatch) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,7 +45,10 @@ def relocated(job: Job, plan: Plan, *, only_if_gone: bool = False) -> Plan:
     if model is not None and keys is not None:
         adapter = model.adapter and moved(model.adapter, keys.adapter)
         splice = model.splice and keys.splice and moved(model.splice, keys.splice.sae)
-        model = moved(model, keys.name).model_copy(update={"adapter": adapter, "splice": splice})
+        saes = {given: moved(pinned, given) for given, pinned in model.saes.items()}
+        model = moved(model, keys.name).model_copy(
+            update={"adapter": adapter, "splice": splice, "saes": saes}
+        )
     if data is not None and data.kind == "sequences":
         folders = [today(data.source.folders[0], job.data.source[0].removeprefix("file://"))]
         data = data.model_copy(update={"source": data.source.model_copy(update={"folders": folders})})
@@ -158,8 +162,10 @@ def _folders(
         yield "model.name", inside, model.files, digests.of_weights
         if model.adapter is not None:
             yield "model.adapter", model.adapter.name, model.adapter.files, digests.of_weights
-        if (sae := model.splice) is not None:
-            yield "model.splice.sae", sae.name, sae.files, lambda place: digests.of_files(place, sae.files)
+        saes = [("model.splice.sae", model.splice), *(("capture.hooks", sae) for sae in model.saes.values())]
+        for key, sae in saes:
+            if sae is not None:
+                yield key, sae.name, sae.files, partial(digests.of_files, names=sae.files)
     if plan.tokenizer_files and plan.data is not None and plan.data.tokens is not None:
         yield "tokens.tokenizer", plan.data.tokens.tokenizer, plan.tokenizer_files, digests.of_tokenizer
 

@@ -75,10 +75,45 @@ def assert_measures_equal_a_plain_pass(job, path, change):
             "base_loss": functional.nll_loss(base, targets, reduction="none"),
             "kl": functional.kl_div(spliced, base, reduction="none", log_target=True).sum(1),
         }
+        zeroed = log_probabilities(model, tokens, path, torch.zeros_like)
+        expected["ablated_loss"] = functional.nll_loss(zeroed, targets, reduction="none")
         assert expected["kl"].mean() > 1e-3
         for name in job["capture"]["hooks"]:
             rows = np.array([0, *expected[name]])[sample.get("positions.npy", slice(None))]
             np.testing.assert_allclose(sample[f"{name}.npy"][:, 0], rows, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "layerwise"),
+    [(["ablated_loss"], False), (["ablated_loss", "loss"], False), ([*MEASURED, "ablated_loss"], True)],
+)
+def test_ablated_loss_is_the_loss_with_zeros_at_the_site(job, hooks, layerwise):
+    settings = job(REVERSING, hooks, run={"threads": 1, "layerwise": layerwise})
+    assert_measures_equal_a_plain_pass(settings, "transformer.h.1", lambda rows: rows.flip(-1))
+
+
+def test_stats_prints_the_share_of_the_loss_recovered(job, lossy_sae, tmp_path):
+    # A random model must learn a little before zeros do it any harm.
+    settings = job({"sae": lossy_sae}, ["loss", "base_loss", "ablated_loss"], tokens={"length": 24})
+    samples = captured(settings | {"output": str(tmp_path / "untrained")})
+    model = plain_model(settings).requires_grad_(True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for sample in samples * 2:
+        tokens = torch.tensor(sample["tokens.npy"]).long()[None]
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    model.save_pretrained(tmp_path / "trained")
+    settings["tokens"]["tokenizer"] = settings["model"]["name"]
+    settings["model"]["name"] = str(tmp_path / "trained")
+    samples = captured(settings)
+    spliced, base, ablated = (
+        np.concatenate([sample[f"{name}.npy"][1:] for sample in samples]).mean()
+        for name in settings["capture"]["hooks"]
+    )
+    printed = commands.distcap("stats", settings["output"]).stdout
+    share = float(printed.partition("share of the loss recovered")[2].split()[0])
+    assert 0 < share < 1 and share == pytest.approx((ablated - spliced) / (ablated - base), abs=1e-4)
 
 
 def test_an_identity_sae_gives_no_kl_and_the_base_loss(job, tmp_path):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,9 @@ class HookRows(NamedTuple):
     chosen: Tensor | None = None
     """Which of those are the rows. None for all."""
     ids: Tensor | None = None
-    """For `logits`."""
+    """For `logits` and an SAE's latents."""
+    active: Tensor | None = None
+    """For latents: how many each row has, stored or not."""
 
     @property
     def length(self) -> int:
@@ -51,12 +53,17 @@ class InputBatch(ABC):
     """Computed positions that are padding."""
     groups: dict[Group, OnDevices | None]
     """The rows of each group that has any. None stands for all of them."""
+    pool: Literal["mean"] | None
 
     @abstractmethod
     def inputs(self, device: torch.device) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def rows(self, name: str, tensor: Tensor, width: int) -> HookRows: ...
+
+    @abstractmethod
+    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
+        """The rows of the chosen positions, and how many each sample has."""
 
     @abstractmethod
     def counts(self, rows: int) -> list[int]:

@@ -28,7 +28,8 @@ _CHANNELS_FIRST_OPS = ("convolution", "pool", "group_norm", "upsample")
 class ArrayBatch(InputBatch):
     def __init__(self, samples: Sequence[Sample], dtype: torch.dtype | None, *, pooled: bool) -> None:
         """`dtype` is for arrays of floats; None leaves those as stored too."""
-        self.samples, self._dtype, self._pooled = samples, dtype, pooled
+        self.samples, self._dtype = samples, dtype
+        self.pool = "mean" if pooled else None
         self.groups = {"content": None}
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
@@ -36,16 +37,21 @@ class ArrayBatch(InputBatch):
         batch = torch.from_numpy(np.stack(arrays, dtype=arrays[0].dtype.newbyteorder("=")))
         return {"input": upload(batch.to(self._dtype) if batch.is_floating_point() else batch, device)}
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
         if tensor.shape[0] != len(self.samples) or (tensor.shape[-1] if tensor.ndim > 1 else 1) != width:
             raise DistcapError(
                 f"capture.hooks: {name!r} has shape {list(tensor.shape)} for {len(self.samples)} from "
                 f"{self.samples[0].origin()}, but its rows were {width} wide in the first sample. "
                 "If its channels come before its positions, set channels_first."
             )
-        if self._pooled:
-            return HookRows(tensor.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
-        return HookRows(tensor.reshape(-1, width))
+        rows = tensor.reshape(-1, width)
+        return rows, self.counts(len(rows))
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+        rows, _ = self.before_pooling(name, tensor, width)
+        if self.pool:
+            return HookRows(rows.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
+        return HookRows(rows)
 
     def counts(self, rows: int) -> list[int]:
         return [rows // len(self.samples)] * len(self.samples)

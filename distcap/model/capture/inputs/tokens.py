@@ -38,7 +38,7 @@ def _starts(counts: Sequence[int]) -> OnDevices:
 
 class TokenBatch(InputBatch):
     def __init__(self, samples: Sequence[Sample], layout: Layout, rows: RowSelection = _EVERY_TOKEN) -> None:
-        self.samples, self.layout, self._pool = samples, layout, rows.pool
+        self.samples, self.layout, self.pool = samples, layout, rows.pool
         self.padding = layout.padding
         self._positions = [rows.indices(sample) for sample in samples]
         self._counts = [len(positions) for positions in self._positions]
@@ -70,25 +70,33 @@ class TokenBatch(InputBatch):
             )
         return tensor.reshape(tokens.size, -1)
 
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+    def _flat_as_planned(self, name: str, tensor: Tensor, width: int) -> Tensor:
         flat = self.flat(name, tensor)
         if flat.shape[1] != width:
             raise DistcapError(
                 f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
             )
-        if self._takes_all and not self._pool:
+        return flat
+
+    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
+        flat = self._flat_as_planned(name, tensor, width)
+        return flat if self._takes_all else flat.index_select(0, self._cells.on(flat.device)), self._counts
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+        flat = self._flat_as_planned(name, tensor, width)
+        if self._takes_all and not self.pool:
             return HookRows(flat)
         return self._rows(flat, self._cells, self._offsets)
 
     def _rows(self, source: Tensor, index: OnDevices, starts: OnDevices) -> HookRows:
         chosen = index.on(source.device)
-        if not self._pool:
+        if not self.pool:
             return HookRows(source, chosen)
         offsets = starts.on(source.device)
-        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode=self._pool))
+        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode=self.pool))
 
     def counts(self, rows: int) -> list[int]:
-        return [1] * len(self.samples) if self._pool else self._counts
+        return [1] * len(self.samples) if self.pool else self._counts
 
     def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
         """Meanwhile the model goes on with the reconstruction, and a hook at the same site sees that."""
@@ -117,7 +125,7 @@ class TokenBatch(InputBatch):
     def from_distinct(self, values: Tensor, *, skip_first: bool = False) -> HookRows:
         """From one row for each distinct cell to those that are stored. A pool can leave out position 0."""
         index = self._unique[2]
-        if not (skip_first and self._pool):
+        if not (skip_first and self.pool):
             return self._rows(values, index, self._offsets)
         later = [positions > 0 for positions in self._positions]
         starts = _starts([int(mask.sum()) for mask in later])
