@@ -14,6 +14,7 @@ from distcap.format.shard.receipt import ShardEntry
 from distcap.storage.byte_ranges import coalesce
 from distcap.storage.local import LocalFolder
 from distcap.storage.memory import MemoryFolder
+from distcap.storage.s3 import S3Folder
 
 REQUEST_BYTES = 4_000_000
 _LONG_COPY = 100_000
@@ -49,7 +50,13 @@ def requests_for(targets: Iterable[ByteTarget], gap: int) -> Iterator[RangeReque
 
 
 def fetch_remote(output: Output, entry: ShardEntry, request: RangeRequest) -> None:
-    request.deliver(memoryview(output.read(entry, request.start, request.end)))
+    folder, start, end = output.folder, request.start, request.end
+    if not (
+        isinstance(folder, S3Folder)
+        and output.cache is None
+        and folder.ranges.read_into(folder.full(entry.path), start, end, request.targets)
+    ):
+        request.deliver(memoryview(output.read(entry, start, end)))
 
 
 def fetch_local(output: Output, entry: ShardEntry, targets: Sequence[ByteTarget], gap: int | None) -> None:

@@ -28,6 +28,7 @@ from distcap.storage.folder import (
 from distcap.storage.remote import RemoteFolder
 from distcap.storage.retry import http_status, s3_code
 from distcap.storage.s3_connections import ConnectionPool
+from distcap.storage.s3_ranges import RangeReader
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,10 @@ class S3Folder(RemoteFolder):
     @property
     def connections(self) -> ConnectionPool:
         return self._per_process("connections", lambda: ConnectionPool(self._url, self._options, self.fs))
+
+    @property
+    def ranges(self) -> RangeReader:
+        return self._per_process("ranges", lambda: RangeReader(self._url, self._options))
 
     def address(self, path: str) -> dict[str, str]:
         bucket, _, key = self.full(path).partition("/")

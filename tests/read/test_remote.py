@@ -26,7 +26,11 @@ def eight(minio):
 
 
 def moved(proxy, part=""):
-    return [exchange.reply_bytes for exchange in proxy.exchanges if part in exchange.path]
+    return [
+        exchange.reply_bytes
+        for exchange in proxy.exchanges
+        if part in exchange.path and exchange.method == "GET"
+    ]
 
 
 def in_order(batches):
@@ -111,10 +115,27 @@ def test_windows_work_in_forked_dataloader_workers(eight, minio):
     np.testing.assert_array_equal(windows[1], eight.rows[EIGHT[0]][0][32:])
 
 
+@pytest.mark.parametrize("case", ["plain", "refused", "other options", "proxy"])
+def test_presigned_urls_carry_the_rows_unless_they_fail_or_would_ignore_a_setting(
+    eight, proxy, monkeypatch, case
+):
+    options = proxy.options | ({"config_kwargs": {"read_timeout": 30}} if case == "other options" else {})
+    if case == "refused":
+        proxy.fault = lambda method, path: 403 if "X-Amz-Signature" in path else None
+    if case == "proxy":
+        monkeypatch.setattr("urllib.request.getproxies", lambda: {"http": proxy.url})
+        monkeypatch.setattr("urllib.request.proxy_bypass", lambda host: False)
+    acts = distcap.load(eight.url, storage_options=options)
+    np.testing.assert_array_equal(
+        acts.arrays(EIGHT[0], skip_special=True), eight.stacked(EIGHT[0])[~eight.special]
+    )
+    assert sum(moved(proxy, "X-Amz-Signature")) == (sum(moved(proxy, "/shards/")) if case == "plain" else 0)
+
+
 def test_passing_faults_lose_no_row(eight, proxy):
     faults = iter([503, None, "cut", None, 500])
     acts = distcap.load(eight.url, storage_options=proxy.options)
-    proxy.fault = lambda method, path: next(faults, None) if "/shards/" in path else None
+    proxy.fault = lambda method, path: next(faults, None) if "/shards/" in path and method == "GET" else None
     np.testing.assert_array_equal(in_order(acts.batches(EIGHT[0])), eight.stacked(EIGHT[0]))
     assert {exchange.fault for exchange in proxy.exchanges} == {None, 503, "cut", 500}
 
@@ -148,7 +169,7 @@ def test_the_first_batch_of_50_000_shards_takes_few_receipts_and_long_requests(m
     tar, created = (local / entry["path"]).read_bytes(), set()
 
     def create_on_demand(method, path):
-        path = unquote(path)
+        path = unquote(path.partition("?")[0])
         if path not in created and (number := re.search(r"[-/](\d{6})\.", path)):
             of_shard = json.dumps(receipt | {"shard": manifest["shards"][int(number[1])]}).encode()
             minio.fs.pipe_file(path, tar if path.endswith(".tar") else of_shard)

@@ -51,7 +51,7 @@ class Output:
         self, folder: Folder, manifest: Manifest, archive: bytes | None = None, cache: ByteCache | None = None
     ) -> None:
         self.folder, self.manifest, self._archive = folder, manifest, archive
-        self._cache = None if isinstance(folder, LocalFolder) else cache
+        self.cache = None if isinstance(folder, LocalFolder) else cache
 
     @classmethod
     def open(
@@ -94,11 +94,11 @@ class Output:
 
     def receipt(self, entry: ShardEntry) -> Receipt:
         """Read anew on each call, and checked against the manifest."""
-        if self._cache is None:
+        if self.cache is None:
             return self._fetch_receipt(entry)
         name = f"{_cache_key(entry)}/receipt"
-        raw = self._cache.whole(name, lambda: self._fetch_receipt(entry).to_bytes())
-        return parse_record(Receipt, raw, self._cache.folder.where(name))
+        raw = self.cache.whole(name, lambda: self._fetch_receipt(entry).to_bytes())
+        return parse_record(Receipt, raw, self.cache.folder.where(name))
 
     def _fetch_receipt(self, entry: ShardEntry) -> Receipt:
         receipt = read_receipt(self.folder, entry.shard, entry.xxh3_128)
@@ -121,10 +121,10 @@ class Output:
 
     def read(self, entry: ShardEntry, start: int, end: int) -> bytes | memoryview:
         """Exactly these bytes of a shard."""
-        if self._cache is None:
+        if self.cache is None:
             return self._fetch(entry, start, end)
         fetch = functools.partial(self._fetch_to_keep, entry)
-        return self._cache.read(_cache_key(entry), entry.bytes, start, end, fetch)
+        return self.cache.read(_cache_key(entry), entry.bytes, start, end, fetch)
 
     def _fetch_to_keep(self, entry: ShardEntry, start: int, end: int) -> bytes:
         """A receipt is named by its shard's checksum, so while it is there the shard is the manifest's."""
