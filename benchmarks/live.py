@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import distcap
-from benchmarks.capture import PERCENT, batches, job
+from benchmarks.capture import PERCENT, job
 from benchmarks.race import ROUNDS, Contender, judge, race
 from benchmarks.texts import write_texts
 from distcap.data.sources.demo import demo_content
@@ -71,15 +71,15 @@ def stream(folder):
         "SAELens's live store, 192 sequences",
         "peers:saelens_live",
         peer=True,
-        choices=batches(8),
+        choices=[{"batch": 8, "via": via} for via in ("AutoModelForCausalLM", "TransformerBridge")],
         name=NAME,
-        hook="transformer.h.2",
+        layer=2,
         source=source,
         length=128,
         sequences=192,
         batch_size=1024,
     )
-    race("distilgpt2 resid_post.2, packed, length 128, float32", [ours, disk, peer], 49_152, 2048)
+    race("distilgpt2 resid_post.2, packed, length 128, float32", [ours, disk, peer], 32_768, 1024)
     judge("of the rate to disk", ours.rate / disk.rate, 0.95, PERCENT)
     judge("against SAELens", ours.rate / peer.rate, 1)
     judge("sequences in a batch, against SAELens", ours.median("mixed") / peer.median("mixed"), 1)

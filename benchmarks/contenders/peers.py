@@ -69,21 +69,25 @@ def nnsight(dtype, source, layer, length):
     return run
 
 
-def saelens_live(name, hook, source, length, sequences, batch_size):
+def saelens_live(name, layer, source, length, sequences, batch_size):
     """Credited with every row that it computes, served or not. Channel 0 is given each row's sequence."""
     import datasets
     from sae_lens import ActivationsStore
     from sae_lens.load_model import load_model
 
-    model = load_model("AutoModelForCausalLM", name, "cpu", hook_names=[hook])
+    hooks = {
+        "AutoModelForCausalLM": f"transformer.h.{layer}",
+        "TransformerBridge": f"blocks.{layer}.hook_resid_post",
+    }
+    models = {via: load_model(via, name, "cpu", hook_names=[hook]) for via, hook in hooks.items()}
     dataset = datasets.Dataset.from_dict({"text": read_texts(source)})
 
-    def run(folder, amount, batch):
+    def run(folder, amount, batch, via):
         store = ActivationsStore(
-            model=model,
+            model=models[via],
             dataset=dataset,
             streaming=False,
-            hook_name=hook,
+            hook_name=hooks[via],
             hook_head_index=None,
             context_size=length,
             d_in=768,

@@ -18,7 +18,7 @@ from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job, parse_job, read_settings
 from distcap.live.borrowing import apart_from_the_caller
 from distcap.live.filling import Filler, ServedRows
-from distcap.live.lanes import samples_of_rank
+from distcap.live.lanes import RankLanes
 from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, Rounds, ShuffleBuffer
 from distcap.model.loading.devices import free_host_memory
 from distcap.read.arguments import buffer_bytes, checked_int, reporting_out_of_memory
@@ -164,7 +164,7 @@ class Stream:
     def _served(self, buffer: ShuffleBuffer, filler: Filler, first_round: int) -> Iterator[IntArray]:
         """The slots of each round's rows, from the row that `start` names."""
         (size, reach), options, identity = self._rounds, self._options, self._identity
-        samples = samples_of_rank(self._job, self._data, identity.rank, identity.world_size)
+        samples = iter(RankLanes(self._job, self._data, identity.rank, identity.world_size))
         portions = filler.portions(samples, size, max(0, first_round - reach) * size)
         rounds = had = None
         for number in itertools.count(first_round):

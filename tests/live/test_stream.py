@@ -12,6 +12,7 @@ import transformers
 
 import distcap
 from distcap import DistcapError
+from distcap.live.lanes import lane_owners
 from distcap.model.capturer import Capturer
 from tests.support.jobs import make_texts, read_samples, write_jsonl
 
@@ -90,7 +91,7 @@ def test_hooks_come_aligned_and_decoded_from_a_file_with_no_output(job, tmp_path
     assert {path.name for path in tmp_path.iterdir()} == {"stored", "job.yaml"}
 
 
-@pytest.mark.parametrize("ranks", [2, 6])
+@pytest.mark.parametrize("ranks", [2, pytest.param(6, marks=pytest.mark.slow)])
 def test_ranks_share_the_rows_evenly(job, stored, ranks, monkeypatch, caplog):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     shares = []
@@ -100,6 +101,28 @@ def test_ranks_share_the_rows_evenly(job, stored, ranks, monkeypatch, caplog):
     assert_same_rows(np.concatenate(shares), rows_of(stored))
     assert max(map(len, shares)) < 1.2 * min(map(len, shares))
     assert caplog.text.count("Pass steps=N") == 1
+
+
+def test_only_lanes_of_equal_load_go_to_one_rank():
+    owners = lane_owners({0: 900, 1: 100, 2: 99, 3: 100, 4: 98, 5: 97, 6: 3}, 2)
+    assert owners == {1: 0, 3: 1, 2: 0, 4: 1}
+
+
+def test_other_lanes_make_up_for_one_that_runs_dry_as_in_the_stored_job(job, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("distcap.data.plan.planner.TOKENISED_BYTES", 0)  # As if too large to count.
+    for number in range(2):
+        records = [{"text": t, "ok": number or i < 2} for i, t in enumerate(make_texts(60))]
+        lines = (json.dumps(record | {"ok": bool(record["ok"])}) for record in records)
+        (tmp_path / f"{number}.jsonl").write_text("\n".join(lines))
+    data = {"source": f"{tmp_path}/*.jsonl", "lanes": 2, "shuffle": False, "where": {"ok": True}}
+    job = job | {"data": data | {"max_tokens": 800}}
+    expected = rows_of(store(job, tmp_path / "out"))
+    assert len(expected) >= 800
+    assert_same_rows(torch.cat(list(distcap.stream(job))).numpy(), expected)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    list(distcap.stream(job))
+    assert "falls short of its budget" in caplog.text
 
 
 @pytest.mark.parametrize("start", [1, 9, 40, -9, -1])
