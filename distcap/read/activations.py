@@ -58,7 +58,9 @@ def load(
     `cache` is a local folder that keeps the bytes which are fetched from remote storage.
     """
     named = dict(output) if isinstance(output, Mapping) else {"": output}
-    lists = {name: urls if isinstance(urls, list | tuple) else [urls] for name, urls in named.items()}
+    lists: dict[str, Sequence[Any]] = {
+        name: urls if isinstance(urls, list | tuple) else [urls] for name, urls in named.items()
+    }
     if not lists or not all(urls and all(map(_is_location, urls)) for urls in lists.values()):
         raise DistcapError(
             "load takes an output's path or URL, a list of them, or a dict of them such as {'base': path}."

@@ -140,7 +140,7 @@ def _in_layers(
             f"{asked!r} counts from the last block, and an output does not say how many the model has",
             remedy=f"Write the layers' numbers. {describe_hooks(hooks)}",
         )
-    found = {}
+    found: dict[str, StoredHook] = {}
     for layer in (layer for first, last in spans for layer in range(first, last + 1)):
         if not (names := [name for name in hooks if fnmatchcase(name, f"{site}.{layer}")]):
             raise unknown_hook(output, f"{site}.{layer}", hooks)

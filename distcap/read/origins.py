@@ -104,7 +104,7 @@ def _shard_origins(split: StoredSplit, entry: ShardEntry, hook: str, skip_specia
     receipt = output.receipt(entry)
     starts = index_of(output, receipt, [hook]).starts
     sequences = np.repeat(np.arange(entry.sequences), np.diff(starts))
-    contents = output.contents(receipt, {JSON_MEMBER, TOKENS_MEMBER, listed})
+    contents = output.contents(receipt, {JSON_MEMBER, TOKENS_MEMBER, *([listed] if listed else [])})
     docs: list[RowDocument] = []
     ends: list[int] = []  # Through the shard, each sequence taking _PAST_ANY_POSITION.
     for sequence, raw in enumerate(contents[JSON_MEMBER]):
