@@ -137,7 +137,7 @@ def _document(spans: Sequence[DocSpan]) -> RowDocument:
     if len(spans) == 1:
         span = spans[0]
         return RowDocument(span["file"], span["byte"], span["row"], span["columns"])
-    columns = spans[0]["columns"] if spans else {}
+    columns = {name: value for span in spans for name, value in span["columns"].items()}
     differing = [name for name in columns if any(s["columns"].get(name) != columns[name] for s in spans)]
     return RowDocument(None, -1, -1, columns | dict.fromkeys(differing), differing)
 
@@ -145,18 +145,19 @@ def _document(spans: Sequence[DocSpan]) -> RowDocument:
 def read_column(split: JoinedSplit, hook: str, name: str, skip_special: bool) -> NDArray[Any]:
     """For each row of a hook, the value that its document has in a kept column."""
     origins = read_origins(split, hook, skip_special)
+    kept = dict.fromkeys(column for doc in origins.docs for column in doc.columns)
+    if origins.docs and name not in kept:
+        raise DistcapError(
+            f"{split.name} did not keep a column {name!r}.{suggestion(name, kept)} "
+            f"It kept {', '.join(map(repr, kept)) or 'none'}; data.keep chooses them."
+        )
     for doc in origins.docs:
-        if name not in doc.columns:
-            raise DistcapError(
-                f"{split.name} did not keep a column {name!r}.{suggestion(name, doc.columns)} "
-                f"It kept {', '.join(map(repr, doc.columns)) or 'none'}; data.keep chooses them."
-            )
         if name in doc.differing:
             raise DistcapError(
                 f"a row of {split.name} is the mean over several documents that differ in {name!r}, so it "
                 "has no one value. Capture with tokens.mode=truncate."
             )
-    return typed([doc.columns[name] for doc in origins.docs], name)[origins.doc_of_row]
+    return typed([doc.columns.get(name) for doc in origins.docs], name)[origins.doc_of_row]
 
 
 def typed(values: Sequence[Any], name: str = "") -> NDArray[Any]:

@@ -79,6 +79,11 @@ def test_a_mean_over_differently_labelled_documents_has_no_label(tmp_path):
         acts.column("label")
 
 
+def test_a_column_is_none_where_a_document_lacks_it(tmp_path):
+    write_output(tmp_path, samples=make_samples([2, 1], columns=lambda row: {"late": "x"} if row else {}))
+    assert distcap.load(tmp_path).column("late").tolist() == [None, None, "x"]
+
+
 def test_a_column_that_was_not_kept_is_refused(acts):
     with pytest.raises(DistcapError, match=r"Did you mean 'label'.*data\.keep"):
         acts.column("labels")
