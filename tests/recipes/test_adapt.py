@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -20,7 +21,7 @@ from distcap.recipes.adapt.sweep import Sweep
 from distcap.recipes.adapt.training import Training
 from distcap.storage.opening import open_folder
 from tests.support import commands
-from tests.support.jobs import read_manifest, read_samples
+from tests.support.jobs import make_texts, read_manifest, read_samples, write_jsonl
 
 STEPS = 13
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
@@ -230,6 +231,27 @@ def test_a_finished_rank_is_kept_and_other_settings_are_refused(adapt, tmp_path)
     assert adapt(tmp_path, *short).stderr == ""
     assert (result_of(tmp_path), saved.stat().st_mtime_ns) == (first, written)
     assert result_of(tmp_path, 2)["adapter"] == "lora-2"
+    weights = saved.read_bytes()
+    saved.unlink()
+    adapt(tmp_path, *short)
+    assert saved.read_bytes() == weights
+
+
+def test_a_moved_project_goes_on_and_changed_inputs_are_refused(adapt, settings, tmp_path, monkeypatch):
+    shutil.copytree(settings["model"]["name"], tmp_path / "old/model")
+    shutil.copytree(settings["model"]["splice"]["sae"], tmp_path / "old/sae")
+    write_jsonl(tmp_path / "old/a.jsonl", make_texts(60))
+    job = ("out", "model.name=model", "model.splice.sae=sae", "data.source=a.jsonl", "data.max_docs=4")
+    monkeypatch.chdir(tmp_path / "old")
+    adapt(*job)
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    adapt(*job, "adapt.lora_ranks=[4,2]")
+    assert result_of("out", 2)["base_loss"] == result_of("out", 4)["base_loss"]
+    for file in ("a.jsonl", "model/config.json", "model/tokenizer.json", "sae/cfg.json"):
+        Path(file).write_text(Path(file).read_text() + "\n")
+    message = adapt(*job, code=2).stderr
+    for key in ("data.source", "model.name", "tokens.tokenizer", "model.splice.sae"):
+        assert f"{key}: " in message
 
 
 @pytest.mark.parametrize(("dtype", "site"), [("bfloat16", "resid_mid.1"), ("float16", "attn_v.1")])

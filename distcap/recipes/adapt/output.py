@@ -19,6 +19,7 @@ from distcap.recipes.adapt.records import AdapterResult, AdaptPlan, AdaptResults
 from distcap.storage.opening import open_folder
 
 _RESULTS = "results.json"
+_WEIGHTS = "adapter_model.safetensors"
 
 
 def adapter_folder(lora_rank: int) -> str:
@@ -63,7 +64,11 @@ class AdaptOutput:
         matches = (re.fullmatch(r"lora-([1-9]\d*)", name) for name in self.folder.names(""))
         lora_ranks = sorted(int(match[1]) for match in matches if match)
         found = {r: self._record(AdapterResult, f"{adapter_folder(r)}/result.json") for r in lora_ranks}
-        return {rank: result for rank, result in found.items() if result is not None}
+        return {
+            rank: result
+            for rank, result in found.items()
+            if result is not None and self.folder.exists(f"{adapter_folder(rank)}/{_WEIGHTS}")
+        }
 
     def save_adapter(self, lora_rank: int, files: Mapping[str, bytes], state: TrainingState) -> None:
         name = adapter_folder(lora_rank)

@@ -17,6 +17,7 @@ class AdaptPlan(VersionedRecord):
     job: dict[str, Any]
     model: ModelPlan
     data: DataPlan
+    tokenizer_files: dict[str, str] = Field(default_factory=dict)
 
 
 class Evaluation(OutputRecord):

@@ -13,6 +13,7 @@ from distcap.job.schema import Job
 from distcap.recipes.adapt.output import AdaptOutput
 from distcap.recipes.adapt.records import AdapterResult, AdaptPlan, Evaluation
 from distcap.runtime.identity import Identity
+from distcap.runtime.plan.inputs import changes_since, refuse_changed, relocated, tokenizer_files
 from distcap.runtime.signals import StopSignal
 
 # These choose which adapters are trained and where metrics go, and change no adapter.
@@ -27,6 +28,8 @@ def run_adapt(
     plan = output.find_plan()
     if plan is not None:
         output.require_job(plan, *_fingerprint_and_settings(job))
+        refuse_changed(output.folder, changes_since(output.folder, plan, job, thorough=identity.rank == 0))
+        plan = relocated(job, plan)
     finished = output.results()
     if pending := [lora_rank for lora_rank in keys.lora_ranks if lora_rank not in finished]:
         from distcap.recipes.adapt.sweep import Sweep  # Slow to import, and a finished job needs none.
@@ -80,6 +83,12 @@ def _make_plan(job: Job) -> AdaptPlan:
 
     model = pin_model(job)
     digest, settings = _fingerprint_and_settings(job)
+    data = plan_data(job, model)
     return AdaptPlan(
-        distcap=version("distcap"), fingerprint=digest, job=settings, model=model, data=plan_data(job, model)
+        distcap=version("distcap"),
+        fingerprint=digest,
+        job=settings,
+        model=model,
+        data=data,
+        tokenizer_files=tokenizer_files(data),
     )

@@ -5,14 +5,15 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from distcap.data.sources.changes import changed_files, warn_of_new_files
 from distcap.errors import DistcapError
-from distcap.format.names import PLAN_PATH
+from distcap.format.names import ADAPT_PLAN_PATH, PLAN_PATH
 from distcap.format.output.manifest import find_manifest
+from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.job_plan import Plan
-from distcap.format.plan.model_plan import Pinned
+from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.job.fingerprint import is_job_of
 from distcap.job.quantities import first_few
 from distcap.job.schema import LENT_PREFIX, Job, parse_job
@@ -20,14 +21,34 @@ from distcap.model.loading import digests
 from distcap.storage.folder import Folder
 from distcap.storage.opening import open_folder
 
+
+class PlannedInputs(Protocol):
+    """What the plans of a capture and of `adapt` have in common."""
+
+    @property
+    def model(self) -> ModelPlan | None: ...
+    @property
+    def data(self) -> DataPlan | None: ...
+    @property
+    def tokenizer_files(self) -> dict[str, str]: ...
+    def model_copy(self, *, update: Mapping[str, Any]) -> Self: ...
+
+
 P = TypeVar("P", bound=Pinned)
+AnyPlan = TypeVar("AnyPlan", bound=PlannedInputs)
 
 _log = logging.getLogger(__name__)
 
 _NAMED = 5
 
 
-def relocated(job: Job, plan: Plan, *, only_if_gone: bool = False) -> Plan:
+def tokenizer_files(data: DataPlan) -> dict[str, str]:
+    if data.tokens is None or data.kind == "sequences" or not Path(data.tokens.tokenizer).is_absolute():
+        return {}
+    return digests.of_tokenizer(Path(data.tokens.tokenizer))
+
+
+def relocated(job: Job, plan: AnyPlan, *, only_if_gone: bool = False) -> AnyPlan:
     """With today's folders for the recorded ones, which may have moved. To load from, never to store."""
 
     def today(planned: str, given: str | None) -> str:
@@ -80,6 +101,13 @@ def changed_inputs(folder: Folder, plan: Plan, job: Job | None, *, thorough: boo
     job = job if is_given else _stored_job(plan)
     if job is None or plan.data is None:
         return []
+    return changes_since(folder, plan, job, is_given=is_given, thorough=thorough)
+
+
+def changes_since(
+    folder: Folder, plan: PlannedInputs, job: Job, *, is_given: bool = True, thorough: bool = True
+) -> list[str]:
+    """As `changed_inputs`, for a job that is known to be the plan's."""
     plan = relocated(job, plan, only_if_gone=not is_given)
     changed = [
         *_changed_source(plan, job, is_given=is_given, thorough=thorough and is_given),
@@ -109,7 +137,7 @@ _Changed = tuple[str, str, list[str]]
 """A job key, what it names, and the files in that which have changed."""
 
 
-def _changed_source(plan: Plan, job: Job, *, is_given: bool, thorough: bool) -> Iterator[_Changed]:
+def _changed_source(plan: PlannedInputs, job: Job, *, is_given: bool, thorough: bool) -> Iterator[_Changed]:
     assert plan.data is not None
     source = plan.data.source
     if plan.data.kind != "sequences":
@@ -129,8 +157,9 @@ def _changed_source(plan: Plan, job: Job, *, is_given: bool, thorough: bool) -> 
             yield "data.source", source.folders[0], ["it holds other sequences now"]
 
 
-def _changed_folders(folder: Folder, plan: Plan, job: Job, *, warn: bool) -> Iterator[_Changed]:
-    planned = folder.entries("", PLAN_PATH).get(PLAN_PATH)
+def _changed_folders(folder: Folder, plan: PlannedInputs, job: Job, *, warn: bool) -> Iterator[_Changed]:
+    path = PLAN_PATH if job.adapt is None else ADAPT_PLAN_PATH
+    planned = folder.entries("", path).get(path)
     for key, place, pinned, digests_of in _folders(plan, job):
         if not os.path.isabs(place):
             continue  # A loader, or a commit on the Hub.
@@ -154,7 +183,7 @@ def _changed_folders(folder: Folder, plan: Plan, job: Job, *, warn: bool) -> Ite
 
 
 def _folders(
-    plan: Plan, job: Job
+    plan: PlannedInputs, job: Job
 ) -> Iterator[tuple[str, str, Mapping[str, str], Callable[[Path], dict[str, str]]]]:
     """Each with its key, its planned digests, and what gives today's."""
     if (model := plan.model) is not None and job.model is not None:
@@ -170,7 +199,7 @@ def _folders(
         yield "tokens.tokenizer", plan.data.tokens.tokenizer, plan.tokenizer_files, digests.of_tokenizer
 
 
-def _loaders(plan: Plan, job: Job) -> Iterator[tuple[str, Pinned, Mapping[str, Any]]]:
+def _loaders(plan: PlannedInputs, job: Job) -> Iterator[tuple[str, Pinned, Mapping[str, Any]]]:
     """Named by the job, never by the plan."""
     if plan.model is not None and (keys := job.model) is not None:
         for key, pinned, part in (

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from importlib.metadata import version
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, cast
 
@@ -26,8 +25,8 @@ from distcap.format.shard.sample import DocSpan, Sample
 from distcap.format.shard.writer import sample_json
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job
-from distcap.model.loading.digests import of_tokenizer
 from distcap.runtime.plan.cuts import SampleSizes, shard_limits
+from distcap.runtime.plan.inputs import tokenizer_files
 
 _ESTIMATE_SAMPLES = 64
 _TRIAL_SAMPLES = 4
@@ -59,7 +58,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         hooks=hooks,
         model=model,
         data=data,
-        tokenizer_files=_tokenizer_files(data),
+        tokenizer_files=tokenizer_files(data),
         limits=limits,
         estimate=_estimate(data, hooks, RowSelection(job.capture.positions), limits, first, weight_bytes),
         trial=[_stored(sample) for sample in _few(first) if sample.tokens is not None and model],
@@ -80,12 +79,6 @@ def _pin_model(job: Job) -> ModelPlan | None:
     from distcap.model.planning import pin_model  # Imports torch, which a job that only tokenises can spare.
 
     return pin_model(job)
-
-
-def _tokenizer_files(data: DataPlan) -> dict[str, str]:
-    if data.tokens is None or data.kind == "sequences" or not Path(data.tokens.tokenizer).is_absolute():
-        return {}
-    return of_tokenizer(Path(data.tokens.tokenizer))
 
 
 def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
