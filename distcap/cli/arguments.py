@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from distcap.job.schema import Job, parse_job, read_settings
 
 if TYPE_CHECKING:
     from distcap.read.split import StoredSplit
+
+_log = logging.getLogger(__name__)
 
 JobArguments = Annotated[
     list[str] | None,
@@ -37,7 +40,20 @@ def split_job_arguments(arguments: Sequence[str] | None) -> tuple[dict[str, Any]
         return {}, [first, *rest]
     if os.path.isdir(first):
         raise DistcapError(f"{first} is a folder. Name a job file, or give every key as key.path=value.")
-    return read_settings(Path(first)), rest
+    settings = read_settings(Path(first))
+    _warn_of_a_model_beside(Path(first), overridden(settings, rest))
+    return settings, rest
+
+
+def _warn_of_a_model_beside(job_file: Path, settings: dict[str, Any]) -> None:
+    """Its name would be looked up on the Hub, which may have another model, or ask for a login."""
+    name = model.get("name") if isinstance(model := settings.get("model"), dict) else None
+    if isinstance(name, str) and not os.path.exists(name) and os.path.isdir(job_file.parent / name):
+        _log.warning(
+            "model.name: %s is a folder beside the job file, but paths are relative to the folder that you "
+            "run in. To use it, run from %s.",
+            *(name, job_file.parent),
+        )
 
 
 class Target(NamedTuple):

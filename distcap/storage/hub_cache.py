@@ -7,7 +7,7 @@ from os import PathLike
 
 def may_be_a_path(name: str) -> bool:
     """Of a name that was not found: logging in cannot help, as a private repository is OWNER/NAME."""
-    return name.count("/") != 1 or os.path.isdir(os.path.dirname(name))
+    return not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or os.path.isdir(os.path.dirname(name))
 
 
 def commit_of(cached: str | PathLike[str]) -> str | None:

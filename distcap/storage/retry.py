@@ -75,7 +75,8 @@ def is_transient(error: BaseException) -> bool:
         return False
     for cause in causes(error):
         names = {kind.__name__ for kind in type(cause).__mro__}
-        if any("SSL" in name and "Cert" in name for name in names):
+        # The Hub's client reports HF_HUB_OFFLINE as a ConnectionError.
+        if "OfflineModeIsEnabled" in names or any("SSL" in name and "Cert" in name for name in names):
             return False
         if names & _TRANSIENT_CLASSES or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS:
             return True

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import distcap
 from distcap.runtime import writing
+from distcap.storage.hub_cache import may_be_a_path
 from tests.support import commands
 from tests.support.jobs import make_texts, read_manifest, shard_bytes, write_jsonl
 
@@ -210,6 +211,25 @@ def test_a_missing_local_model_is_not_sent_to_the_hub(project):
     os.rename("model", "elsewhere")
     done = commands.distcap("generate", "job.yaml")
     assert (done.returncode, "there is no folder" in done.stderr, "login" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(("name", "said"), [("model/old", "there is no folder"), ("old", "neither a folder")])
+def test_a_missing_model_is_not_waited_for_offline(project, monkeypatch, name, said):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    done = commands.distcap("plan", "job.yaml", "output=new", f"model.name={name}", "run.retry_seconds=1")
+    assert (done.returncode, said in done.stderr, "login" in done.stderr) == (2, True, False)
+
+
+def test_a_model_beside_the_job_file_is_pointed_out(project, monkeypatch):
+    job_file = os.path.abspath("job.yaml")
+    assert "beside the job file" not in commands.distcap("status", job_file).stderr
+    monkeypatch.chdir("..")
+    assert "model is a folder beside the job file" in commands.distcap("status", job_file).stderr
+
+
+@pytest.mark.parametrize("name", ["gpt2/", "my models/gpt2", "gpt2"])
+def test_a_login_is_not_the_cure_for_a_name_that_no_private_repository_has(name):
+    assert may_be_a_path(name) and not may_be_a_path("owner/gpt2")
 
 
 @pytest.mark.parametrize("replaced", [False, True])
