@@ -15,6 +15,7 @@ from distcap.data.formats.columns import (
     listed_columns,
     matching,
     no_such_column,
+    plain_name,
     source_columns,
     template_inputs,
     value_of,
@@ -36,6 +37,7 @@ _FIRST_RECORDS = 200
 _FIRST_BYTES = 32_000
 _ID_NAMES = ("input_ids", "tokens", "ids")
 _NUMBER = re.compile(r"\s*[-+]?([\d.]+(e[-+]?\d+)?|nan|inf(inity)?)\s*", re.I)
+_SPELT_CHAT = re.compile(r"""\W*(\w+\W+)?\[\W*\{\W*(role|from|content)\\*["']\s*:""")
 _AS_TEXT = "To take it as text in any case, make a column of it in data.templates."
 
 
@@ -118,7 +120,9 @@ def _kind_of_texts(column: str, texts: list[str], source: str) -> Kind:
         return 2 * count > len(texts)
 
     lists = list(filter(starts_a_list, texts))
-    is_named_ids = matching(column, _ID_NAMES) is not None
+    is_named_ids = bool(matching(column, _ID_NAMES)) or plain_name(column).endswith(
+        ("input_ids", "token_ids")
+    )
     if are_most(sum(map(spells_ids, texts if is_named_ids else lists))) and not all(map(str.isdigit, texts)):
         if not is_named_ids:
             warn_once(
@@ -132,6 +136,10 @@ def _kind_of_texts(column: str, texts: list[str], source: str) -> Kind:
     if chats or are_most(sum(isinstance(value, list) for value in values)):
         what = "some conversations among other text" if chats else "lists of neither messages nor token ids"
         warn_once(f"{source}: {column!r} holds {what}, which are tokenised as they are spelt.")
+    elif are_most(sum(bool(_SPELT_CHAT.match(text[:100])) for text in texts)):
+        warn_once(f"{source}: {column!r} holds wrapped or cut conversations, tokenised as they are spelt.")
+    elif are_most(sum(spells_ids(text) and len(text.split(maxsplit=2)) > 2 for text in texts)):
+        warn_once(f"{source}: {column!r} holds integers, read as text. For token ids, set data.kind=ids.")
     return "text"
 
 

@@ -11,7 +11,7 @@ from distcap.data.plan.detection import find_column
 from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, SourceProfile, estimate_source, measure
 from distcap.data.plan.layout import lay_out, warn_of_a_narrow_sample
 from distcap.data.plan.replay import output_location, plan_replay
-from distcap.data.plan.tokens import plan_tokens, suited_to
+from distcap.data.plan.tokens import plan_tokens, suited_to, warn_of_padding
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser, read_options
@@ -51,6 +51,8 @@ class SourcePlanner:
             (None, None) if kind == "arrays" else plan_tokens(suited_to(source, job), model, kind)
         )
         self.profile = SourceProfile(job, files, RecordParser(job, kind, column, tokens))
+        if kind == "ids":
+            warn_of_padding(self.profile.docs, self._tokenizer)
         self._whole = whole = estimate_source(job, self.profile, kind, tokens, self._tokenizer)
         plan = DataPlan(
             source=source,

@@ -1,11 +1,13 @@
 """Settles every `auto` of the `tokens` section, and checks the result against the model."""
 
 import logging
+from collections import Counter
 from typing import Literal
 
 from distcap.data.formats.chunks import bytes_to_text
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
+from distcap.data.stream.documents import Document
 from distcap.data.stream.messages import Chat
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError, FailureError
@@ -90,6 +92,23 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         reading=2,
     )
     return tokenizer, fit_to_model(plan, model)
+
+
+def warn_of_padding(docs: list[Document], tokenizer: Tokenizer | None) -> None:
+    """Of rows of ids that start or end in a run of what is used to pad, after any mask was applied."""
+    # Arrays are padded with 0 by default, which may also be an ordinary token, so it takes more rows.
+    shares = {0: 0.25}
+    if tokenizer is not None:
+        shares |= dict.fromkeys((tokenizer.loaded.pad_token_id, tokenizer.loaded.eos_token_id), 0.01)
+    rows = (doc.content for doc in docs if len(doc.content) > 2)
+    runs = Counter(pad for ids in rows for pad in {int(ids[at]) for at in (0, -2) if ids[at] == ids[at + 1]})
+    for pad, share in shares.items():
+        if runs[pad] > share * len(docs):
+            _log.warning(
+                "%d of %d sampled rows of ids start or end in a run of the id %d, which looks like padding, "
+                "and is run like any other id. To leave it out, add an attention_mask column or strip it.",
+                *(runs[pad], len(docs), pad),
+            )
 
 
 def suited_to(source: Source, job: Job) -> Job:

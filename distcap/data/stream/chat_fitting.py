@@ -126,6 +126,8 @@ class ChatFitter:
 
 def _parts(content: Any, role: str) -> list[dict[str, Any]] | None:
     """None where the content is no list of parts: plain text, or a tool's data."""
+    if isinstance(content, dict) and role in _SPEAKING_ROLES and content.get("type") in _TEXT_PARTS:
+        content = [content]
     if not isinstance(content, list):
         return None
     parts = [{"text": part} if isinstance(part, str) else part for part in content]
@@ -184,6 +186,8 @@ def _words(chat: Chat) -> Iterator[tuple[str, str]]:
                 yield f"words of the role {role[:40]!r}", words
         for call in _calls(message):
             yield "tool calls, or their names", str(call.get("name", ""))
+        if isinstance(older := parsed(message.get("function_call")), dict):
+            yield "calls under the key 'function_call'", str(older.get("name", ""))
 
 
 def _letters(text: str) -> str:

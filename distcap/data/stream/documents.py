@@ -37,7 +37,7 @@ RECORD_BYTES = 200
 
 _TOOLS = "tools"
 _IDS_IN_A_NAME = re.compile(r"(input_|token_)?ids|tokens")
-_OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "mask")
+_OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "mask", "attention_masks")
 
 
 @dataclass(slots=True)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from distcap.data.formats.reader import Malformed
 
 _IDS = re.compile(r"\[?\s*-?\d{1,18}([\s,]+-?\d{1,18})*+[\s,]*\]?", re.ASCII)
-_WRAPPER = re.compile(r"\b(?:array|tensor|list|np\.\w+)\(|,\s*dtype=[\w.'<]+|\)", re.ASCII)
-_STARTS_A_LIST = re.compile(r"\s*(?:array\(|tensor\()?\[")
+_WRAPPER = re.compile(r"\b(?:array|tensor|list|np\.\w+)\(|,\s*dtype=[\w.'<]+|^\s*\(|\)", re.ASCII)
+_STARTS_A_LIST = re.compile(r"\s*(?:array\(|tensor\()?\[|\s*\(\{")
 _NOT_A_LITERAL = re.compile(
     r"""(?P<string>"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')"""
     r"|(?P<gap>(?<=[\w.}\])])\s+(?=[-\w{\[]))"  # NumPy puts no commas between items.
@@ -34,7 +34,8 @@ def parsed(value: Any) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value, strict=False)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return ast.literal_eval(_NOT_A_LITERAL.sub(_as_literal, value.strip()))
+        literal = ast.literal_eval(_NOT_A_LITERAL.sub(_as_literal, value.strip()))
+        return list(literal) if isinstance(literal, tuple) else literal
     return value
 
 

@@ -314,6 +314,8 @@ def test_a_csv_with_doubled_carriage_returns(planned, save):
 
 def test_a_first_row_with_a_number_is_not_lost_as_the_header(planned, refusal, save):
     assert "not a header" in refusal(save("a.csv", "good film,1\nbad film,0\n"))
+    for number in ("-1.3e-05", "+1", "2E3"):
+        assert "not a header" in refusal(save("a.csv", f"good film,{number}\nbad film,0\n"))
     assert planned(save("b.csv", "title,2020\ngood film,1\n"), column="title").texts() == ["good film"]
 
 

@@ -11,6 +11,7 @@ from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.job.fingerprint import fingerprint
 from distcap.job.schema import parse_job
+from tests.data.conftest import EOS
 from tests.data.plan.test_planner import model_plan
 from tests.data.stream.test_chat_fitting import CALLS, calling
 from tests.data.stream.test_chats import chat
@@ -76,6 +77,24 @@ def test_what_the_mask_leaves_out_is_not_run(planned, tmp_path, ids, mask):
         samples, counts = planned(source, positions="last", column=ids).lane()
         assert [(s.input.tolist(), s.positions.tolist()) for s in samples] == [([5, 6], [1]), ([7], [0])]
         assert counts.dropped == {"empty": 1}
+
+
+@pytest.mark.parametrize(("row", "pad"), [([5, EOS, EOS], EOS), ([EOS, EOS, 5], EOS), ([5, 6, 0, 0], 0)])
+def test_padding_with_no_mask_gets_a_warning(planned, save, caplog, row, pad):
+    masked = {"ids": row, "attention_mask": [int(token != pad) for token in row]}
+    planned(save("a.jsonl", [masked, {"ids": [5, 7, 7, EOS], "attention_mask": [1] * 4}]), WHOLE)
+    assert not caplog.text
+    assert planned(save("b.jsonl", [{"ids": row}, {"ids": [5, 6, 7]}]), WHOLE).tokens() == [row, [5, 6, 7]]
+    assert f"1 of 2 sampled rows of ids start or end in a run of the id {pad}," in caplog.text
+
+
+def test_tuples_and_bare_ids_are_not_taken_for_prose(planned, save, caplog):
+    assert planned(save("a.csv", 'input_ids\n"(5, 6)"\n"(7,)"\n'), WHOLE).tokens() == [[5, 6], [7]]
+    assert planned(save("b.csv", "token_ids\n5 6\n7\n"), WHOLE).tokens() == [[5, 6], [7]]
+    assert planned(save("c.jsonl", [{"messages": str(tuple(chat("a", "b")))}]), CALLS).texts() == ["ab"]
+    assert not caplog.text
+    assert planned(save("d.txt", "5 6 7\n")).texts() == ["5 6 7"]
+    assert "data.kind=ids" in caplog.text
 
 
 def test_masks_that_are_not_of_padding(planned, refusal, save, caplog):
@@ -168,3 +187,16 @@ def test_a_template_named_like_a_secret_is_part_of_the_job():
     settings = {"output": "x", "tokens": {"tokenizer": "x"}}
     jobs = [parse_job(settings | {"data": {"source": "x", "templates": {"token": text}}}) for text in "ab"]
     assert fingerprint(jobs[0]) != fingerprint(jobs[1])
+
+
+@pytest.mark.parametrize("wrapped", [json.dumps, lambda messages: {"messages": messages}])
+def test_chats_in_a_wrapping_get_a_warning(planned, save, caplog, wrapped):
+    planned(save("a.jsonl", [json.dumps(wrapped(chat("a", "b")))]))
+    assert "as they are spelt" in caplog.text
+
+
+def test_a_lone_part_is_read_and_a_lost_function_call_is_noticed(planned, save, caplog):
+    question = {"role": "user", "content": {"type": "text", "text": "Go."}}
+    call = {"role": "assistant", "content": "", "function_call": {"name": "weather"}}
+    assert planned(save("a.jsonl", [{"messages": [question, call]}]), CALLS).texts() == ["Go."]
+    assert "'function_call'" in caplog.text

@@ -12,6 +12,7 @@ from distcap.data.formats.reader import warn_once
 from distcap.errors import DistcapError
 
 _DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _LATEST_HEADER = 30
 _ROWS_COMPARED = 100
 
@@ -88,7 +89,7 @@ def find_header(
 
 def _is_a_value(cell: str) -> bool:
     """Prose or a number, which a column's name seldom is."""
-    return len(cell.split()) > 4 or cell.endswith((".", "!")) or bool(re.fullmatch(r"-?[\d.]+", cell))
+    return len(cell.split()) > 4 or cell.endswith((".", "!")) or bool(_NUMBER.fullmatch(cell))
 
 
 def _rows(lines: Sequence[str], delimiter: str, skip: bool) -> list[_Row]:
