@@ -31,6 +31,7 @@ from distcap.model.sae.encoders import encoder_bytes, latents_layout, load_encod
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
 from distcap.model.sites.points import is_within_any
+from distcap.model.sites.quantised import refuse_bypassed
 from distcap.model.sites.structure import SPLICE_SITES, is_causal
 from distcap.model.sites.trace import Trace
 
@@ -86,6 +87,7 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
     records = {}
     for name, hook in hooks.items():
         _check_fires_once(name, hook, trace)
+        refuse_bypassed(name, hook.point, traced.module, traced.name)
         rows, width = adapter.hook_shape(name, hook, trace)
         if hook.sae is not None:
             width, store = latents_layout(name, hook, width, saes[hook.sae])

@@ -156,7 +156,7 @@ class Trial:
         hooked.forward(hooked.adapter.batch(self._mixed[:1]), points, keep)
         for layer, parts in sums.items():
             *terms, total = (seen[f"{site}.{layer}"] for site in parts)
-            stacked = torch.stack(terms)
+            stacked = torch.stack([term.reshape(total.shape) for term in terms])
             rounding = 1e-4 if hooked.plan.dtype == "float32" else 2e-2
             if (row_errors(stacked.sum(0) - total, stacked.abs().sum(0)) > rounding).any():
                 raise DistcapError(

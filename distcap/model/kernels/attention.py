@@ -24,7 +24,7 @@ from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import model_keys
-from distcap.model.sites.blocks import TRACED_SHAPE
+from distcap.model.sites.block_flow import TRACED_SHAPE
 from distcap.model.sites.forward import one_line, takes_mask
 from distcap.model.sites.points import Point, attach
 from distcap.model.sites.structure import is_causal
@@ -49,6 +49,12 @@ class _CausalMask:
 
     window: int | None
     attention: AttentionKernel
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "_CausalMask":
+        """A model that can skip the queries whose logits are not wanted keeps all of them here."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise _Unsuited("it takes a part of its mask")
+        return self
 
 
 def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _CausalMask | None:

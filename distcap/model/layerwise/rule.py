@@ -17,7 +17,7 @@ from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.pinning import hub_options
 from distcap.model.loading.placement import LEAST_BATCH_ROOM, batch_room, gpus_of, memory_budgets
 from distcap.model.loading.traced_model import TracedModel, model_keys
-from distcap.model.sites.blocks import TRACED_SHAPE
+from distcap.model.sites.block_flow import TRACED_SHAPE
 from distcap.model.sites.points import is_within_any
 
 _log = logging.getLogger(__name__)

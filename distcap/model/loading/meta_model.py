@@ -15,6 +15,7 @@ from safetensors import safe_open
 from torch import nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
+from transformers.quantizers.auto import AutoQuantizationConfig
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 
@@ -68,7 +69,16 @@ def build_meta_model(keys: ModelKeys, pinned: Pinned) -> Any:
             f"model.name: transformers cannot build {pinned.name} ({one_line(error)})."
         ) from error
     meta_model.checkpoint_dtype = checkpoint_dtype
+    if "quantization_config" in keys.kwargs:
+        meta_model.config.quantization_config = keys.kwargs["quantization_config"]
     return meta_model.eval()
+
+
+def loading_kwargs(keys: ModelKeys) -> dict[str, Any]:
+    """A job file gives a quantiser's settings as a mapping, which a quantised checkpoint does not take."""
+    if not isinstance(settings := keys.kwargs.get("quantization_config"), dict):
+        return dict(keys.kwargs)
+    return {**keys.kwargs, "quantization_config": AutoQuantizationConfig.from_dict(settings)}
 
 
 def _builder(config: Any, keys: ModelKeys, pinned: Pinned) -> Any:

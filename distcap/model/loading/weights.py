@@ -18,7 +18,7 @@ from distcap.model.loading.adapters import add_adapter
 from distcap.model.loading.checkpoint import reading_unmapped, refuse_misfit, skipping_files
 from distcap.model.loading.cpu import uses_onednn
 from distcap.model.loading.devices import Placement, warn_of_offload
-from distcap.model.loading.meta_model import DTYPES, quiet_transformers, text_config
+from distcap.model.loading.meta_model import DTYPES, loading_kwargs, quiet_transformers, text_config
 from distcap.model.loading.pinning import hub_options, refuse_changes
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sites.forward import one_line
@@ -138,7 +138,7 @@ def _pretrained(
         "offload_folder": folder,
         "output_loading_info": True,
         **({"attn_implementation": attention} if attention else {}),
-        **keys.kwargs,
+        **loading_kwargs(keys),
     }
     kind = _without(type(traced.module), unneeded)
     if read is not None:

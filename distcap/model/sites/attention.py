@@ -3,9 +3,9 @@
 from itertools import combinations
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import BlockFlow, Found, columns_in, columns_of
+from distcap.model.sites.block_flow import CHOICES, BlockFlow, Found, columns_in, columns_of
 from distcap.model.sites.points import Point
-from distcap.model.sites.trace import Call, Value, View
+from distcap.model.sites.trace import Call, Value, View, upstream
 
 _OPERANDS = ("attn_q", "attn_k", "attn_v")
 
@@ -33,8 +33,10 @@ def _product(flow: BlockFlow) -> tuple[list[View], Value | None]:
         if "scaled_dot_product" in value.op:
             return value.inputs[:3], value
     products = [value for value in flow.values if value.op in ("bmm", "baddbmm")]
+    # Sparse attention has an indexer with queries and keys of its own, which only choose the tokens.
+    choices = {value for value in flow.values if value.op in CHOICES}
     for scores, mixed in combinations(products, 2):
-        weights = flow.ancestors(mixed.inputs[-2:-1])
+        weights = {view.value for view in upstream(mixed.inputs[-2:-1], flow.block.start, until=choices)}
         if scores in weights and any("softmax" in value.op and value.step > scores.step for value in weights):
             return [*scores.inputs[-2:], mixed.inputs[-1]], mixed
     return [], None

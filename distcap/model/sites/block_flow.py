@@ -1,5 +1,6 @@
 """One block's part of a trace, and the questions that the site finders ask of it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,9 +11,14 @@ from transformers.pytorch_utils import Conv1D
 from distcap.model.sites.points import Point, Side
 from distcap.model.sites.trace import Call, Trace, Value, View, upstream
 
+TRACED_SHAPE = (2, 11)
+"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
+
 PROJECTIONS = (nn.Linear, Conv1D)
 PRODUCTS = ("mm", "addmm")
 CHOICES = ("topk", "sort")
+MIXING_OPS = ("convolution", "bmm", "baddbmm", "cumsum", "constant_pad_nd")
+"""A token mixer without softmax attention has one of these: a short convolution, a scan or a shift."""
 
 Found = Point | str
 """Where a site is, or the reason why it is not there."""
@@ -54,18 +60,23 @@ class BlockFlow:
         return next((c for c in self.projections.values() if value in self.ancestors(c.inputs[:1])), None)
 
     def in_this_call(self, found: Found) -> Found:
-        """Other blocks may share the point's module."""
+        """Other blocks may share the point's module, and a model may put the tokens' axis first."""
         if isinstance(found, str):
             return found
         calls = self.trace.calls_of[found.module]
-        earlier = sum(call.start < self.block.start for call in calls)
-        return replace(found, call=earlier, calls=len(calls))
+        point = replace(found, call=sum(call.start < self.block.start for call in calls), calls=len(calls))
+        shape = self.trace.view_at(point).shape
+        if shape[1::-1] == TRACED_SHAPE:
+            return replace(point, first_axis_to=1)
+        by_token = shape[:2] == TRACED_SHAPE or shape[:-1] == (math.prod(TRACED_SHAPE),)
+        return point if by_token else "its module does not give one row a token"
 
     def point_of(self, value: Value, side: Side) -> Point | None:
         """The outermost module that has this value on that side."""
         for call in self.calls:
             for index, view in enumerate(call.inputs[:1] if side == "input" else call.outputs):
-                if view.value is value and view.whole:
+                by_token = math.prod(view.shape[:-1]) == math.prod(TRACED_SHAPE)
+                if view.value is value and by_token and (view.whole or view.shape == value.shape):
                     return Point(call.path, side, index)
         return None
 

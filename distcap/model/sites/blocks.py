@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from distcap.model.sites.block_flow import PRODUCTS, is_norm
+from distcap.model.sites.block_flow import PRODUCTS, TRACED_SHAPE, is_norm
 from distcap.model.sites.forward import takes_mask
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Trace, Value, upstream
-
-TRACED_SHAPE = (2, 11)
-"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
 
 
 class BlockCall(NamedTuple):
@@ -35,7 +32,13 @@ def find_blocks(trace: Trace, model: nn.Module) -> list[BlockCall]:
         # Some models list their attentions, MLPs and norms apart, and add them up themselves.
         if takes_mask(model) and not all(_has_skip_connection(call, products) for call in calls):
             continue
-        exits = [_exit(trace, *pair, members) for pair in pairwise(calls)] + [_last_exit(trace, calls[-1])]
+        if len({call.path for call in calls}) == len(calls):
+            exits = [_exit(trace, *pair) for pair in pairwise(calls)] + [_last_exit(trace, calls[-1])]
+        else:
+            # Stacks that run in a loop may take turns, and more than a block's doing lies between rounds.
+            kinds = set(map(type, members))
+            calls = [call for call in trace.calls if type(call.module) in kinds and _keeps_the_shape(call)]
+            exits = [trace.point_at(call, "output") for call in calls]
         axis = _first_axis_to(calls[0].inputs[0].shape) or 0
         return [
             BlockCall(call, *(replace(p, first_axis_to=axis) for p in (trace.point_at(call, "input"), end)))
@@ -65,10 +68,8 @@ def _has_skip_connection(call: Call, products: set[Value]) -> bool:
     return any(view.value is call.inputs[0].value for view in reached)
 
 
-def _exit(trace: Trace, block: Call, following: Call, members: list[nn.Module]) -> Point:
-    feeds = following.inputs[0].value is block.outputs[0].value
-    # Between two rounds of a stack that is run in a loop lies more than this block's doing.
-    if feeds or members.index(following.module) <= members.index(block.module):
+def _exit(trace: Trace, block: Call, following: Call) -> Point:
+    if following.inputs[0].value is block.outputs[0].value:
         return trace.point_at(block, "output")
     return trace.point_at(following, "input")
 

@@ -17,7 +17,9 @@ def list_sites(structure: Structure) -> tuple[list[Line], list[Line]]:
     def described(site: str, found: Point | str) -> Line:
         if isinstance(found, str):
             return (found,)
-        return structure.site_width(site, found) or "-", _folded(found.module, structure), found.side
+        others = (f" {'-' if p.scale < 0 else '+'} {_folded(p.module, structure)}" for p in found.plus)
+        modules = _folded(found.module, structure) + "".join(others)
+        return structure.site_width(site, found) or "-", modules, found.side
 
     lines: list[Line] = []
     for site in BLOCK_SITES:

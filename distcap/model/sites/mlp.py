@@ -32,16 +32,27 @@ def find_mlp(flow: BlockFlow, values: list[Value]) -> MlpSites:
         return MlpSites(sites | _mixture(flow, choice, values))
     projections = [flow.projections[value] for value in values if value in flow.projections]
     if len(projections) not in (2, 3):
-        return MlpSites(sites)
+        return _in_the_last_module(flow, values) or MlpSites(sites)
     *ups, down = projections
     entry = ups[0].inputs[0].value
     if set(flow.sources(down.inputs[0])) != set(ups) or ups[-1].inputs[0].value is not entry:
-        return MlpSites(sites)
+        return _in_the_last_module(flow, values) or MlpSites(sites)
     whole = _enclosing(flow, entry, down.start)
     sites["mlp_in"] = Point((whole or ups[0]).path, "input")
     sites["mlp_hidden"] = Point(down.path, "input")
     alone = whole is not None and len(whole.inputs) == len(whole.outputs) == 1
     return MlpSites(sites | _nonlinearity(flow, ups, down), whole.path if whole and alone else None)
+
+
+def _in_the_last_module(flow: BlockFlow, values: list[Value]) -> MlpSites | None:
+    """Other products may come before the MLP, and one of an unusual form still has an input."""
+    products = [value for value in values if value.op in PRODUCTS]
+    for first in products[:-1]:
+        if (whole := _enclosing(flow, first.inputs[-2].value, products[-1].step)) and whole.spans(first.step):
+            inside = [value for value in values if whole.spans(value.step)]
+            found = find_mlp(flow, inside if len(inside) < len(values) else [])
+            return found._replace(sites=found.sites | {"mlp_in": Point(whole.path, "input")})
+    return None
 
 
 def _enclosing(flow: BlockFlow, entry: Value, step: int) -> Call | None:

@@ -111,7 +111,11 @@ def attach(
             return None
         seen = point.read(tensor)
         gain = None if point.gain is None else attrgetter(point.gain)(model).to(seen.device)
-        rest = sum(earlier.pop(other).to(seen.device) for other in point.plus) if point.plus else None
+        rest = (
+            sum(earlier.pop(p).to(seen.device).reshape(seen.shape) for p in point.plus)
+            if point.plus
+            else None
+        )
         seen = seen if gain is None else seen * gain
         seen = seen if rest is None else seen + rest
         # Autograd may keep what `visit` was given, and a write in place would spoil that.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import CHOICES, BlockFlow, Found
+from distcap.model.sites.block_flow import CHOICES, MIXING_OPS, BlockFlow, Found
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, View
 
@@ -12,8 +12,6 @@ ADDED_SITES = ("attn_out", "mlp_out")
 SUMMED_SITES = ("resid_mid", *ADDED_SITES)
 NO_SUM = "resid_pre + attn_out + mlp_out is not resid_post there"
 _HIDDEN = "no module takes or returns that tensor"
-_MIXING_OPS = ("convolution", "bmm", "baddbmm", "cumsum", "constant_pad_nd")
-"""A token mixer without softmax attention has one of these: a short convolution, a scan or a shift."""
 
 
 class ResidualSites(NamedTuple):
@@ -29,7 +27,12 @@ def find_residual(flow: BlockFlow, attention_output: Call | None) -> ResidualSit
     entry = flow.block.inputs[0].value
     result, gain = _before_gain(flow, flow.block.outputs[0].value)
     terms = _added_to(entry, result) or []
-    if len(terms) == 1 and _is_sum(terms[0].value):
+    # Attention and an MLP side by side may be added first. A lone module's own sum is one term.
+    if (
+        len(terms) == 1
+        and _is_sum(terms[0].value)
+        and (attention_output or not flow.point_of(terms[0].value, "output"))
+    ):
         terms = terms[0].value.inputs
     terms = sorted(terms, key=lambda term: term.value.step)
     mixer = next(
@@ -55,6 +58,10 @@ def find_residual(flow: BlockFlow, attention_output: Call | None) -> ResidualSit
             "attn_out": _term_site(flow, mixer.value, gain),
             "mlp_out": _term_site(flow, mlp.value, gain),
         }
+        if gain is None and isinstance(middle := sites["resid_mid"], Point):
+            sites |= {
+                site: point for site, point in _differences(flow, middle).items() if sites[site] == _HIDDEN
+            }
     values = [value for value in flow.values if value not in of_mixer and value.step <= mlp.value.step]
     return ResidualSites(sites, values, gain, ADDED_SITES)
 
@@ -75,14 +82,14 @@ def _mixes(flow: BlockFlow, term: View, attention_output: Call | None, *, alone:
         return attention_output.outputs[0].value in made_of
     ops = {value.op for value in made_of if flow.block.spans(value.step)}
     # Experts are batched products too.
-    return not ops.isdisjoint(_MIXING_OPS) and not (alone and not ops.isdisjoint(CHOICES))
+    return not ops.isdisjoint(MIXING_OPS) and not (alone and not ops.isdisjoint(CHOICES))
 
 
 def _is_own_input(flow: BlockFlow, term: View, mlp: View) -> bool:
     """Whether a third term brings in something that the model gives this block, and mixes no tokens."""
     own = flow.ancestors([term]) - flow.ancestors([mlp])
     given = {view.value for view in flow.block.inputs[1:]}
-    mixing = any(value.op in _MIXING_OPS and flow.block.spans(value.step) for value in own)
+    mixing = any(value.op in MIXING_OPS and flow.block.spans(value.step) for value in own)
     return not own.isdisjoint(given) and not mixing
 
 
@@ -90,8 +97,8 @@ def _after_the_mixer(flow: BlockFlow, projection: Call | None) -> list[Value]:
     """Where there is no sum to go by, the mixer ends with its output projection."""
     if projection is None:
         routed = min((value.step for value in flow.values if value.op in CHOICES), default=flow.block.end)
-        mixed = [value for value in flow.values if value.op in _MIXING_OPS and value.step < routed]
-        projection = flow.first_projection_of(mixed[-1]) if mixed else None
+        mixed = [value for value in flow.values if value.op in MIXING_OPS and value.step < routed]
+        projection = next(filter(None, map(flow.first_projection_of, reversed(mixed))), None)
     if projection is None:
         return []
     of_mixer = flow.ancestors(projection.outputs)
@@ -129,11 +136,26 @@ def _term_site(flow: BlockFlow, term: Value, gain: str | None) -> Found:
         return replace(point, gain=gain)
     if term.op == "mul" and len(term.inputs) == 1:
         found = _term_site(flow, term.inputs[0].value, gain)
-        if isinstance(found, Point) and not found.plus:
-            return replace(found, scale=found.scale * float(term.constants[0]))
+        if isinstance(found, Point):
+            return _scaled(found, float(term.constants[0]))
     if _is_sum(term):  # Such as attention and a state-space model, side by side.
         sides = [_term_site(flow, view.value, gain) for view in term.inputs]
         parts = sorted((part for part in sides if isinstance(part, Point)), key=flow.trace.step_of)
         if len(parts) == 2 and all(len(flow.trace.calls_of[part.module]) == 1 for part in parts):
             return replace(parts[1], plus=(*parts[1].plus, parts[0]))
     return _HIDDEN
+
+
+def _differences(flow: BlockFlow, middle: Point) -> dict[str, Point]:
+    """For terms that no module has: the stream after each, less the stream before."""
+    entry, result = Point(flow.block.path, "input"), Point(flow.block.path, "output")
+    if any(len(flow.trace.calls_of[point.module]) > 1 for point in (entry, middle)):
+        return {}
+    return {
+        "attn_out": replace(middle, plus=(_scaled(entry, -1),)),
+        "mlp_out": replace(result, plus=(_scaled(middle, -1),)),
+    }
+
+
+def _scaled(point: Point, factor: float) -> Point:
+    return replace(point, scale=point.scale * factor, plus=tuple(_scaled(p, factor) for p in point.plus))

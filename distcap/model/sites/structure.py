@@ -10,11 +10,12 @@ from torch import nn
 
 from distcap.errors import DistcapError
 from distcap.model.sites.attention import find_attention
-from distcap.model.sites.block_flow import PROJECTIONS, BlockFlow, Found, is_norm
-from distcap.model.sites.blocks import TRACED_SHAPE, BlockCall, find_blocks
+from distcap.model.sites.block_flow import MIXING_OPS, PROJECTIONS, TRACED_SHAPE, BlockFlow, Found, is_norm
+from distcap.model.sites.blocks import BlockCall, find_blocks
 from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.mlp import find_mlp
 from distcap.model.sites.points import Point, is_within
+from distcap.model.sites.quantised import last_weights_holder, quantisation_of
 from distcap.model.sites.residual import ADDED_SITES, NO_SUM, find_residual
 from distcap.model.sites.trace import Trace, View
 
@@ -28,12 +29,15 @@ SPLICE_SITES = ("base_loss", "kl", "ablated_loss")
 """With a splice, a model that has `loss` has these too."""
 HEAD_SITES = (*PREDICTION_SITES, *SPLICE_SITES)
 
+_NAMED_CAUSAL = ("cpmant", "xlnet")
+"""Their classes are named as causal ones are, but in a plain pass every token sees all the others."""
+
 
 class Block(NamedTuple):
     path: str
     sites: dict[str, Found]
     mlp: str | None
-    """The module that is the whole MLP, if one is."""
+    """The module that is the whole MLP, if one is, and nothing after it in the block mixes tokens."""
     entry: Point
     summed: dict[str, Point]
     """The terms as they enter the block's output, and last their sum. Empty where some have no site."""
@@ -79,6 +83,9 @@ class Structure:
         if with_head and self.head:
             stop = max(stop, self.trace.calls_of[self.head.path][0].end)
         needed = {call.path for call in self.trace.calls if call.start < stop}
+        model = self.trace.calls[0].module
+        if quantisation_of(model):
+            needed.add(last_weights_holder(model, self.sites["final_norm"]))
         # A block is kept or left whole: which of its experts run depends on the tokens.
         blocks = {block.path for block in self.blocks}
 
@@ -92,7 +99,7 @@ class Structure:
                 for name, child in module.named_children():
                     yield from search(f"{path}.{name}".lstrip("."), child)
 
-        return list(search("", self.trace.calls[0].module))
+        return list(search("", model))
 
 
 def find_structure(model: nn.Module, name: str) -> Structure:
@@ -113,7 +120,8 @@ def find_structure(model: nn.Module, name: str) -> Structure:
 def is_causal(model: nn.Module) -> bool:
     """Whether the model says that no token sees a later one."""
     claims = [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]
-    if not getattr(getattr(model, "config", None), "is_causal", True):
+    config = getattr(model, "config", None)
+    if not getattr(config, "is_causal", True) or getattr(config, "model_type", "") in _NAMED_CAUSAL:
         return False
     return any(claims) if claims else type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
 
@@ -128,12 +136,18 @@ def _block(trace: Trace, block: BlockCall) -> Block:
         inner |= dict.fromkeys(ADDED_SITES, f"the model changes the stream after the block, so {NO_SUM}")
     sites = {site: flow.in_this_call(found) for site, found in inner.items()}
     sites |= {"resid_pre": block.entry, "resid_post": block.exit}
-    own_mlp = mlp.module if mlp.module and len(trace.calls_of[mlp.module]) == 1 else None
     added = {site: point for site in residual.added if isinstance(point := sites[site], Point)}
     summed = {"resid_pre": replace(block.entry, gain=residual.gain), **added, "resid_post": block.exit}
     whole = added and len(added) == len(residual.added)
     ordered = {site: sites[site] for site in BLOCK_SITES}
-    return Block(block.call.path, ordered, own_mlp, block.entry, summed if whole else {})
+    return Block(block.call.path, ordered, _own_mlp(flow, mlp.module), block.entry, summed if whole else {})
+
+
+def _own_mlp(flow: BlockFlow, path: str | None) -> str | None:
+    calls = flow.trace.calls_of[path] if path else []
+    if len(calls) != 1 or any(v.op in MIXING_OPS and v.step > calls[0].start for v in flow.values):
+        return None
+    return path
 
 
 def _final_norm(trace: Trace, blocks: list[BlockCall]) -> Found:

@@ -113,7 +113,7 @@ def test_the_table_in_the_docs_is_current(family):
     rows += [[name, *("yes" if site in sites else "-" for site in varying)] for name, sites in there.items()]
     common = ", ".join(names[site] for site in SITES if site not in varying)
     text = f"Every family has {common}.\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    page = re.sub(r"(?s)(<!-- families -->\n).*(<!-- end -->)", rf"\g<1>{text}\g<2>", PAGE.read_text())
+    page = re.sub(r"(?s)(<!-- families -->\n).*?(<!-- end -->)", rf"\g<1>{text}\g<2>", PAGE.read_text())
     if os.environ.get("UPDATE_DOCS"):
         PAGE.write_text(page)
     assert text in PAGE.read_text()
