@@ -8,6 +8,7 @@ import functools
 import http.client
 import os
 import ssl
+import threading
 import time
 import urllib.request
 from collections import deque
@@ -34,6 +35,7 @@ class RangeReader:
         self._failures = 0 if given <= _PLAIN_OPTIONS else _MAX_FAILURES
         self._idle: deque[http.client.HTTPConnection] = deque()
         self._signer: Any = None
+        self._first_use = threading.Lock()  # Each thread would otherwise set up a client of its own.
         self._signed = functools.lru_cache(_URLS_KEPT)(self._sign)
 
     def read_into(self, path: str, start: int, end: int, targets: Sequence[tuple[int, memoryview]]) -> bool:
@@ -60,11 +62,14 @@ class RangeReader:
 
     def _sign(self, path: str, period: float) -> SplitResult | None:
         """`period` makes the cache forget a URL well before it expires. None where a proxy is to be used."""
-        if self._signer is None:
-            version = {} if self._options.get("anon") else {"config_kwargs": {"signature_version": "s3v4"}}
-            signer = filesystem(self._url, {**self._options, **version})[0]
-            signer.info(path)  # The client learns the bucket's region from a request.
-            self._signer = signer
+        with self._first_use:
+            if self._signer is None:
+                version = (
+                    {} if self._options.get("anon") else {"config_kwargs": {"signature_version": "s3v4"}}
+                )
+                signer = filesystem(self._url, {**self._options, **version})[0]
+                signer.info(path)  # The client learns the bucket's region from a request.
+                self._signer = signer
         url = urlsplit(self._signer.url(path, expires=3 * _SIGNED_SECONDS))
         has_proxy = url.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(url.netloc)
         return None if has_proxy else url
