@@ -45,7 +45,8 @@ class StreamedBlocks:
         self._loaded: int | None = None
         self._next: tuple[int, Future[dict[str, Tensor]], threading.Event] | None = None
         for number, path in enumerate(self._paths):
-            self.model.get_submodule(path).register_forward_pre_hook(partial(self._enter, number))
+            block = self.model.get_submodule(path)
+            vars(block)["_call_impl"] = partial(self._call, number, block._call_impl)
 
     @property
     def is_sweeping(self) -> bool:
@@ -80,9 +81,11 @@ class StreamedBlocks:
         self._cancel()
         self._unload()
 
-    def _enter(self, number: int, *_: object) -> None:
+    def _call(self, number: int, block: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+        """Not a hook: torch lists those first, and would go on to call the ones of passes that have ended."""
         pause(number)
         self._load(number, lambda _: None)
+        return block(*args, **kwargs)
 
     def _load(self, number: int, step: Step) -> None:
         if number == self._loaded:

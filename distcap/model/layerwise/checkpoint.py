@@ -154,13 +154,15 @@ class BlockReader:
         return _open(file)[1]
 
     def _converted(self, block: str, sources: Mapping[str, Any]) -> dict[str, Tensor]:
-        with quiet_transformers():
-            report, _ = _load(self._twin, sources, self._config)
         weights = {}
-        for key in self.places[block]:
-            path, _, name = key.rpartition(".")
-            weights[key] = self._twin.get_parameter(key).data
-            setattr(self._twin.get_submodule(path), name, nn.Parameter(weights[key].to("meta")))
+        try:
+            with quiet_transformers():
+                report, _ = _load(self._twin, sources, self._config)
+        finally:  # Or the twin would keep what a read had loaded when it was cancelled or ran out of memory.
+            for key in self.places[block]:
+                path, _, name = key.rpartition(".")
+                weights[key] = self._twin.get_parameter(key).data
+                setattr(self._twin.get_submodule(path), name, nn.Parameter(weights[key].to("meta")))
         if any(weight.is_meta for weight in weights.values()):  # It keeps a merge's errors for a report.
             raise RuntimeError(f"{block} did not load: {next(iter(report.conversion_errors.values()), '')}")
         return weights

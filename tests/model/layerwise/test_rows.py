@@ -1,8 +1,11 @@
 """A layer at a time gives the resident model's bytes, and holds and moves few weights."""
 
+import itertools
 import os
 import shutil
+from concurrent.futures import CancelledError
 from contextlib import closing
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -58,6 +61,10 @@ def test_every_family_gives_the_resident_bytes(family, name):
     causal = "BERT" not in name and "T5" not in name
     kept = assert_same_bytes(family(name)[0], [*hooks, "loss"] if causal else hooks)
     assert ("unpadded batches" in kept) >= (name in ("GPT-2", "Gemma 2", "Llama"))
+
+
+def test_a_hook_on_the_input_of_the_block_in_which_passes_end(family):
+    assert_same_bytes(family("Llama")[0], ["resid_pre.1", "mlp_out.1"])
 
 
 @pytest.mark.parametrize("packs", [True, False], ids=["packed", "float32 fallback"])
@@ -215,6 +222,16 @@ def test_a_checkpoint_that_changes_under_a_running_job_stops_it(deep, tmp_path):
         os.replace(tmp_path / "new/model.safetensors", folder / "model.safetensors")
         with closing(Sweeper(capturer)) as sweeper, pytest.raises(DistcapError, match="has changed or gone"):
             members_from(sweeper, SAMPLES)
+
+
+def test_a_read_that_is_cancelled_keeps_none_of_its_block(deep):
+    with started(job_for(deep[0], ["resid_post.7"], run=LAYERWISE), SAMPLES) as (capturer, _):
+        streamed, asked = capturer.hooked.streamed, itertools.count()
+        streamed.close()
+        with pytest.raises((CancelledError, RuntimeError)):
+            streamed.reader.read("model.layers.3", SimpleNamespace(is_set=lambda: next(asked) >= 6))
+        block = streamed.reader._twin.model.layers[3]
+        assert all(weight.is_meta for weight in block.parameters() if weight.ndim > 1)
 
 
 @pytest.mark.gpu
