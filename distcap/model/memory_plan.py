@@ -45,7 +45,7 @@ def plan_memory(job: Job, plan: Plan, sweep_tokens: int) -> MemoryPlan:
         return whole
     held, captured = budget.footprint.token, estimate.bytes / max(estimate.tokens, 1)
     tokens = min(sweep_tokens, estimate.tokens, int(1 / budget.fraction(held, captured)))
-    sweep = tokens, tokens * held, round(2 * tokens * captured)
+    sweep = tokens, tokens * held, round(budget.row_bytes(tokens * captured))
     return MemoryPlan("layerwise", whole.device, budget.on_device, budget.footprint.weights_at_once, *sweep)
 
 

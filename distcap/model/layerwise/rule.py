@@ -51,10 +51,15 @@ class Budget(NamedTuple):
     batch_room: int
     """What a GPU keeps for the batch under way."""
 
+    def row_bytes(self, captured: float) -> float:
+        """The most that sweeps which capture so many bytes take of the host."""
+        rows = 2 * captured  # One sweep's rows are written while the next one's come in.
+        return rows if self.on_host is None else 2 * rows  # Pinned blocks come in powers of two.
+
     def fraction(self, held: float, captured: float) -> float:
         """Of a sweep's memory, for passes that hold so many bytes on the device, and capture so many."""
         spare = max(self.on_device - self.footprint.weights_at_once, 1)
-        rows = 2 * captured  # One sweep's rows are written while the next one's come in.
+        rows = self.row_bytes(captured)
         return (held + rows) / spare if self.on_host is None else max(held / spare, rows / self.on_host)
 
 

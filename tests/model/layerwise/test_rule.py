@@ -70,7 +70,7 @@ def test_a_24_gb_card_holds_a_full_sweep_of_a_70b_model(budget_for, monkeypatch)
     assert budget.footprint.weights_at_once == pytest.approx(EMBEDDINGS + 3 * BLOCK, rel=1e-3)
     assert budget.footprint.token == pytest.approx(3 * 2 * 8192, rel=1e-2)
     assert 0.5 < budget.fraction(250_000 * budget.footprint.token, 250_000 * 2 * 8192) < 1
-    assert budget.fraction(0, 35 * GB) == 1  # Two sweeps' rows, in 70% of the host.
+    assert budget.fraction(0, 17.5 * GB) == 1  # Two sweeps' rows, counted double, in 70% of the host.
     with pytest.raises(DistcapError, match=r"needs 7\.2\d* GB for its weights on cuda:0, and has 3"):
         budget_for(monkeypatch, 24, {"max_memory": {0: "3GB"}})
 
