@@ -1,4 +1,4 @@
-# The rows that examples/topk_sae.py trains on.
+# The rows that examples/topk_sae.py trains on. It streams them; `distcap generate` would store them.
 output: runs/sae-rows
 model:
   name: distilbert/distilgpt2

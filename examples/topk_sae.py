@@ -1,15 +1,17 @@
-"""Train a TopK sparse autoencoder on captured rows, and save it where `model.splice` can load it.
+"""Train a TopK sparse autoencoder straight from the model, then see what it costs and what it has learnt.
 
 python examples/topk_sae.py configs/sae.yaml [key.path=value ...] --to runs/sae
 """
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch.nn.functional import embedding_bag, normalize
+from transformers import AutoTokenizer
 
 import distcap
 
@@ -26,7 +28,9 @@ class TopKSae(torch.nn.Module):
         self.b_dec = torch.nn.Parameter(mean.clone())
 
     def forward(self, rows):
-        values, indices = self.encoder(rows - self.b_dec).topk(self.k, sorted=False)
+        return self.decode(*self.encoder(rows - self.b_dec).topk(self.k, sorted=False))
+
+    def decode(self, values, indices):
         return embedding_bag(indices, self.W_dec, per_sample_weights=values.relu(), mode="sum") + self.b_dec
 
     def save(self, folder):
@@ -36,46 +40,85 @@ class TopKSae(torch.nn.Module):
         (folder / "cfg.json").write_text(json.dumps({"d_in": width, "num_latents": latents, "k": self.k}))
 
 
-def train(acts, hook, options):
-    sae = TopKSae(acts.stats(hook).mean, options.expansion * acts.hooks[hook], options.k)
-    optimizer = torch.optim.Adam(sae.parameters(), lr=options.lr)
-    for rows in acts.batches(hook, batch_size=512, epochs=options.epochs):
-        loss = (sae(rows) - rows).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        sae.W_dec.data = normalize(sae.W_dec.data, dim=1)
+def train(job, options):
+    sae = None
+    for epoch in range(options.epochs):
+        for rows in distcap.stream(job, options.batch_size, seed=epoch, dtype=torch.float32):
+            if sae is None:
+                torch.manual_seed(job.seed)
+                sae = TopKSae(rows.mean(0), options.expansion * rows.shape[1], options.k)
+                optimizer = torch.optim.Adam(sae.parameters(), lr=options.lr, fused=True)
+            loss = (sae(rows) - rows).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            sae.W_dec.data = normalize(sae.W_dec.data, dim=1)
     return sae
 
 
+def held_out(options, output, *overrides):
+    """Runs the job with other hooks, for its validation split."""
+    overrides = [*options.overrides, f"output={output}", "data.max_tokens=1k", *overrides]
+    distcap.run(distcap.Job.from_file(options.job, overrides))
+    return distcap.load(output, "validation")
+
+
+def loss_recovered(acts):
+    spliced, base, zeroed = (float(acts.stats(name).mean) for name in ("loss", "base_loss", "ablated_loss"))
+    return (zeroed - spliced) / (zeroed - base)
+
+
 @torch.no_grad()
-def variance_explained(sae, acts, hook):
-    error = sum(float((sae(rows) - rows).square().sum()) for rows in acts.batches(hook, shuffle=False))
-    stats = acts.stats(hook)
+def variance_explained(sae, acts):
+    batches = acts.batches(["rows", "latents"], shuffle=False, dtype=torch.float32, sparse=True)
+    error = sum(float((sae.decode(*batch["latents"]) - batch["rows"]).square().sum()) for batch in batches)
+    stats = acts.stats("rows")
     return 1 - error / (stats.count * float(stats.std.square().sum()))
+
+
+def print_top_contexts(acts, tokenizer, latents=3, contexts=3):
+    """Of the latents that are strongest among those which fire in several places."""
+    values, rows = acts.top("latents", contexts)
+    for latent in values[:, -1].topk(latents).indices.tolist():
+        print(f"latent {latent}")
+        for value, row in zip(values[latent].tolist(), rows[latent].tolist(), strict=True):
+            at = acts.locate(row, context=8)
+            before, token, after = map(tokenizer.decode, (at.before, [at.token], at.after))
+            print(f"{value:8.2f}  {f'{before}«{token}»{after}'!r}")
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("job", help="a job that captures one hook, with a validation split")
+    parser.add_argument("job", help="a job that captures one site, with a validation split")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value")
     parser.add_argument("--to", type=Path, default="runs/sae", help="the folder to save the SAE in")
     parser.add_argument("--expansion", type=int, default=4, help="latents for each channel")
     parser.add_argument("--k", type=int, default=32)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--epochs", type=int, default=1, help="each runs the model again")
     parser.add_argument("--lr", type=float, default=1e-3)
     options = parser.parse_args(arguments)
 
     job = distcap.Job.from_file(options.job, options.overrides)
-    distcap.run(job)
-    training, validation = distcap.load(job.output), distcap.load(job.output, "validation")
-    (hook,) = training.hooks
-
-    torch.manual_seed(job.seed)
-    sae = train(training, hook, options)
+    (hook,) = job.capture.hooks
+    sae = train(job, options)
     sae.save(options.to)
-    print(f"variance explained on the validation split: {variance_explained(sae, validation, hook):.3f}")
-    print(f"Splice it in with model.splice.site={hook} model.splice.sae={options.to}")
+
+    site = {"site": hook.site}
+    with_sae = site | {"sae": str(options.to)}
+    with tempfile.TemporaryDirectory() as scratch:
+        splice, losses = (
+            f"model.splice={json.dumps(with_sae)}",
+            "capture.hooks=[loss, base_loss, ablated_loss]",
+        )
+        acts = held_out(options, f"{scratch}/losses", splice, losses, "capture.positions=all")
+        print(f"loss recovered on the validation split: {loss_recovered(acts):.3f}")
+
+        hooks = [site | {"name": "rows"}, with_sae | {"name": "latents"}]
+        acts = held_out(options, f"{scratch}/latents", f"capture.hooks={json.dumps(hooks)}")
+        print(f"variance explained on the validation split: {variance_explained(sae, acts):.3f}")
+        print_top_contexts(acts, AutoTokenizer.from_pretrained(job.tokens.tokenizer or job.model.name))
+    print(f"Splice it in with model.splice.site={hook.site} model.splice.sae={options.to}")
 
 
 if __name__ == "__main__":

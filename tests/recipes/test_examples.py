@@ -56,14 +56,18 @@ def test_the_sparsity_predictor_beats_the_commonest_sign(example, little_text):
 
 @pytest.mark.slow
 def test_the_trained_sae_is_spliced_in_and_adapted_to(example, small, little_text):
-    printed = example("topk_sae", "sae.yaml", *little_text, "--k=8", "--epochs=30", "--lr=1e-2")
+    printed = example(
+        "topk_sae", "sae.yaml", *little_text, "--k=8", "--epochs=3", "--batch-size=32", "--lr=1e-2"
+    )
     (explained,) = printed["variance explained on the validation split:"]
     assert explained > 0.5
+    assert [path.name for path in Path("runs").iterdir()] == ["sae"]
 
     def run(command, config, *overrides):
         done = commands.distcap(command, ROOT / "configs" / config, *small, *little_text, *overrides)
         assert done.returncode == 0, done.stderr
 
+    run("generate", "sae.yaml")
     run(
         "generate",
         "splice.yaml",
@@ -82,6 +86,9 @@ def test_the_trained_sae_is_spliced_in_and_adapted_to(example, small, little_tex
     run("generate", "splice.yaml")
     run("adapt", "adapt.yaml", "data.max_tokens=256", "adapt.layers=2")
     measures = read_manifest("runs/splice")["measures"]["validation"]
+    spliced, base, zeroed = (measures[f"mean_{name}"] for name in ("loss", "base_loss", "ablated_loss"))
+    recovered = printed["loss recovered on the validation split:"]
+    assert recovered == pytest.approx([(zeroed - spliced) / (zeroed - base)], abs=2e-3)
     before = json.loads(Path("runs/adapt/results.json").read_text())["lora_ranks"]["16"]["validation_curve"][
         0
     ]
