@@ -182,29 +182,31 @@ def checked(model):
     return structure, description
 
 
+def assert_hybrid_blocks(model_type, model, structure):
+    for block in structure.blocks:
+        module = model.get_submodule(block.path)
+        classes = {type(part).__name__ for part in module.modules()}
+        if not any(MIXERS.search(type(part).__name__) for part in module.children()):
+            continue
+        if dict(module.named_children()).keys() & {"mlp", "feed_forward", "shared_mlp", "mlp_block"}:
+            assert isinstance(block.sites["mlp_in"], Point), block.sites["mlp_in"]
+            assert len(block.summed) == 4 or model_type in HYBRIDS_WITHOUT_A_SUM, block.sites["attn_out"]
+            assert isinstance(structure.sites["loss"], Point)
+        if not any(name.endswith("Attention") and not MIXERS.search(name) for name in classes):
+            assert all(isinstance(block.sites[f"attn_{site}"], str) for site in "qkvz")
+
+
 @functools.cache
 def findings(model_type):
     """For each of the four checks and for prefixes: "yes", "some" blocks, or "-"."""
     model = tiny_model_of(model_type)
     structure, description = checked(model)
+    assert_hybrid_blocks(model_type, model, structure)
 
     def share(flags):
         return "-" if not any(flags) else "yes" if all(flags) else "some"
 
     blocks = structure.blocks
-    for block in blocks:
-        parts = dict(model.get_submodule(block.path).named_children())
-        if any(MIXERS.search(type(part).__name__) for part in parts.values()):
-            attends = any(
-                type(part).__name__.endswith("Attention") and not MIXERS.search(type(part).__name__)
-                for part in parts.values()
-            )
-            if parts.keys() & {"mlp", "feed_forward", "shared_mlp", "mlp_block"}:
-                assert isinstance(block.sites["mlp_in"], Point), block.sites["mlp_in"]
-                assert len(block.summed) == 4 or model_type in HYBRIDS_WITHOUT_A_SUM, block.sites["attn_out"]
-                assert isinstance(structure.sites["loss"], Point)
-            if not attends:
-                assert all(isinstance(block.sites[f"attn_{site}"], str) for site in "qkvz")
     return {
         "`resid_post`": share([True for _ in blocks]),
         "the sum": share([bool(block.summed) for block in blocks]),
