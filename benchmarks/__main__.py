@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import capture, counts, gpu, layerwise, live, memory, reading, s3, scale
+from benchmarks import budgets, capture, counts, gpu, layerwise, live, memory, reading, s3, scale
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -34,6 +34,9 @@ ON_A_CPU = {
     "commands": scale.commands,
     "huge-job": scale.huge_job,
     "source-reads": scale.source_reads,
+    "budget-planning": budgets.planning,
+    "budget-reads": budgets.reads,
+    "budget-shares": budgets.shares,
     "resuming": scale.resuming,
     "growth": scale.growth,
     "source-growth": scale.source_growth,

@@ -77,8 +77,9 @@ def with_flags(settings: dict[str, Any], flags: Mapping[str, str], overrides: li
     settings = overridden(settings, overrides)
     if "model_name" not in flags:
         return settings
-    _default(settings, "data.source", "allenai/c4")
-    if settings["data"]["source"] == "allenai/c4" and not settings["data"].get("files"):
+    if not isinstance(settings.get("data"), dict) or not settings["data"].get("mix"):
+        _default(settings, "data.source", "allenai/c4")
+    if settings["data"].get("source") == "allenai/c4" and not settings["data"].get("files"):
         _default(settings, "data.config", "en")
     if not settings["data"].get("max_tokens"):
         _default(settings, "data.max_docs", 100_000)

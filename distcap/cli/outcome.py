@@ -71,7 +71,9 @@ def shortfalls(manifest: Manifest) -> list[str]:
     return [
         f"The {split} split is {short.asked - short.got:,} {short.unit} short of {short.asked:,}: "
         + (
-            "the source has no more."
+            f"there is no more of {' and '.join(short.parts)}, so the parts are out of proportion."
+            if short.parts
+            else "the source has no more."
             if short.source_exhausted
             else "a lane ran dry while others had data left. data.lanes=1 would use it."
         )

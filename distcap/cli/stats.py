@@ -53,6 +53,16 @@ def say_stats(manifest: "Manifest") -> None:
         ],
         ("split", "documents", "sequences", "tokens", "shards", "size"),
     )
+    if manifest.parts:
+        say()
+        say_table(
+            [
+                (name, f"{part.weight:g}", part.mode or "", split, t.docs, t.sequences, t.tokens)
+                for name, part in manifest.parts.items()
+                for split, t in part.totals.items()
+            ],
+            ("part", "weight", "mode", "split", "documents", "sequences", "tokens"),
+        )
     if manifest.hooks:
         say()
         rows = {name: sum(t.rows.get(name, 0) for t in manifest.totals.values()) for name in manifest.hooks}

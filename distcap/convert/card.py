@@ -73,7 +73,16 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
         facts["adapter"] = _public_name(model.adapter.name) if model.adapter else None
         splice = (manifest.job.get("model") or {}).get("splice")
         facts["replaced by an SAE's reconstruction"] = splice["site"] if splice else None
-    if plan.data and (repository := plan.data.source.repository):
+    if plan.data and plan.data.parts:
+        for part in plan.data.parts:
+            source = part.data.source
+            origin = (
+                f"{source.repository} at {source.revision}"
+                if source.repository
+                else "the uploader's own files"
+            )
+            facts[f"source, weight {part.weight:g}: {part.name}"] = origin
+    elif plan.data and (repository := plan.data.source.repository):
         facts |= {"source": repository, "source revision": plan.data.source.revision}
         facts |= {"source config": data.get("config"), "source split": data.get("split")}
     else:

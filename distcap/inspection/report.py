@@ -116,6 +116,8 @@ def render(split: StoredSplit) -> str:
 def _source(job: dict[str, Any]) -> str:
     if "import" in job:
         return counted(len(job["import"]["files"]), "imported file")
+    if parts := job["data"].get("mix"):
+        return f"a mixture of {counted(len(parts), 'part')}"
     sources = job["data"]["source"]
     return str(sources[0]) if len(sources) == 1 else counted(len(sources), "source")
 

@@ -77,7 +77,9 @@ class BytesKeys(Section):
     """Applied in order: `clip:B`, `gaussian:S`, `sparsify:P`, `quantize:BITS`."""
 
 
-class DataKeys(Section):
+class SourceKeys(Section):
+    """What a source is, and how to read it."""
+
     source: Annotated[list[Location], Field(min_length=1), BeforeValidator(listed)]
     """A Hub id, file, folder, glob, URL, list of files, another job's output, or `demo`."""
     config: str | None = None
@@ -105,12 +107,6 @@ class DataKeys(Section):
     """Keep a document only if each column has the value, or one of the values, compared as text."""
     shuffle: bool = True
     """Shuffle documents by the seed."""
-    max_tokens: PositiveCount | None = None
-    """The training split's budget in input tokens, rounded up to whole sequences."""
-    max_docs: PositiveCount | None = None
-    """The training split's budget in documents that pass the filters."""
-    validation_tokens: Count = 0
-    """The size of a validation split that has no document in common with training."""
     lanes: Annotated[int | Literal["auto"], AUTO_OR_COUNT] = "auto"
     """How many independent streams the source is divided into."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
@@ -135,6 +131,26 @@ class DataKeys(Section):
         """The columns that `keep` and `where` name."""
         return (*(name for name in self.keep if name != "*"), *self.where)
 
+
+class PartKeys(SourceKeys):
+    name: Annotated[str, Field(min_length=1)]
+    """What its samples and totals are marked with."""
+    weight: Annotated[float, Field(gt=0)]
+    """Its share of the budget and of `validation_tokens`, relative to the other parts'."""
+
+
+class DataKeys(SourceKeys):
+    source: Annotated[list[Location], BeforeValidator(listed)] = Field(default_factory=list)
+    """A Hub id, file, folder, glob, URL, list of files, another job's output, or `demo`. Or give `mix`."""
+    max_tokens: PositiveCount | None = None
+    """The training split's budget in input tokens, rounded up to whole sequences."""
+    max_docs: PositiveCount | None = None
+    """The training split's budget in documents that pass the filters."""
+    validation_tokens: Count = 0
+    """The size of a validation split that has no document in common with training."""
+    mix: list[PartKeys] = Field(default_factory=list)
+    """Several sources, in place of `source`. Each takes or inherits the keys above, budgets aside."""
+
     @property
     def budget(self) -> int | None:
         return self.max_tokens or self.max_docs
@@ -143,6 +159,16 @@ class DataKeys(Section):
     def _one_budget(self) -> Self:
         if self.max_tokens and self.max_docs:
             raise ValueError("max_tokens and max_docs are both set. Keep one, and set the other to null")
+        return self
+
+    @model_validator(mode="after")
+    def _source_or_mix(self) -> Self:
+        if self.source and self.mix:
+            raise ValueError("source and mix are both set. Make the source a part of the mix")
+        if self.mix and not self.budget:
+            raise ValueError("mix needs a budget for its weights to share out. Set max_tokens or max_docs")
+        if len({part.name for part in self.mix}) < len(self.mix):
+            raise ValueError("two parts of mix have one name. Rename one")
         return self
 
 

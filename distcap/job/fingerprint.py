@@ -16,12 +16,19 @@ def stored_settings(job: Job, *, with_defaults: bool = True) -> dict[str, Any]:
     """The job as an output records it: without `output`, `run` and secrets."""
     settings = job.model_dump(mode="json", exclude=_NOT_FINGERPRINTED, exclude_defaults=not with_defaults)
     # Filters and templates are the user's own data: a column may be called `token`, and a value may be a URL.
-    own = {key: settings["data"].pop(key) for key in ("where", "templates") if key in settings["data"]}
+    own = [
+        {key: keys.pop(key) for key in ("where", "templates") if key in keys} for keys in _sources(settings)
+    ]
     public: dict[str, Any] = without_secrets(settings)
-    public["data"] |= own
+    for keys, kept in zip(_sources(public), own, strict=True):
+        keys.update(kept)
     if not with_defaults and public.get("model", {}).get("kwargs") == {}:
         del public["model"]["kwargs"]
     return public
+
+
+def _sources(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return [settings["data"], *settings["data"].get("mix", [])]
 
 
 def fingerprint(job: Job) -> str:

@@ -70,6 +70,8 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _has_work(self) -> Self:
+        if not self.data.source and not self.data.mix:
+            raise ValueError("data.source is missing. Add it to the job")
         if self.model is None and self.capture.hooks:
             raise ValueError("capture.hooks needs a model. Set model.name")
         if self.model is None and self.tokens.tokenizer is None:
@@ -79,6 +81,19 @@ class Job(Section):
         if self.model is not None and not self.capture.hooks and self.adapt is None:
             raise ValueError("capture.hooks is missing. Name a site, as in capture.hooks=[resid_post.0]")
         return self
+
+
+def part_jobs(job: Job) -> list[Job]:
+    """Each part of `data.mix` as the job's only source. `data.mix` stays, to show that it is a part."""
+    jobs = []
+    for part in job.data.mix:
+        own = part.model_dump(exclude_defaults=True, exclude={"name", "weight"})
+        data = job.data.model_copy(update={key: getattr(part, key) for key in own})
+        # Turns are built from columns only for a part that does not say what its documents are.
+        turns = {"user": None, "assistant": None} if data.column or data.kind != "auto" else {}
+        tokens = job.tokens.model_copy(update={"chat": job.tokens.chat.model_copy(update=turns)})
+        jobs.append(job.model_copy(update={"data": data, "tokens": tokens}))
+    return jobs
 
 
 def is_lent(job: Job) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from distcap import Job
+from distcap.job.data_keys import PartKeys, SourceKeys
 
 PAGE = Path(__file__).parents[2] / "docs/job-file.md"
 MARK = "<!-- `make docs` writes all that follows from the schema. -->"
@@ -31,8 +32,11 @@ def _section_in(field):
 
 def sections(model=Job, path=""):
     """Each section's path, and its fields."""
-    yield path, model.model_fields
-    for name, field in model.model_fields.items():
+    # A part of a mixture has the keys of `data`, which are listed once.
+    shared = SourceKeys.model_fields if model is PartKeys else {}
+    fields = {name: field for name, field in model.model_fields.items() if name not in shared}
+    yield path, fields
+    for name, field in fields.items():
         if inner := _section_in(field):
             yield from sections(
                 inner, f"{path}.{name}".lstrip(".") + "[]" * (get_origin(field.annotation) is list)

@@ -32,7 +32,7 @@ def export(source: ExportSource, target: Path) -> Exported:
     data = manifest.job["data"]
     metadata = {
         "model_name": manifest.model.name if manifest.model else None,
-        "dataset_name": ", ".join(data["source"]),
+        "dataset_name": ", ".join(data["source"] or manifest.parts),
         "dataset_config": data.get("config"),
         "num_samples": rows,
         "num_layers": len(arrays) // 2,

@@ -37,7 +37,7 @@ def check_keys(job: Job) -> None:
         refuse_given(job.tokens, "tokens", given_keys(job.tokens), reason)
         refuse_given(data, "data", ("max_tokens", "validation_tokens", "text_unit"), reason)
         refuse_given(job.capture, "capture", ["positions"], reason)
-    if data.kind != "auto":
+    if data.kind != "auto" and not data.mix:
         refuse_given(job.tokens, "tokens", ["chat"], f"data.kind={data.kind} holds no conversations")
     if chat.assistant and not chat.user:
         raise DistcapError(
@@ -60,7 +60,7 @@ def check_kind(job: Job, kind: Kind, column: str | None) -> None:
         return
     advice = "Name a column of messages in data.column, or wrap plain columns with tokens.chat.user."
     holds = f"column {column!r} holds {kind}, not conversations"
-    if "chat" in given_keys(job.tokens):
+    if "chat" in given_keys(job.tokens) and not job.data.mix:
         raise DistcapError(f"tokens.chat does not apply: {holds}. {advice}")
     if RowSelection(job.capture.positions).needs_turns:
         raise DistcapError(f"capture.positions=assistant is for chats, and {holds}. {advice}")

@@ -152,6 +152,8 @@ def fit_to_model(plan: TokenPlan, model: ModelPlan | None) -> TokenPlan:
 
 
 def _refuse_keys_of_other_modes(job: Job, mode: str) -> None:
+    if job.data.mix and job.tokens.mode is None:
+        return  # Each part has its own mode, and takes the keys of that.
     reason = f"tokens.mode is {mode}"
     if mode != "truncate":
         refuse_given(job.tokens, "tokens", ["overflow"], f"{reason}, which cuts nothing off")

@@ -17,7 +17,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import DataPlan, LaneCounts, TokenPlan
 from distcap.format.records import Split
 from distcap.format.shard.sample import Cursor, Sample
-from distcap.job.schema import Job
+from distcap.job.schema import Job, part_jobs
 
 _KEPT_BYTES = 128_000_000
 
@@ -55,8 +55,10 @@ class Lanes:
         """`upcoming` is a hint: the lanes that the caller means to open, by default all that have work."""
         if upcoming is None:
             upcoming = [number for number, lane in enumerate(plan.lanes) if lane.load]
-        self._source: Replay | _Documents
-        if plan.kind == "sequences":
+        self._source: Replay | _Documents | _Mixture
+        if plan.parts:
+            self._source = _Mixture(job, plan, upcoming)
+        elif plan.kind == "sequences":
             self._source = Replay(job, plan)
         else:
             tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
@@ -70,6 +72,31 @@ class Lanes:
         `limit` stands in for the lane's budget.
         """
         return LaneReader(self._source.read(split, lane, cursor, limit))
+
+
+class _Mixture:
+    """The lanes of the parts, one part after another. A part is opened when its first lane is."""
+
+    def __init__(self, job: Job, plan: DataPlan, upcoming: Sequence[int]) -> None:
+        self._parts = list(zip(plan.parts, plan.part_lanes, part_jobs(job), plan.part_plans, strict=True))
+        self._upcoming = upcoming
+        self._opened: dict[str, Lanes] = {}
+
+    def read(
+        self, split: Split, lane: int, cursor: Cursor | None, limit: int | None = None
+    ) -> Generator[Sample, None, LaneEnding]:
+        part, numbers, job, plan = next(each for each in self._parts if lane in each[1])
+        if part.name not in self._opened:
+            upcoming = [number - numbers.start for number in self._upcoming if number in numbers]
+            self._opened[part.name] = Lanes(job, plan, upcoming=upcoming)
+        with contextlib.closing(
+            self._opened[part.name].open(split, lane - numbers.start, cursor, limit)
+        ) as reader:
+            for sample in reader:
+                for doc in sample.json["docs"]:
+                    doc["source"] = part.name
+                yield sample
+        return LaneEnding(reader.counts, reader.end)
 
 
 class _Documents:

@@ -31,6 +31,14 @@ class Shortfall(OutputRecord):
     got: Natural
     source_exhausted: bool
     """False if other lanes had data left."""
+    parts: list[str] = Field(default_factory=list)
+    """Those of a mixture that fell short. No part makes up for another."""
+
+
+class PartTotals(OutputRecord):
+    weight: float
+    mode: str | None
+    totals: dict[Split, Totals]
 
 
 class LatentCounts(OutputRecord):
@@ -52,6 +60,8 @@ class Manifest(VersionedRecord):
     positions: Positions
     hooks: Hooks
     totals: dict[Split, Totals]
+    parts: dict[str, PartTotals] = Field(default_factory=dict)
+    """Of a mixture, by name."""
     dropped: dict[str, Natural]
     truncated: Natural
     shortfall: dict[Split, Shortfall]

@@ -12,7 +12,7 @@ from distcap.format.output.datasets_config import datasets_config
 from distcap.format.output.growth import is_superseded, top_up
 from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
 from distcap.format.output.losses import lost_among
-from distcap.format.output.manifest import LatentCounts, Manifest, Shortfall, Totals, find_manifest
+from distcap.format.output.manifest import LatentCounts, Manifest, find_manifest
 from distcap.format.output.summary import (
     LaneSummary,
     SummarisedLane,
@@ -20,6 +20,7 @@ from distcap.format.output.summary import (
     summarise_lane,
     write_summary,
 )
+from distcap.format.output.totals import parts_of, shortfall_of, totals_of
 from distcap.format.plan.data_plan import LaneCounts
 from distcap.format.plan.job_plan import Plan, read_plan
 from distcap.format.records import DamageError, Split, damaged
@@ -141,15 +142,16 @@ def assemble_so_far(folder: Folder, plan: Plan) -> tuple[Manifest, dict[Split, S
 
 
 def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest, dict[Split, Statistics]]:
-    summaries: dict[Split, list[LaneSummary]] = {split: [] for split in plan.splits}
+    by_lane: dict[Split, dict[int, LaneSummary]] = {split: {} for split in plan.splits}
     statistics: dict[Split, Statistics] = {split: {} for split in plan.splits}
     dropped: Counter[str] = Counter(empty=0)
     for lane, summary, part in summarised:
-        summaries[lane.split].append(summary)
+        by_lane[lane.split][lane.number] = summary
         statistics[lane.split] = combined([statistics[lane.split], part])
         dropped.update(summary.counts.dropped)
+    summaries = {split: list(lanes.values()) for split, lanes in by_lane.items()}
     everything = [summary for lanes in summaries.values() for summary in lanes]
-    shortfalls = {split: _shortfall(plan, split, lanes) for split, lanes in summaries.items()}
+    shortfalls = {split: shortfall_of(plan, split, lanes) for split, lanes in by_lane.items()}
     manifest = Manifest(
         fingerprint=plan.latest_fingerprint,
         job=plan.job,
@@ -157,7 +159,8 @@ def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest
         tokens=plan.data.tokens if plan.data else None,
         positions=plan.positions,
         hooks=plan.hooks,
-        totals={split: _totals(plan, lanes) for split, lanes in summaries.items()},
+        totals={split: totals_of(plan, lanes) for split, lanes in summaries.items()},
+        parts=parts_of(plan, by_lane),
         dropped=dict(sorted(dropped.items())),
         truncated=sum(summary.counts.truncated for summary in everything),
         shortfall={split: shortfall for split, shortfall in shortfalls.items() if shortfall},
@@ -171,31 +174,6 @@ def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest
         shards=[entry for summary in everything for entry in summary.shards],
     )
     return manifest, statistics
-
-
-def _totals(plan: Plan, lanes: Sequence[LaneSummary]) -> Totals:
-    shards = [entry for lane in lanes for entry in lane.shards]
-    return Totals(
-        docs=sum(lane.counts.docs for lane in lanes),
-        sequences=sum(entry.sequences for entry in shards),
-        tokens=sum(entry.tokens for entry in shards),
-        rows={hook: sum(entry.rows_of(hook) for entry in shards) for hook in plan.hooks},
-        bytes=sum(entry.bytes for entry in shards),
-        source_bytes=sum(lane.counts.source_bytes for lane in lanes),
-    )
-
-
-def _shortfall(plan: Plan, split: Split, lanes: Sequence[LaneSummary]) -> Shortfall | None:
-    data = plan.job.get("data", {})
-    in_docs = split == "train" and bool(data.get("max_docs"))
-    asked = data.get(
-        "validation_tokens" if split == "validation" else "max_docs" if in_docs else "max_tokens"
-    )
-    got = sum(lane.counts.budget_used for lane in lanes)
-    if not asked or got >= asked:
-        return None
-    exhausted = sum(lane.counts.exhausted for lane in lanes) == plan.lane_count
-    return Shortfall(unit="docs" if in_docs else "tokens", asked=asked, got=got, source_exhausted=exhausted)
 
 
 def _latent_counts(plan: Plan, statistics: Statistics) -> dict[str, LatentCounts]:

@@ -181,7 +181,10 @@ class DataPlan(OutputRecord):
                 own.model_copy(update=self.lanes[number].model_dump(include={"budgets", "load"}))
                 for own, number in zip(part.data.lanes, numbers, strict=True)
             ]
-            plans.append(part.data.model_copy(update={"lanes": lanes}))
+            tokens = part.data.tokens
+            if tokens and tokens.tokenizer and self.tokens:  # Its folder may have moved.
+                tokens = tokens.model_copy(update={"tokenizer": self.tokens.tokenizer})
+            plans.append(part.data.model_copy(update={"lanes": lanes, "tokens": tokens}))
         return plans
 
     def with_loads(self, loads: Sequence[int]) -> "DataPlan":

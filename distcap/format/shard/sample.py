@@ -23,6 +23,7 @@ class DocSpan(TypedDict):
     start: int
     end: int
     columns: dict[str, Any]
+    source: NotRequired[str]
 
 
 class SampleJson(TypedDict):

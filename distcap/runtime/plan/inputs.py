@@ -16,7 +16,7 @@ from distcap.format.plan.job_plan import Plan
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.job.fingerprint import is_job_of
 from distcap.job.quantities import first_few
-from distcap.job.schema import LENT_PREFIX, Job, parse_job
+from distcap.job.schema import LENT_PREFIX, Job, parse_job, part_jobs
 from distcap.model.loading import digests
 from distcap.storage.folder import Folder
 from distcap.storage.opening import open_folder
@@ -141,9 +141,12 @@ def _changed_source(plan: PlannedInputs, job: Job, *, is_given: bool, thorough: 
     assert plan.data is not None
     source = plan.data.source
     if plan.data.kind != "sequences":
-        yield "data.source", "the source", changed_files(job, source, is_given=is_given, remote=thorough)
-        if thorough:
-            warn_of_new_files(job, source)
+        parts = zip(part_jobs(job), plan.data.parts, strict=False)
+        sources = [("data.mix", f"part {part.name!r}", own, part.data.source) for own, part in parts]
+        for key, what, own, files in sources or [("data.source", "the source", job, source)]:
+            yield key, what, changed_files(own, files, is_given=is_given, remote=thorough)
+            if thorough:
+                warn_of_new_files(own, files)
     elif thorough or "://" not in source.folders[0]:
         from distcap.data.stream.replay import sequences_digest  # Slow to import.
 

@@ -24,7 +24,7 @@ from distcap.format.shard import tar
 from distcap.format.shard.sample import DocSpan, Sample
 from distcap.format.shard.writer import sample_json
 from distcap.job.fingerprint import fingerprint, stored_settings
-from distcap.job.schema import Job
+from distcap.job.schema import Job, part_jobs
 from distcap.runtime.plan.cuts import SampleSizes, shard_limits
 from distcap.runtime.plan.inputs import tokenizer_files
 
@@ -82,6 +82,11 @@ def _pin_model(job: Job) -> ModelPlan | None:
 
 
 def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
+    if data.parts:
+        job, data = max(
+            zip(part_jobs(job), data.part_plans, strict=True),
+            key=lambda part: part[1].volumes["train"].tokens,
+        )
     data = for_a_first_look(data)
     lanes = Lanes(job, data)
     for split in sorted(data.volumes):

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distcap.data.plan import estimate, planner
+from distcap.data.plan import estimate
+from distcap.data.plan import source as planner
 from distcap.data.plan.estimate import measure
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
