@@ -1,0 +1,61 @@
+"""A layer at a time beside the other features: each gives what it gives with the resident model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import distcap
+from distcap.model.sweeper import Sweeper
+from tests.model.layerwise.test_rows import assert_same_bytes
+from tests.support import commands
+from tests.support.jobs import make_texts, shard_bytes
+from tests.support.saes import random_weights, save_lossy, save_saelens
+
+LAYERWISE = "run.layerwise=true"
+
+
+@pytest.mark.slow
+def test_two_ranks_write_the_resident_files(cases, place, start_rank):
+    case = cases("small")
+    ranks = [start_rank(case, place, LAYERWISE, "--task", f"{number}/2") for number in range(2)]
+    for rank in ranks:
+        assert rank.wait() == 0, rank.said
+    place.assert_holds(case)
+    assert sum("a layer at a time" in log for log in place.logs(".log")) == 2
+
+
+@pytest.mark.slow
+def test_compiled_blocks_compute_with_the_weights_that_were_just_loaded(family, monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: real(f, backend="eager", **rest))
+    torch.compiler.reset()
+    kept = assert_same_bytes(family("Llama")[0], ["resid_post.*"], run={"compile": True})
+    assert "compiled blocks" in kept
+
+
+@pytest.mark.slow
+def test_latents_and_the_three_passes_of_a_splice(settings, tmp_path):
+    sae, lossy = save_saelens(tmp_path / "sae", random_weights()), save_lossy(tmp_path / "lossy")
+    latents = {"site": "resid_post.0", "sae": sae, "store": "topk:64"}
+    for way in ("false", "true"):
+        job = settings(tmp_path / way, f"run.layerwise={way}", "run.batch_tokens=512", "data.max_tokens=2000")
+        job["model"]["splice"] = {"site": "resid_pre.2", "sae": lossy}
+        job["capture"]["hooks"] = [latents, "loss", "base_loss", "ablated_loss"]
+        assert distcap.run(job)
+    assert shard_bytes(tmp_path / "true") == shard_bytes(tmp_path / "false")
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    assert commands.distcap("verify", tmp_path / "job.yaml", "--recompute", 3).returncode == 0
+
+
+def test_capture_streams_a_named_model(tiny_model, monkeypatch):
+    sweep, swept = Sweeper.sweep, []
+    monkeypatch.setattr(Sweeper, "sweep", lambda *arguments: swept.append(1) or sweep(*arguments))
+    texts, found = make_texts(20), []
+    for way in (False, True):
+        acts = distcap.capture(tiny_model, texts, "resid_post.2", run={"layerwise": way, "batch_tokens": 128})
+        found.append(np.concatenate([acts[i]["resid_post.2"] for i in range(len(texts))]))
+        assert bool(swept) == way
+    assert found[0].size and found[0].tobytes() == found[1].tobytes()
+    assert not torch.is_inference_mode_enabled()
