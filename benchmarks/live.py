@@ -68,7 +68,7 @@ def stream(folder):
     ours = Contender("stream, buffer 80 MB", "ours:stream", job=settings, buffer="80MB", batch_size=1024)
     disk = Contender("distcap to disk", "ours:capture", job=settings)
     peer = Contender(
-        "SAELens's live store, 192 sequences",
+        "SAELens's live store, 184 sequences",
         "peers:saelens_live",
         peer=True,
         choices=[{"batch": 8, "via": via} for via in ("AutoModelForCausalLM", "TransformerBridge")],
@@ -76,7 +76,7 @@ def stream(folder):
         layer=2,
         source=source,
         length=128,
-        sequences=192,
+        sequences=184,
         batch_size=1024,
     )
     race("distilgpt2 resid_post.2, packed, length 128, float32", [ours, disk, peer], 32_768, 1024)

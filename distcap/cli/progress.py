@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from rich.console import Console
 from rich.live import Live
@@ -12,24 +11,15 @@ from rich.table import Table
 from rich.text import Text
 
 from distcap.cli.printing import warn
-from distcap.runtime.progress import Progress, progress_line
+from distcap.runtime.progress import Progress, progress_line, shown_by
 
 _FIRST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 60.0
 
 
-@contextmanager
-def showing(progress: Progress, *, live: bool) -> Iterator[None]:
+def showing(progress: Progress, *, live: bool) -> AbstractContextManager[None]:
     """Without `live`, as when several ranks print to one terminal, there is no bar."""
-    done = threading.Event()
-    show = _draw_bar if live and sys.stderr.isatty() else _print_lines
-    thread = threading.Thread(target=show, args=(progress, done), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return shown_by(_draw_bar if live and sys.stderr.isatty() else _print_lines, progress)
 
 
 def _print_lines(progress: Progress, done: threading.Event) -> None:

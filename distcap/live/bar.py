@@ -2,26 +2,17 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
-from distcap.runtime.progress import Progress, progress_line
+from distcap.runtime.progress import Progress, progress_line, shown_by
 
 _WIDTH = 16
 _REDRAW_SECONDS = 0.5
 
 
-@contextmanager
-def progress_bar(progress: Progress) -> Iterator[None]:
+def progress_bar(progress: Progress) -> AbstractContextManager[None]:
     """In a terminal or a notebook, once a call has lasted long enough to need one."""
-    done = threading.Event()
-    thread = threading.Thread(target=_draw, args=(progress, done), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return shown_by(_draw, progress)
 
 
 def _draw(progress: Progress, done: threading.Event) -> None:

@@ -93,6 +93,7 @@ class Filler:
 
     def portions(self, samples: Iterator[Sample], rows: int, skipped_rows: int) -> Iterator[list[Sample]]:
         """Cut alike wherever a stream starts, so that the model's batches, and their rounding, are too."""
+        rows = 1 << (rows.bit_length() - 1)  # As the model's batches are, so that none is left part-filled.
         limits = ShardLimits(
             bytes=rows + len(tar.END_OF_ARCHIVE), tokens=_MOST_TOKENS, sequences=_MOST_SEQUENCES
         )

@@ -31,6 +31,7 @@ from distcap.runtime.plan.planner import make_plan
 
 _log = logging.getLogger(__name__)
 
+_FEW_SEQUENCES = 256
 _BATCHES_ALIVE = 3  # The caller's last, the one being handed over, and one that waits in the buffer.
 
 
@@ -135,11 +136,22 @@ class Stream:
                 "buffer=%s is too small for these batches and sequences, so about %s are used",
                 *(format_size(buffer), format_size(needed)),
             )
+        self._warn_of_poor_mixing((2 * rounds.reach + 1) * rounds.rows)
         free = free_host_memory()
         if min(needed, self._plan.estimate.bytes // self._identity.world_size) > free:
             problem = f"it takes {format_size(needed)}, and {format_size(free)} of memory is free"
             raise DistcapError(problem, key="buffer", remedy="Lower it.")
         return rounds
+
+    def _warn_of_poor_mixing(self, rows: int) -> None:
+        volume = self._data.volumes["train"]
+        sequences = rows * volume.sequences // max(volume.rows, 1)
+        if rows < volume.rows and sequences < min(_FEW_SEQUENCES, self._options.batch_size):
+            _log.warning(
+                "with buffer=%s a batch mixes only about %d sequences; a larger buffer, shorter sequences or "
+                "a stored job mix better",
+                *(format_size(self._options.buffer), sequences),
+            )
 
     def __iter__(self) -> Iterator[Any]:
         options, identity = self._options, self._identity

@@ -1,6 +1,9 @@
 """What a rank has done so far, and where its time went. Other threads read it to show or record it."""
 
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from distcap.job.quantities import format_duration, format_size
@@ -56,3 +59,16 @@ def progress_line(progress: Progress) -> str:
     left = f", {format_duration((expected - tokens) / progress.rate)} left" if progress.rate else ""
     rate = f"{progress.rate:,.0f} a second"
     return f"{tokens:,} of {expected:,} tokens, {rate}, {format_size(progress.bytes)}{left}"
+
+
+@contextmanager
+def shown_by(show: Callable[[Progress, threading.Event], None], progress: Progress) -> Iterator[None]:
+    """`show` runs in a thread meanwhile, and is to return once its event is set."""
+    done = threading.Event()
+    thread = threading.Thread(target=show, args=(progress, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -164,6 +164,13 @@ def test_a_batch_mixes_more_sequences_than_the_buffer_could_hold_whole(job, stor
     assert np.median(met) > held and min(met) > held / 2
 
 
+def test_a_buffer_that_holds_few_sequences_is_warned_of(job, caplog):
+    distcap.stream(job)
+    assert not caplog.records
+    distcap.stream(job, 100, buffer="120kB")
+    assert "a batch mixes only about" in caplog.text
+
+
 def test_memory_stays_within_the_buffer(job, tmp_path):
     source = write_jsonl(tmp_path / "many.jsonl", make_texts(300))
     wide = job | {"data": {"source": str(source)}, "capture": {"hooks": ["mlp_hidden.*", "mlp_gate.*"]}}
