@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from distcap.job.fields import PositiveCount, Section, listed
-from distcap.job.layers import layer_spans
+from distcap.job.site_names import layer_spans
 
 T = TypeVar("T")
 

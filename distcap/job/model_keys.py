@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from distcap.job.fields import Location, Options, Section
-from distcap.job.layers import continues_layers
+from distcap.job.site_names import continues_layers
 
 Positions = Literal["all", "content", "last", "mean", "assistant"]
 

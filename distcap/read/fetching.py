@@ -14,7 +14,7 @@ from distcap.format.shard.receipt import ShardEntry
 from distcap.storage.byte_ranges import coalesce
 from distcap.storage.local import LocalFolder
 from distcap.storage.memory import MemoryFolder
-from distcap.storage.s3 import S3Folder
+from distcap.storage.s3.folder import S3Folder
 
 REQUEST_BYTES = 4_000_000
 _LONG_COPY = 100_000

@@ -15,7 +15,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.records import REPAIR, DamageError
 from distcap.format.shard.statistics import STATISTICS_PATH, Moments, summarised
-from distcap.job.layers import LayerSpan, layer_spans, names_several
+from distcap.job.site_names import LayerSpan, layer_spans, names_several
 from distcap.read.joined import JoinedSplit
 from distcap.read.losses import scored_moments
 from distcap.read.rows import unaligned

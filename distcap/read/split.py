@@ -15,7 +15,7 @@ from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.records import DamageError, Split
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.job.quantities import first_few
-from distcap.job.saelens_names import our_spelling
+from distcap.job.site_names import our_spelling
 from distcap.storage.background import map_ahead
 from distcap.storage.local import LocalFolder
 from distcap.storage.memory import MemoryFolder

@@ -11,7 +11,7 @@ from distcap.storage.folder import Folder
 from distcap.storage.local import LocalFolder
 from distcap.storage.remote import RemoteFolder
 from distcap.storage.retry import DEFAULT_RETRY_SECONDS
-from distcap.storage.s3 import S3Folder
+from distcap.storage.s3.folder import S3Folder
 
 
 def open_folder(

@@ -237,7 +237,7 @@ def test_a_rank_stops_when_its_output_is_moved_or_replaced(replaced, place, case
     case, other, commit = cases("small"), cases("tokens"), writing.Writing._commit
     once, theirs = iter([True]), {"job.json": other.files["job.json"]} if replaced else {}
     monkeypatch.setattr("distcap.storage.folder.Folder.commits_at_once", 1)
-    monkeypatch.setattr("distcap.storage.s3.S3Folder.commits_at_once", 1)
+    monkeypatch.setattr("distcap.storage.s3.folder.S3Folder.commits_at_once", 1)
 
     def commit_then_move(self, shard):
         commit(self, shard)

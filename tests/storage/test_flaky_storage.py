@@ -16,7 +16,7 @@ from tests.support.steps import LEAST_PART_BYTES
 @pytest.fixture(autouse=True)
 def in_a_hurry(monkeypatch):
     monkeypatch.setattr("distcap.storage.retry._BACK_OFF", tenacity.wait_fixed(0.01))
-    monkeypatch.setattr("distcap.storage.s3._PART_BYTES", LEAST_PART_BYTES)
+    monkeypatch.setattr("distcap.storage.s3.folder._PART_BYTES", LEAST_PART_BYTES)
 
 
 def generate(case, place, *arguments):
@@ -58,7 +58,7 @@ def test_a_fault_in_every_kind_of_request_changes_nothing(fault, cases, on_s3, p
 
 
 def test_a_reply_that_never_comes_is_given_up_on_and_asked_for_again(cases, on_s3, proxy, monkeypatch):
-    monkeypatch.setattr("distcap.storage.s3._REQUEST_SECONDS", 1.5)
+    monkeypatch.setattr("distcap.storage.s3.folder._REQUEST_SECONDS", 1.5)
     stalls = iter(["stall"])
     proxy.stall_seconds = 1000
     proxy.fault = lambda method, path: next(stalls, None) if "/shards/train" in path else None

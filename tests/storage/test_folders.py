@@ -21,7 +21,7 @@ EXCLUSIVE = pytest.mark.parametrize("folder", ["local", "s3"], indirect=True)
 
 @pytest.fixture(params=["local", "s3", "memory"])
 def folder(request, tmp_path, monkeypatch):
-    monkeypatch.setattr("distcap.storage.s3._PART_BYTES", PART)
+    monkeypatch.setattr("distcap.storage.s3.folder._PART_BYTES", PART)
     if request.param == "s3":
         root = request.getfixturevalue("bucket")
     else:

@@ -78,7 +78,7 @@ def test_a_mount_with_neither_link_nor_rename_is_refused_first(cases, on_disk, n
 @pytest.mark.slow
 def test_an_upload_that_met_a_conflict_is_begun_again(cases, on_s3, proxy, monkeypatch):
     case, spoilt = cases("multipart"), []
-    monkeypatch.setattr("distcap.storage.s3._PART_BYTES", LEAST_PART_BYTES)
+    monkeypatch.setattr("distcap.storage.s3.folder._PART_BYTES", LEAST_PART_BYTES)
 
     def conflict(method, path):
         if method == "POST" and "/shards/" in path and "uploadId" in path and spoilt in ([], [path]):

@@ -18,8 +18,8 @@ CONNECTIONS = 9
 @pytest.fixture
 def held(proxy, monkeypatch):
     """The parts that have reached the proxy, which keeps them until `held.release` is set."""
-    monkeypatch.setattr("distcap.storage.s3._PART_BYTES", LEAST_PART_BYTES)
-    monkeypatch.setattr("distcap.storage.s3_connections.CONNECTIONS", CONNECTIONS)
+    monkeypatch.setattr("distcap.storage.s3.folder._PART_BYTES", LEAST_PART_BYTES)
+    monkeypatch.setattr("distcap.storage.s3.connections.CONNECTIONS", CONNECTIONS)
 
     class Held(list):
         release = threading.Event()
@@ -70,7 +70,7 @@ def test_a_writer_waits_for_a_connection_and_sends_nothing_once_its_upload_is_gi
 
 @pytest.mark.parametrize("parts", [0.3, 1, 1.5, 2])
 def test_a_file_shorter_than_expected_holds_nothing_of_an_earlier_one(on_s3, monkeypatch, parts):
-    monkeypatch.setattr("distcap.storage.s3._PART_BYTES", LEAST_PART_BYTES)
+    monkeypatch.setattr("distcap.storage.s3.folder._PART_BYTES", LEAST_PART_BYTES)
     folder, content = open_folder(on_s3.url), random.Random(0).randbytes(int(parts * LEAST_PART_BYTES))
     folder.create("earlier", b"x" * 2 * LEAST_PART_BYTES)
     file = folder.stage("later", 3 * LEAST_PART_BYTES)

@@ -8,8 +8,8 @@ import threading
 from functools import partial
 
 from distcap.runtime import journal, rank, stages
-from distcap.storage import s3
 from distcap.storage.local import LocalFolder
+from distcap.storage.s3 import folder as s3
 from tests.support.waiting import wait_until
 
 LEAST_PART_BYTES = 5 * 2**20

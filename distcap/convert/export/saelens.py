@@ -10,7 +10,7 @@ from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord
 from distcap.job.quantities import counted
-from distcap.job.saelens_names import saelens_name
+from distcap.job.site_names import saelens_name
 
 
 def column_name(name: str, hook: HookRecord) -> str:

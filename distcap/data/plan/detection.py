@@ -25,8 +25,8 @@ from distcap.data.formats.registry import open_piece
 from distcap.data.plan.conflicts import given_keys
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.chat.messages import is_chat
 from distcap.data.stream.documents import bad_row, document_columns, origin_of, read_options
-from distcap.data.stream.messages import is_chat
 from distcap.data.stream.saved_lists import parsed, spells_ids, starts_a_list
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Kind, Piece

@@ -7,8 +7,8 @@ from typing import Literal
 from distcap.data.formats.chunks import bytes_to_text
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
+from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.documents import Document
-from distcap.data.stream.messages import Chat
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.plan.data_plan import Kind, Source, TokenPlan

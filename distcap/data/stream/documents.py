@@ -21,7 +21,7 @@ from distcap.data.formats.columns import (
     without_columns,
 )
 from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions, warn_once
-from distcap.data.stream.messages import Chat, as_messages, chat_from_turns, objects_in
+from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in
 from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError

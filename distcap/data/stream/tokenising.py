@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.formats.reader import Malformed
+from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, bad_row
 from distcap.data.stream.long_texts import LONG_TEXT, TextWindow, windows
-from distcap.data.stream.messages import Chat
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.format.plan.data_plan import Kind
 from distcap.format.row_selection import RowSelection

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from distcap.data.stream.chat_fitting import ChatFitter
-from distcap.data.stream.chats import ChatTemplate
+from distcap.data.stream.chat.fitting import ChatFitter
+from distcap.data.stream.chat.template import ChatTemplate
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import vocabulary_digest
 from distcap.job.schema import Job, lent_to

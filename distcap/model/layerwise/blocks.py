@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from distcap.job.schema import Job
 from distcap.model.layerwise.checkpoint import BlockReader
 from distcap.model.layerwise.passes import Attributes, in_step, pause
-from distcap.model.layerwise.rule import Budget
+from distcap.model.layerwise.rule import MemoryBudget
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import TracedModel
 from distcap.model.loading.weights import load_model
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.05
 class StreamedBlocks:
     """A matrix that is not loaded is a NaN of its shape, so that the model looks like a resident one."""
 
-    def __init__(self, job: Job, traced: TracedModel, unneeded: Sequence[str], budget: Budget) -> None:
+    def __init__(self, job: Job, traced: TracedModel, unneeded: Sequence[str], budget: MemoryBudget) -> None:
         self.budget, self._paths = budget, budget.footprint.blocks
         self.reader = BlockReader(self._paths, budget.device)
         self.model = load_model(job, traced, Placement(budget.device), unneeded, self.reader.load_the_rest)

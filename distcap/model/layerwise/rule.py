@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
     """And for each pair of a sequence's tokens, where the model builds its own masks."""
 
 
-class Budget(NamedTuple):
+class MemoryBudget(NamedTuple):
     footprint: Footprint
     device: torch.device
     on_device: int
@@ -136,7 +136,7 @@ def _limits(job: Job, placement: Placement) -> tuple[dict[int | str, int], range
 
 def layerwise_budget(
     job: Job, traced: TracedModel, unneeded: Sequence[str], placement: Placement, other_weights: int
-) -> Budget | None:
+) -> MemoryBudget | None:
     """None where the model is loaded whole, or offloaded by a device map."""
     run = job.run
     refuse_obstacle(job, traced, unneeded)
@@ -164,7 +164,9 @@ def layerwise_budget(
             remedy="Raise it, or set run.device_map=auto and leave run.layerwise out.",
         )
     if not gpus:
-        return Budget(footprint, placement.device, limit, None, 0)
+        return MemoryBudget(footprint, placement.device, limit, None, 0)
     if len(gpus) > 1:
         _log.warning("A layer at a time, a rank uses one of its %d GPUs. Start a rank for each.", len(gpus))
-    return Budget(footprint, placement.device, limit, max(limits["cpu"], 1), batch_room(_total(gpus[0])))
+    return MemoryBudget(
+        footprint, placement.device, limit, max(limits["cpu"], 1), batch_room(_total(gpus[0]))
+    )

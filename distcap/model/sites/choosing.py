@@ -9,10 +9,9 @@ from torch import nn
 
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.hooks import HOOK_NAME_RULE, is_hook_name
-from distcap.job.layers import layer_spans, names_several
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.quantities import first_few
-from distcap.job.saelens_names import our_spelling
+from distcap.job.site_names import layer_spans, names_several, our_spelling
 from distcap.model.sites.points import Point
 from distcap.model.sites.structure import BLOCK_SITES, MODEL_SITES, SPLICE_SITES, Structure
 

@@ -27,8 +27,8 @@ from distcap.storage.folder import (
 )
 from distcap.storage.remote import RemoteFolder
 from distcap.storage.retry import http_status, s3_code
-from distcap.storage.s3_connections import ConnectionPool
-from distcap.storage.s3_ranges import RangeReader
+from distcap.storage.s3.connections import ConnectionPool
+from distcap.storage.s3.ranges import RangeReader
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.data.formats.reader import Malformed
-from distcap.data.stream.messages import Chat
+from distcap.data.stream.chat.messages import Chat
 from distcap.job.data_keys import ChatKeys
 
 _PLACEHOLDER = "\ue000\U000f0000"

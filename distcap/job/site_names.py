@@ -1,9 +1,20 @@
-"""The layers after a site's name, as jobs and readers write them: `6`, `-1`, `0-3`, `*` or `0,2,4-6`."""
+"""How sites are spelt: layers such as `6`, `-1`, `0-3`, `*` or `0,2,4-6`, and the names of SAELens."""
 
 import re
 from typing import NamedTuple
 
 _SPAN = re.compile(r"(?P<all>\*)|(?P<one>-?\d{1,9})|(?P<first>\d{1,9})-(?P<last>\d{1,9})")
+# Only the sites where SAELens's name means the same tensor as ours.
+_THEIRS = {
+    "resid_pre": "hook_resid_pre",
+    "resid_mid": "hook_resid_mid",
+    "resid_post": "hook_resid_post",
+    "attn_out": "hook_attn_out",
+    "mlp_out": "hook_mlp_out",
+    "mlp_gate": "mlp.hook_pre",
+    "mlp_hidden": "mlp.hook_post",
+}
+_RESIDUAL = re.compile(r"blocks\.([^.]+)\.hook_(resid_(?:pre|mid|post))")
 
 
 class LayerSpan(NamedTuple):
@@ -40,3 +51,13 @@ def continues_layers(site: object, item: object) -> bool:
         and isinstance(item, str)
         and layer_spans(f"{site.partition('.')[2]},{item}") is not None
     )
+
+
+def our_spelling(name: str) -> str:
+    """Users may write SAELens's names for the residual sites. Any other name comes back as it is."""
+    match = _RESIDUAL.fullmatch(name)
+    return f"{match[2]}.{match[1]}" if match else name
+
+
+def saelens_name(site: str | None, layer: int | None) -> str | None:
+    return f"blocks.{layer}.{_THEIRS[site]}" if site in _THEIRS else None
