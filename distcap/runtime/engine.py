@@ -1,5 +1,6 @@
 """The engine turns a shard's samples into batches of rows. This file chooses which one a job runs on."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from distcap.errors import DistcapError
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
 from distcap.job.schema import Job
 from distcap.model.loading.placement import LocalRank
+
+_log = logging.getLogger(__name__)
 
 
 class PendingRows(Protocol):
@@ -62,9 +66,18 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
 
     with ExitStack() as on_error:
         capturer = on_error.enter_context(closing(Capturer(job, plan.model, plan.hooks, local)))
-        capturer.trial(trial_samples(plan, at_hand))
-        on_error.pop_all()
-    return Sweeper(capturer) if capturer.hooked.streamed else capturer
+        try:
+            capturer.trial(trial_samples(plan, at_hand))
+        except DistcapError as error:
+            if not (capturer.hooked.streamed and job.run.layerwise == "auto"):
+                raise
+            _log.warning("Going on with run.layerwise=false: %s", error.problem)
+        else:
+            on_error.pop_all()
+            return Sweeper(capturer) if capturer.hooked.streamed else capturer
+    del capturer
+    whole = job.model_copy(update={"run": job.run.model_copy(update={"layerwise": False})})
+    return load_engine(whole, plan, local, at_hand)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,12 @@ class HookedModel:
         self.name, self.structure = traced.name, traced.structure
         self.hooks = choose_hooks(job.capture, traced.module, self.structure, self.name)
         planned = {name: (record.module, record.side) for name, record in records.items()}
+        for name, hook in self.hooks.items():
+            # Where a model rescales between blocks, a plan may have the block's own output. It goes on so.
+            if self.structure and hook.site == "resid_post" and hook.layer is not None:
+                path = self.structure.blocks[hook.layer].path
+                if hook.point.module != path and planned.get(name) == (path, "output"):
+                    self.hooks[name] = hook._replace(point=Point(path, "output"))
         if planned != {name: (hook.point.module, hook.point.side) for name, hook in self.hooks.items()}:
             raise DistcapError(
                 f"capture.hooks: the modules of {self.name} are not those that the job was planned with. "

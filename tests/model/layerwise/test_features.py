@@ -5,12 +5,15 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import distcap
 from distcap.model.sweeper import Sweeper
 from tests.model.layerwise.test_rows import assert_same_bytes
 from tests.support import commands
-from tests.support.jobs import make_texts, shard_bytes
+from tests.support.jobs import make_texts, read_samples, shard_bytes
+from tests.support.models import plain_sites, worst_error
 from tests.support.saes import random_weights, save_lossy, save_saelens
 
 LAYERWISE = "run.layerwise=true"
@@ -59,3 +62,30 @@ def test_capture_streams_a_named_model(tiny_model, monkeypatch):
         assert bool(swept) == way
     assert found[0].size and found[0].tobytes() == found[1].tobytes()
     assert not torch.is_inference_mode_enabled()
+
+
+def test_auto_offloads_a_model_whose_blocks_cannot_take_turns(
+    tiny_model, corpus, tmp_path, monkeypatch, caplog
+):
+    plain, left = GPT2Block.forward, {}
+
+    def forward(block, hidden_states, *args, **kwargs):
+        if block.attn.layer_idx == 0:
+            left["first"] = hidden_states
+        return plain(block, hidden_states, *args, **kwargs) + left["first"]
+
+    monkeypatch.setattr(GPT2Block, "forward", forward)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model, n_layer=8)
+    model.save_pretrained(tmp_path / "model")
+    job = {
+        "output": tmp_path / "out",
+        "model": {"name": tmp_path / "model"},
+        "data": {"source": corpus, "max_tokens": 128},
+        "tokens": {"tokenizer": str(tiny_model), "length": 64},
+        "capture": {"hooks": ["resid_post.7"]},
+        "run": {"device": "cpu", "threads": 1, "device_map": "auto", "max_memory": {"cpu": 400_000}},
+    }
+    assert distcap.run(job) and "Going on with run.layerwise=false" in caplog.text
+    for sample in read_samples(tmp_path / "out"):
+        expected = plain_sites(model, sample["tokens.npy"], 7)["resid_post.7"]
+        assert worst_error(sample["resid_post.7.npy"], expected) < 1e-4

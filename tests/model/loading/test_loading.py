@@ -1,5 +1,6 @@
 """What is loaded, from where, and onto which devices."""
 
+import contextlib
 import json
 import shutil
 import types
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from huggingface_hub import errors
 from transformers import modeling_utils
 
@@ -269,3 +271,18 @@ def test_close_restores_the_threads(tiny_model):
     with started(job_for(tiny_model, ["resid_pre.0"], run={"threads": before + 1}), SAMPLES):
         assert torch.get_num_threads() == before + 1
     assert torch.get_num_threads() == before
+
+
+def test_a_plan_with_a_rescaled_blocks_own_output_goes_on_with_it(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.RwkvConfig(vocab_size=97, hidden_size=16, num_hidden_layers=3, rescale_every=2)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
+    job, samples = job_for(tmp_path, ["resid_post.1"], run={"optimize": False}), [token_sample(9)]
+    with started(job, samples) as (capturer, hooks):
+        [halved] = members_from(capturer, samples)
+    released = {
+        "resid_post.1": hooks["resid_post.1"].model_copy(update={"module": "rwkv.blocks.1", "side": "output"})
+    }
+    with contextlib.closing(Capturer(job, pin_model(job), released, LocalRank())) as capturer:
+        [own] = members_from(capturer, samples)
+    assert worst_error(own["resid_post.1.npy"], 2 * halved["resid_post.1.npy"]) < 1e-5
