@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import budgets, capture, counts, gpu, layerwise, live, memory, reading, s3, scale
+from benchmarks import budgets, capture, counts, gpu, layerwise, live, memory, reading, s3, scale, take_over
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -28,6 +28,7 @@ ON_A_CPU = {
     "s3-connections": s3.connections,
     "tokenise": capture.tokenise,
     "two-ranks": capture.two_ranks,
+    "take-over": take_over.dead_or_slow,
     "reading": lambda folder: reading.main(),
     "notebook": live.notebook,
     "stream": live.stream,

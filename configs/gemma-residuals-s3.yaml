@@ -14,3 +14,5 @@ tokens:
   length: 1024
 capture:
   hooks: [resid_post.12]
+run:
+  take_over: true

@@ -15,4 +15,5 @@ capture:
   hooks: [resid_post.60]
   store: int8
 run:
+  take_over: true
   device_map: auto

@@ -14,4 +14,5 @@ capture:
   hooks: [resid_post.60]
   store: int8
 run:
+  take_over: true
   layerwise: true

@@ -14,3 +14,5 @@ tokens:
 capture:
   hooks: ["mlp_in.*", {site: "mlp_gate.*", store: sign}]
   positions: content
+run:
+  take_over: true

@@ -14,4 +14,5 @@ capture:
     - {site: resid_post.46, store: int8}
     - router.46
 run:
+  take_over: true
   layerwise: true

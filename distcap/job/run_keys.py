@@ -31,6 +31,8 @@ class RunKeys(Section):
     """Use the faster kernels. `false` runs the model's own modules."""
     compile: bool = False
     """Compile the blocks with `torch.compile`, at start-up. It needs a C++ compiler, and on a GPU Triton."""
+    take_over: bool = False
+    """When this rank's share is done, write other shares' missing shards."""
     retry_seconds: Annotated[float, Field(ge=0)] = 300
     """How long one request to a source or the output is retried before the rank gives up."""
     source_options: Options = Field(default_factory=dict, repr=False)

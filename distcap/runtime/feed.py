@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from distcap.errors import DistcapError
 from distcap.format.names import LaneId, ShardId
@@ -25,6 +25,9 @@ from distcap.job.schema import Job
 from distcap.runtime.plan.cuts import SampleSizes, cut_shards
 from distcap.runtime.plan.slices import Slices
 from distcap.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from distcap.data.stream.lanes import Lanes
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
 _WORTH_SKIPPING = 16
@@ -53,16 +56,18 @@ class Feed:
         self.lanes = own_lanes(plan, share, shares)
         records = list_lane_records(folder)
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
-        if self._unfinished:
-            from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
+        # Earlier rounds count as the first job did, also where the budget has been removed since.
+        self._job = with_budget_of(job, plan.first.job)
+        self._source = self._open_source() if self._unfinished else None
 
-            assert plan.data is not None
-            # Earlier rounds count as the first job did, also where the budget has been removed since.
-            job = with_budget_of(job, plan.first.job)
-            self._source = Lanes(job, plan.data, upcoming=sorted({lane.number for lane in self._unfinished}))
+    def _open_source(self) -> "Lanes":
+        from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
 
-    def _is_mine(self, lane: LaneId, number: int) -> bool:
-        return self._slices.share_of(ShardId(lane, number)) == self._share
+        assert self._plan.data is not None
+        return Lanes(self._job, self._plan.data, upcoming=sorted({lane.number for lane in self._unfinished}))
+
+    def is_mine(self, shard: ShardId) -> bool:
+        return self._slices.share_of(shard) == self._share
 
     def bytes_finished(self) -> int:
         """Of this rank's slice."""
@@ -71,14 +76,17 @@ class Feed:
             entry.size
             for lane in self.lanes
             for number, entry in (list_tars(self._folder, lane) if every is None else every)[lane].items()
-            if self._is_mine(lane, number)
+            if self.is_mine(ShardId(lane, number))
         )
 
     def shards(self, check: Callable[[], None]) -> Iterator[ShardWork]:
         for lane in self._unfinished:
-            yield from self._lane_shards(take_inventory(self._folder, lane), check)
+            yield from self.lane_shards(take_inventory(self._folder, lane), self.is_mine, check)
 
-    def _lane_shards(self, inventory: LaneInventory, check: Callable[[], None]) -> Iterator[ShardWork]:
+    def lane_shards(
+        self, inventory: LaneInventory, wants: Callable[[ShardId], bool], check: Callable[[], None]
+    ) -> Generator[ShardWork, None, None]:
+        """The missing shards of any lane that `wants` chooses."""
         lane, finished = inventory.lane, inventory.finished
         if damaged := inventory.without_receipt:
             raise DamageError(
@@ -87,7 +95,7 @@ class Feed:
         numbers = range(inventory.end.shards) if inventory.end else itertools.count()
         stream, passed = None, 0
         try:
-            for wanted in (n for n in numbers if n not in inventory.tars and self._is_mine(lane, n)):
+            for wanted in (n for n in numbers if n not in inventory.tars and wants(ShardId(lane, n))):
                 before = finished[: bisect_left(finished, wanted)][-1:]
                 if stream is None or (before and before[0] - passed >= _WORTH_SKIPPING):
                     if stream is not None:
@@ -110,6 +118,7 @@ class Feed:
         cursor: Cursor | None = start.cursor if start else None
         number = start.shard.shard.number if start else 0
         counts = LaneCounts()
+        self._source = self._source or self._open_source()
         for budget, limits in self._stretches(lane):
             with closing(self._source.open(lane.split, lane.number, cursor, budget)) as reader:
                 for cut in cut_shards(_checked(reader, check), self._sizes.cost, limits):

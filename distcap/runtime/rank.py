@@ -26,6 +26,7 @@ from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.sink import folder_sink
 from distcap.runtime.stages import Stages
+from distcap.runtime.take_over.passes import TakeOver
 from distcap.storage.folder import UploadConflictError
 
 _log = logging.getLogger(__name__)
@@ -144,7 +145,9 @@ class Rank:
             # Lanes ran dry. Ranks that finished earlier have left, so this one makes up for all of them.
             plan = later
             self._journal.note(f"round {len(plan.rounds) - 1} makes up for lanes that ran dry")
-            manifest = self._write(plan, share, shares) or (self._write(plan, 0, 1) if shares > 1 else None)
+            manifest = self._write(plan, share, shares)
+            if manifest is None and shares > 1 and not self._job.run.take_over:
+                manifest = self._write(plan, 0, 1)
         if manifest is None and shares == 1:
             raise FailureError(f"{self.folder.name} lost shards while the job ran", remedy="Run it again.")
         return manifest
@@ -162,7 +165,9 @@ class Rank:
         feed = Feed(self._job, self.folder, relocated(self._job, plan), share, shares)
         left = 1 / shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = self.progress.tokens + max(0, round(left * plan.estimate.tokens))
-        sink = folder_sink(self.folder, plan)
-        Stages(feed.shards, partial(self._load, plan), sink, self.progress, self._stop).run()
+        load = partial(self._load, plan)
+        if self._job.run.take_over and shares > 1:
+            return TakeOver(self.folder, plan, feed, load, self.progress, self._stop).run(self._journal.note)
+        Stages(feed.shards, load, folder_sink(self.folder, plan), self.progress, self._stop).run()
         self.folder.before_writing()
         return merge(self.folder, plan, feed.lanes)

@@ -78,6 +78,12 @@ class Channel(Generic[T]):
                 check()
         return True
 
+    def wait_until_empty(self, check: Callable[[], None]) -> None:
+        with self._changed:
+            while self._items:
+                check()
+                self._changed.wait(_POLL_SECONDS)
+
     def take_all(self, check: Callable[[], None]) -> Iterator[T]:
         while self.wait(math.inf, check):
             with self._changed:
@@ -100,9 +106,19 @@ def _held_bytes(samples: Sequence[Sample]) -> int:
 
 class Stages:
     def __init__(
-        self, source: WorkSource, load: LoadEngine, sink: Sink, progress: Progress, stop: StopSignal
+        self,
+        source: WorkSource,
+        load: LoadEngine,
+        sink: Sink,
+        progress: Progress,
+        stop: StopSignal,
+        admit: Callable[[ShardWork], bool] | None = None,
     ) -> None:
-        """`load` is called with the first shard's samples, so a rank that has none loads no model."""
+        """`load` is called with the first shard's samples, so a rank that has none loads no model.
+
+        `admit` may turn a shard away. It is asked late: once the engine has taken the one before.
+        """
+        self._admit = admit
         self._source, self._load, self._progress, self._stop = source, load, progress, stop
         self._shards: Channel[ShardWork] = Channel(_READ_AHEAD_BYTES)
         self._batches: Channel[tuple[ShardWork, PendingRows]] = Channel(_WRITE_BEHIND_BYTES)
@@ -188,6 +204,11 @@ class Stages:
 
     def _read(self) -> None:
         for work in self._source(self._check_halted):
+            if self._admit is not None:
+                self._shards.wait_until_empty(self._check_halted)
+                self._check_halted()
+                if not self._admit(work):
+                    continue
             self._shards.put(work, _held_bytes(work.samples), self._check_halted)
         self._shards.close()
 

@@ -20,7 +20,7 @@ def files(folder):
 def test_it_writes_the_demo_job_and_the_launch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert distcap("init").returncode == 0
-    assert Job.from_file("job.yaml") == Job.from_file(ROOT / "configs/demo.yaml")
+    assert Job.from_file("job.yaml") == Job.from_file(ROOT / "configs/demo.yaml", ["run.take_over=true"])
     assert files(tmp_path / "launch") == files(ROOT / "launch")
     assert "--tasks" in subprocess.check_output(["launch/submit.sh", "--help"], text=True)
 
@@ -28,9 +28,7 @@ def test_it_writes_the_demo_job_and_the_launch_folder(tmp_path, monkeypatch):
 def test_the_job_files_commented_keys_are_valid_too(tmp_path):
     distcap("init", tmp_path)
     body = (tmp_path / "job.yaml").read_text().partition("\n\n")[2]
-    for commented, plain in (("\n  # ", "\n  "), ("\n# run:", "\nrun:"), ("\n#   ", "\n  ")):
-        body = body.replace(commented, plain)
-    (tmp_path / "job.yaml").write_text(body)
+    (tmp_path / "job.yaml").write_text(body.replace("\n  # ", "\n  "))
     job = Job.from_file(tmp_path / "job.yaml")
     assert (job.run.batch_tokens, job.data.keep) == (8192, ["label"])
 

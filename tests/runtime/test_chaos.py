@@ -12,9 +12,10 @@ from functools import partial
 import fsspec
 import pytest
 
+from distcap.runtime.take_over import claims
 from tests.support import commands
 from tests.support.cluster_fixtures import Place
-from tests.support.steps import STEPS, die_after, die_in
+from tests.support.steps import STEPS, die_after, die_in, use_small_parts
 
 ROUNDS = int(os.environ.get("DISTCAP_CHAOS_ROUNDS", "4"))
 KILLED = -signal.SIGKILL
@@ -130,6 +131,39 @@ def test_kills_while_a_budget_grows_rewrite_nothing_and_give_a_new_jobs_samples(
     sums = [sum(int(entry["sample_sum"], 16) for entry in m["shards"]) % 2**64 for m in (grown, fresh)]
     assert (grown["fingerprint"], sums[0]) == (fresh["fingerprint"], sums[1])
     assert commands.distcap("verify", place.url).returncode == 0
+
+
+def impatient(prepare):
+    claims._UNMEASURED_SECONDS = claims._LEAST_SECONDS = 0.2
+    prepare()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_with_take_over_a_rank_that_outlives_the_others_finishes_the_job(seed, cases, start_rank, request):
+    rng = random.Random(seed)
+    place = request.getfixturevalue("on_s3" if seed % 2 else "on_disk")
+    case = cases("multipart" if seed % 4 == 3 else "small")
+
+    def launch(shares, size, deaths):
+        ranks = [
+            start_rank(
+                case,
+                place,
+                "run.take_over=true",
+                env={"RANK": str(share), "WORLD_SIZE": str(size)},
+                prepare=partial(impatient, death or use_small_parts),
+            )
+            for share, death in zip(shares, deaths, strict=True)
+        ]
+        for rank, death in zip(ranks, deaths, strict=True):
+            assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
+
+    with watched(place, case):
+        launch(range(3), 3, [random_death(rng) for _ in range(3)])
+        size = rng.randint(3, 5)
+        launch(rng.choices(range(size), k=2), size, [None, None])
+    place.assert_holds(case)
 
 
 def manifest_at(place):

@@ -8,6 +8,7 @@ import threading
 from functools import partial
 
 from distcap.runtime import journal, rank, stages
+from distcap.runtime.take_over import claims
 from distcap.storage.local import LocalFolder
 from distcap.storage.s3 import folder as s3
 from tests.support.waiting import wait_until
@@ -40,7 +41,7 @@ def use_small_parts():
 def allow_for_a_busy_machine(publishing=60.0):
     """A stopping rank gives its storage seconds, and no test should depend on how many are needed."""
     stages._SECONDS_TO_PUBLISH_ON_A_SIGNAL = publishing
-    stages._SECONDS_TO_DISCARD = 3.0
+    stages._SECONDS_TO_DISCARD = claims._SECONDS_TO_WITHDRAW = 3.0
     journal._SECONDS_TO_SAVE["stopped"] = 60.0
     use_small_parts()
 

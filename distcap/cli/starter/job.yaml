@@ -29,6 +29,7 @@ capture:
   # positions: last             # or all (the default), content, mean, assistant
 
 # These may change between restarts. Above, any change but `output` or adding `on_bad_row: skip` makes another job.
-# run:
-#   device_map: auto            # spread a large model over each rank's GPUs
-#   batch_tokens: 8192
+run:
+  take_over: true               # a rank that is done goes on with the shards of dead or slow ranks
+  # device_map: auto            # spread a large model over each rank's GPUs
+  # batch_tokens: 8192

@@ -1,0 +1,1 @@
+"""`run.take_over`: ranks that finish each other's shards."""
