@@ -16,7 +16,7 @@ def stored_settings(job: Job, *, with_defaults: bool = True) -> dict[str, Any]:
     """The job as an output records it: without `output`, `run` and secrets."""
     settings = job.model_dump(mode="json", exclude=_NOT_FINGERPRINTED, exclude_defaults=not with_defaults)
     # Filters and templates are the user's own data: a column may be called `token`, and a value may be a URL.
-    own = [
+    own: list[dict[str, Any]] = [
         {key: keys.pop(key) for key in ("where", "templates") if key in keys} for keys in _sources(settings)
     ]
     public: dict[str, Any] = without_secrets(settings)

@@ -15,6 +15,7 @@ from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.format.plan.budgets import lane_budgets, lane_loads, lane_sizes
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, SourceSize
@@ -41,6 +42,7 @@ class SourcePlanner:
         files = SourceFiles(job, source)
         column, kind = find_column(job, files)
         check_kind(job, kind, column)
+        self._tokenizer: Tokenizer | None
         self._tokenizer, tokens = (
             (None, None) if kind == "arrays" else plan_tokens(suited_to(source, job), model, kind)
         )
