@@ -85,7 +85,6 @@ def borrowed(job: Job, module: nn.Module | None, tokenizer: Any) -> Iterator[Job
         if module is not None:
             stack.enter_context(remembering(job, lent))
             stack.callback(snapshot(module))
-            stack.enter_context(_removing_new_hooks(module))
             _alias_weights(module.eval())
         yield with_lent(job, lent)
 
@@ -100,20 +99,6 @@ def _alias_weights(model: nn.Module) -> None:
                 alias = aliases.setdefault(id(weight), nn.Parameter(weight.detach(), requires_grad=False))
                 vars(alias).update(vars(weight))
                 module._parameters[name] = alias
-
-
-@contextmanager
-def _removing_new_hooks(model: nn.Module) -> Iterator[None]:
-    """Ctrl-C can fall between attaching one and noting how to remove it."""
-    tables = [table for part in model.modules() for table in (part._forward_hooks, part._forward_pre_hooks)]
-    known = {number for table in tables for number in table}
-    try:
-        yield
-    except BaseException:
-        for table in tables:
-            for number in table.keys() - known:
-                del table[number]
-        raise
 
 
 @contextmanager

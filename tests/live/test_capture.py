@@ -177,6 +177,12 @@ def test_the_model_and_the_process_are_left_as_they_were(trouble, error, tokeniz
         assert not thread.is_alive()
 
 
+def test_a_model_that_always_gives_hidden_states_gives_no_more_afterwards(tmp_path):
+    model = save_family("Llama", tmp_path, output_hidden_states=True)
+    distcap.capture(model, IDS, HOOK)
+    assert len(model(torch.tensor(IDS[:1])).hidden_states) == model.config.num_hidden_layers + 1
+
+
 def test_the_callers_modes_do_not_change_the_rows(model):
     expected = plain(model, IDS)
     with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():

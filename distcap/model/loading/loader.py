@@ -78,6 +78,11 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
         for table in (module._parameters, module._buffers, module._modules)
         if isinstance(table, dict)  # Those of a scripted module are not.
     ]
+    hooks = [
+        (table, set(table))
+        for module in model.modules()
+        for table in (module._forward_hooks, module._forward_pre_hooks)
+    ]
     weights = [
         (weight, weight.data, weight.requires_grad, weight.grad, getattr(weight.grad, "data", None))
         for weight in model.parameters()
@@ -94,6 +99,10 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
         for table, entries in tables:
             table.clear()
             table.update(entries)  # type: ignore[arg-type]
+        # transformers attaches some on a first pass, and Ctrl-C can come before one of ours is noted.
+        for attached, known in hooks:
+            for number in attached.keys() - known:
+                del attached[number]
         for weight, data, requires_grad, grad, grad_data in weights:
             weight.data = data
             if (
