@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
 
 import distcap
 from distcap import DistcapError
@@ -217,6 +218,16 @@ def test_the_trainer_keeps_its_settings_between_batches(job, whole):
             (batch * weight).sum().backward()
     batches.close()
     assert settings() == before
+
+
+def test_streams_that_end_in_the_order_they_began_leave_no_patch(job):
+    before = masking_utils.find_packed_sequence_indices
+    first, second = (distcap.stream(job | {"run": {"threads": 1}}, **SMALL) for _ in range(2))
+    next(first), next(second)
+    first.close()
+    assert masking_utils.find_packed_sequence_indices is not before
+    second.close()
+    assert masking_utils.find_packed_sequence_indices is before
 
 
 def test_rows_that_overflow_the_dtype_raise(job, tiny_model, tmp_path):

@@ -19,7 +19,7 @@ from distcap.format.shard.sample import Sample
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capture.inputs.layout import Layout, PaddedLayout, UnpaddedLayout
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
-from distcap.model.kernels.patching import loaded_blocks, patch
+from distcap.model.kernels.patching import loaded_blocks, patch, patch_library
 from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES
@@ -264,5 +264,5 @@ def steer_sdpa(hooked: HookedModel, undo: ExitStack) -> bool:
     torch.backends.cuda.enable_cudnn_sdp(False)
     if hooked.plan.dtype == "float32":
         # In float32 only the quadratic kernel takes shared keys, so transformers must repeat them.
-        patch(undo, sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False)
+        patch_library(undo, sdpa_attention, "use_gqa_in_sdpa", lambda *_, **__: False)
     return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,9 @@ from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.loading.weights import Unloaded
 from distcap.model.sites.structure import Block
 
+_shared: dict[tuple[ModuleType, str], dict[object, Any]] = {}
+"""The library's own value, and then that of each engine which is open."""
+
 
 def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
     if name in vars(holder):
@@ -17,6 +21,21 @@ def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
     else:
         undo.callback(delattr, holder, name)
     setattr(holder, name, value)
+
+
+def patch_library(undo: ExitStack, library: ModuleType, name: str, value: Any) -> None:
+    """Streams share a library, and may end in any order."""
+    values, owner = _shared.setdefault((library, name), {None: getattr(library, name)}), object()
+
+    def restore() -> None:
+        del values[owner]
+        setattr(library, name, next(reversed(values.values())))
+        if len(values) == 1:
+            del _shared[library, name]
+
+    values[owner] = value
+    undo.callback(restore)
+    setattr(library, name, value)
 
 
 def loaded_blocks(hooked: HookedModel) -> list[tuple[Block, nn.Module]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distcap.model.capture.hooked_model import HookedModel
-from distcap.model.kernels.patching import loaded_blocks, patch
+from distcap.model.kernels.patching import loaded_blocks, patch_library
 
 _FUNCTION = "apply_rotary_pos_emb"
 
@@ -49,7 +49,7 @@ def fuse_rotations(hooked: HookedModel, undo: ExitStack) -> bool:
     sources = {inspect.getmodule(kind) for kind in kinds}
     fused = False
     for source in sources:
-        if (plain := getattr(source, _FUNCTION, None)) and _rotates_halves(plain):
-            patch(undo, source, _FUNCTION, partial(_rotate, plain, hooked))
+        if source and (plain := getattr(source, _FUNCTION, None)) and _rotates_halves(plain):
+            patch_library(undo, source, _FUNCTION, partial(_rotate, plain, hooked))
             fused = True
     return fused

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, masking_utils
 
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capture.inputs.tokens import TokenBatch
-from distcap.model.kernels.patching import forward_of, loaded_blocks, patch, patch_forward
+from distcap.model.kernels.patching import forward_of, loaded_blocks, patch, patch_forward, patch_library
 from distcap.model.sites.points import is_within
 from distcap.model.sites.structure import is_causal
 
@@ -25,7 +25,7 @@ def drop_mask(hooked: HookedModel, undo: ExitStack) -> bool:
             patch(undo, module, "warn_if_padding_and_no_attention_mask", lambda *_: None)
     if search := getattr(masking_utils, "find_packed_sequence_indices", None):
         ours = lambda positions: None if hooked.batch else search(positions)  # noqa: E731
-        patch(undo, masking_utils, "find_packed_sequence_indices", ours)
+        patch_library(undo, masking_utils, "find_packed_sequence_indices", ours)
     return True
 
 
