@@ -31,6 +31,7 @@ def verify(
     """
     from distcap.format.output.verify import repair_output, verify_output
     from distcap.format.plan.job_plan import read_plan
+    from distcap.storage.local import LocalFolder
     from distcap.storage.opening import open_folder
 
     output, options, job = target_from(arguments)
@@ -76,6 +77,8 @@ def verify(
             say(f"Cleared {counted(cleared, 'stale temporary file')}.")
         if problems and repair:
             say(f"What was bad is now in {folder.where('damaged')}. Run the job again to heal the output.")
+            if not isinstance(folder, LocalFolder):
+                say("Delete any cache folder that it was loaded with, which would keep the damage.")
         elif problems:
             say("With no rank running, add --repair, and then run the job again.")
         elif not verdict.complete:
