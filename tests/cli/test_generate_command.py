@@ -87,12 +87,12 @@ def test_a_shortfall_succeeds_and_is_the_last_line(job_file, tmp_path):
     assert read_manifest(tmp_path / "out")["shortfall"] == expected
 
 
-def test_a_lane_that_runs_dry_beside_full_ones_names_the_remedy(job_file, tmp_path):
+def test_a_lane_that_runs_dry_beside_full_ones_is_made_up_for(job_file, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["word " * 10] * 60)
     write_jsonl(tmp_path / "b.jsonl", [""] * 250 + ["word"] * 2)
     arguments = [job_file, f"data.source={tmp_path}/*.jsonl", "data.max_docs=40", "data.shuffle=false"]
-    assert "data.lanes=1" in distcap("generate", *arguments, "data.lanes=2").stdout.splitlines()[-1]
-    assert not read_manifest(tmp_path / "out")["shortfall"]["train"]["source_exhausted"]
+    assert distcap("generate", *arguments, "data.lanes=2").returncode == 0
+    assert (len(read_samples(tmp_path / "out")), read_manifest(tmp_path / "out")["shortfall"]) == (40, {})
     distcap("generate", *arguments, "data.lanes=1", f"output={tmp_path}/one")
     assert len(read_samples(tmp_path / "one")) == 40
 

@@ -63,7 +63,7 @@ def test_another_jobs_manifest_does_not_make_a_job_complete(output, job_file):
 
 
 def test_a_plan_by_newer_rules_asks_for_an_upgrade(output, job_file):
-    edit(output / "job.json", "algorithm", 2)
+    edit(output / "job.json", "algorithm", 3)
     done = distcap("generate", job_file)
     assert (done.returncode, "Upgrade distcap" in done.stderr) == (2, True)
 

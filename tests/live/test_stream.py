@@ -110,7 +110,7 @@ def test_only_lanes_of_equal_load_go_to_one_rank():
 
 
 def test_other_lanes_make_up_for_one_that_runs_dry_as_in_the_stored_job(job, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("distcap.data.plan.planner.TOKENISED_BYTES", 0)  # As if too large to count.
+    monkeypatch.setattr("distcap.data.plan.source.TOKENISED_BYTES", 0)  # As if too large to count.
     for number in range(2):
         records = [{"text": t, "ok": number or i < 2} for i, t in enumerate(make_texts(60))]
         lines = (json.dumps(record | {"ok": bool(record["ok"])}) for record in records)

@@ -10,7 +10,7 @@ from distcap.data.plan.estimate import SourceProfile
 from distcap.data.sources.listing import shown
 from distcap.data.sources.names import is_named_compressed
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.stream.documents import read_options
+from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.shuffle import INTERLEAVE, LaneShuffler
 from distcap.format.plan.budgets import lane_sizes
 from distcap.format.plan.data_plan import DataPlan, Lane, Piece
@@ -29,11 +29,12 @@ def lay_out(job: Job, plan: DataPlan, files: SourceFiles, profile: SourceProfile
     is_scanned = is_small or (profile.is_local and total <= partition.SCANNED_SOURCE)
     wanted = partition.wanted_lanes(total, unpacked) if data.lanes == "auto" else data.lanes
     size, window = partition.piece_bytes(total, wanted), partition.window_bytes(total, data.shuffle)
+    options = RecordParser(job, plan.kind, plan.column, plan.tokens).options
 
     def pieces(size: int, by_name: bool = False) -> list[list[Piece]]:
         if by_name and all(is_named_compressed(file.name) for file in files.source.files):
             size = total  # None can be split, so none need be opened to find that out.
-        return _lane_pieces(job, split_files(files, size, read_options(job, plan.column)), wanted)
+        return _lane_pieces(job, split_files(files, size, options), wanted)
 
     def laid_out(lanes: list[Lane], depth: float = 0, **fields: object) -> DataPlan:
         # Whoever names the number of lanes wants every one of them drawn on.

@@ -31,7 +31,7 @@ class Shortfall(OutputRecord):
     got: Natural
     source_exhausted: bool
     """False if other lanes had data left."""
-    parts: list[str] = Field(default_factory=list)
+    parts: list[str] = Field(default_factory=list, exclude_if=lambda parts: not parts)
     """Those of a mixture that fell short. No part makes up for another."""
 
 
