@@ -52,6 +52,8 @@ def _require_same_hooks(first: StoredSplit, other: StoredSplit) -> None:
                 f"{problem}: {name!r} has widths {ours.width:,} and {theirs.width:,}",
                 remedy="Capture both from the same model.",
             )
+        if _sae_files(first, name) != _sae_files(other, name):
+            _log.warning("%s and %s have the latents of different SAEs in %r", first.name, other.name, name)
         if ours.store != theirs.store and (is_pair(ours) or "sign" in (ours.store, theirs.store)):
             raise DistcapError(
                 f"{problem}: {name!r} is stored as {ours.store} and as {theirs.store}",
@@ -171,3 +173,8 @@ def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
 
 def _sample_sum(split: StoredSplit) -> int:
     return sum(int(entry.sample_sum, 16) for entry in split.entries) % 2**64
+
+
+def _sae_files(split: StoredSplit, hook: str) -> object:
+    model, sae = split.manifest.model, split.hooks[hook].sae
+    return model and sae and (model.saes[sae].revision, model.saes[sae].files)

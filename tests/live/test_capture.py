@@ -293,3 +293,14 @@ def test_a_notebook_gets_a_bar_and_a_log_file_none(model, in_a_notebook, monkeyp
     tokens = len(distcap.capture(model, make_texts(100), HOOK).arrays(HOOK))
     shown = capsys.readouterr().err
     assert f"\r[################] {tokens:,} of {tokens:,} tokens" in shown if in_a_notebook else not shown
+
+
+def test_pools_give_one_row_a_document_or_are_refused(model, tokenizer):
+    expected = plain(model, IDS)
+    options = {"tokenizer": tokenizer, "tokens": {"bos": False}}
+    means = distcap.capture(model, IDS, HOOK, positions="content", pool="mean", **options).arrays(HOOK)
+    lasts = distcap.capture(model, IDS, HOOK, pool="last", **options).arrays(HOOK)
+    assert worst_error(means, [rows.mean(0) for rows in expected]) < 1e-4
+    assert worst_error(lasts, [rows[-1] for rows in expected]) < 1e-4
+    with pytest.raises(DistcapError, match="pool: 'max' cannot pool"):
+        distcap.capture(model, IDS, HOOK, pool="max", **options)

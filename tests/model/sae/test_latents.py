@@ -209,3 +209,12 @@ def test_a_hook_that_makes_no_sense_is_refused_at_planning(job, hook, no_weights
     no_weights()
     with pytest.raises(DistcapError, match=message):
         distcap.run(job(hook("topk", **keys)))
+
+
+def test_joining_the_latents_of_different_saes_warns(job, hook, tmp_path, caplog):
+    for name, kind in (("a", "relu"), ("b", "relu"), ("c", "jump")):
+        distcap.run(job(hook(kind) | {"name": "latents"}) | {"output": tmp_path / name})
+    distcap.load([tmp_path / "a", tmp_path / "b"])
+    assert "different SAEs" not in caplog.text
+    distcap.load([tmp_path / "a", tmp_path / "c"])
+    assert "different SAEs in 'latents'" in caplog.text
