@@ -75,6 +75,7 @@ def test_a_buffer_too_small_to_mix_long_runs_warns(eight, minio, caplog):
     assert "a larger buffer mixes better" in caplog.text
 
 
+@pytest.mark.slow
 def test_short_sequences_are_fetched_in_longer_runs_and_mix_as_well(minio, proxy, monkeypatch):
     monkeypatch.setattr("distcap.read.sampler.batches._REMOTE_RUN_BYTES", 1)
     monkeypatch.setattr("distcap.read.rows._TINY_REMOTE", 1)
@@ -104,6 +105,7 @@ def test_a_window_fetches_only_its_own_rows(eight, proxy):
     assert moved(proxy, "/shards/") == [16 * 256 * 4]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 def test_windows_work_in_forked_dataloader_workers(eight, minio):
     windows = distcap.load(eight.url, storage_options=minio.options).windows(EIGHT[0], parts=2)

@@ -169,6 +169,7 @@ def test_a_capture_with_the_adapter_measures_the_same_loss(settings, finished, t
     assert measured == pytest.approx(result_of(finished)["spliced_loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_each_rank_as_if_alone_and_changes_no_other_weight(
     adapt, finished, tmp_path, monkeypatch
 ):
@@ -220,6 +221,7 @@ def test_two_cpu_ranks_end_with_the_adapter_of_one(adapt, job_file, finished, tm
     assert result_of(output)["kl"] == pytest.approx(result_of(finished)["kl"], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_finished_rank_is_kept_and_other_settings_are_refused(adapt, tmp_path):
     short = ("data.max_docs=4", "adapt.group=gate")
     adapt(tmp_path, *short)

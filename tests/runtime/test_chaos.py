@@ -70,6 +70,7 @@ def test_a_kill_after_each_step_of_commit_and_merge_loses_nothing(place, cases, 
     place.assert_holds(case)
 
 
+@pytest.mark.slow
 def test_the_merge_clears_the_uploads_that_kills_left(on_s3, cases, start_rank):
     case = cases("multipart")
     assert start_rank(case, on_s3, prepare=partial(die_after, "tar sync")).wait() == KILLED

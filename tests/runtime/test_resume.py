@@ -124,6 +124,7 @@ def test_another_job_is_refused_with_the_keys_that_differ(job_file, unfinished):
     assert shard_bytes(unfinished) == before
 
 
+@pytest.mark.slow
 def test_a_job_that_a_bad_row_stopped_goes_on_with_skip(job_file, tmp_path):
     lines = [json.dumps({"text": f"note {number} " * 100}) for number in range(10_000)]
     lines[400] = '{"text": "cut'  # Planning reads only parts of a source of this size, and not this one.

@@ -57,6 +57,7 @@ def runs(settings, tmp_path_factory):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_document_appears_once(runs, case, tiny_model):
     folder, texts = runs[case]

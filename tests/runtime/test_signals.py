@@ -72,6 +72,7 @@ def test_a_shard_that_is_computed_but_not_yet_stored_is_still_published(cases, o
     on_s3.assert_holds_part_of(case)
 
 
+@pytest.mark.slow
 def test_storage_that_hangs_does_not_hold_up_the_stop_and_keeps_no_upload(cases, on_s3, proxy, start_rank):
     case, reached = cases("multipart"), threading.Event()
     # Far longer than the wait for the rank's exit.

@@ -57,6 +57,7 @@ def test_a_fault_in_every_kind_of_request_changes_nothing(fault, cases, on_s3, p
     assert "trying again" in on_s3.logs(".log")[0]
 
 
+@pytest.mark.slow
 def test_a_reply_that_never_comes_is_given_up_on_and_asked_for_again(cases, on_s3, proxy, monkeypatch):
     monkeypatch.setattr("distcap.storage.s3.folder._REQUEST_SECONDS", 1.5)
     stalls = iter(["stall"])
@@ -129,6 +130,7 @@ def test_a_missing_bucket_is_named_and_not_created(command, cases, proxy, minio)
     assert not minio.fs.exists("mistyped")
 
 
+@pytest.mark.slow
 def test_an_error_names_its_rank_and_is_kept_with_the_timings(cases, on_s3, proxy, monkeypatch):
     case = cases("small")
     monkeypatch.setenv("RANK", "1")

@@ -138,6 +138,7 @@ def test_a_rank_whose_staging_a_repair_has_cleared_says_so(folder):
         file.publish()
 
 
+@pytest.mark.slow
 @EXCLUSIVE
 @pytest.mark.parametrize(("size", "races"), [("small", 25), ("multipart", 2)])
 def test_of_racing_publishers_exactly_one_wins(folder, size, races):

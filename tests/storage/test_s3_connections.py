@@ -50,6 +50,7 @@ def test_one_file_fills_every_connection_from_several_threads_and_arrives_in_ord
     assert on_s3.files() == {"shards/a.tar": content}
 
 
+@pytest.mark.slow
 def test_a_writer_waits_for_a_connection_and_sends_nothing_once_its_upload_is_given_up(on_s3, held):
     folder = open_folder(on_s3.url)
     first, second = folder.stage("shards/a.tar", 0), folder.stage("shards/b.tar", 0)

@@ -42,6 +42,7 @@ def random_source(rng, save):
     return files, texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 36))]
 )

@@ -135,6 +135,7 @@ def test_a_small_budget_reads_one_window_from_sixteen_files_and_says_so(
     job.assert_resumes(places=1)
 
 
+@pytest.mark.slow
 def test_a_large_budget_or_named_lanes_draw_on_every_file(planned, many_files, caplog):
     large = planned(many_files, shuffle=True, max_tokens=2_000_000)
     assert sum(lane.budgets["train"] > 0 for lane in large.plan.lanes) == 192

@@ -64,6 +64,7 @@ def test_capture_streams_a_named_model(tiny_model, monkeypatch):
     assert not torch.is_inference_mode_enabled()
 
 
+@pytest.mark.slow
 def test_auto_offloads_a_model_whose_blocks_cannot_take_turns(
     tiny_model, corpus, tmp_path, monkeypatch, caplog
 ):

@@ -79,6 +79,7 @@ def test_weights_are_cast_and_packed_anew_as_they_load(family, monkeypatch, pack
     assert ("packed weights" if packs else "float32 matmul fallback") in kept
 
 
+@pytest.mark.slow
 def test_a_splice_an_adapter_and_a_pickled_checkpoint(tmp_path):
     model = save_family("Llama", tmp_path / "base", hidden_size=32)
     (tmp_path / "base/model.safetensors").unlink()
@@ -191,6 +192,7 @@ def test_a_stop_in_mid_sweep_leaves_the_model_as_it_was(deep):
         assert as_bytes(members_from(sweeper, SAMPLES)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "same_batches"), [(150, True), (65, False)])
 def test_out_of_memory_shortens_the_sweep_before_the_batch(deep, monkeypatch, caplog, room, same_batches):
     forward, held = Capturer._forward, []

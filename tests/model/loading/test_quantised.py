@@ -96,6 +96,7 @@ def test_mxfp4_has_its_router_once_it_is_dequantised(mxfp4, tmp_path):
     assert_rows_of(mxfp4, {"name": tmp_path, "kwargs": kwargs}, ["router.0"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["router.1", {"module": "model.layers.0.mlp.experts"}])
 def test_a_module_that_the_mxfp4_kernels_bypass_is_refused_at_planning(mxfp4, tmp_path, hook):
     job = job_for(tmp_path, ["mlp_in.0", hook])
