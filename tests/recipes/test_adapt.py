@@ -339,6 +339,12 @@ def test_ranks_that_find_different_checkpoints_are_refused(adapt, job_file, tmp_
     assert checkpoint.read_bytes() == before
 
 
+def test_a_mixture_is_refused(adapt, tmp_path):
+    parts = "data.mix=[{name: a, weight: 1, source: a.txt}, {name: b, weight: 1, source: b.txt}]"
+    done = adapt(tmp_path, "data.source=null", "data.max_tokens=1k", "data.max_docs=null", parts, code=2)
+    assert "data.mix does not apply" in done.stderr
+
+
 def test_a_folder_of_other_files_is_refused(adapt, tmp_path):
     (tmp_path / "results.json").write_text("mine")
     assert "not distcap's" in adapt(tmp_path, code=2).stderr

@@ -59,6 +59,7 @@ def _checked_keys(job: Job) -> AdaptKeys:
         refuse_given(section, name, type(section).model_fields, "adapt stores no activations")
     refuse_given(job.model, "model", ["loader"], "peft needs a transformers model, from model.name")
     refuse_given(job.model, "model", ["adapter"], "the new adapter could not be loaded together with it")
+    refuse_given(job.data, "data", ["mix"], "adapt would train on one part after another")
     refuse_given(job.tokens, "tokens", ["gzip_ratio"], "adapt stores no sequences")
     spreading = ["device_map", "layerwise", "max_memory", "offload_folder"]
     refuse_given(job.run, "run", spreading, "each rank trains a whole copy of the model")
