@@ -100,6 +100,7 @@ def _only_show_stats(settings: dict[str, Any]) -> bool:
     from distcap.format.output.losses import lost_among
     from distcap.format.output.reader import Output
     from distcap.format.plan.job_plan import read_plan
+    from distcap.runtime.plan.claim import raises_the_budget
     from distcap.runtime.plan.inputs import require_same_inputs
     from distcap.storage.opening import open_folder
 
@@ -112,6 +113,8 @@ def _only_show_stats(settings: dict[str, Any]) -> bool:
         return False
     found = Output.open(output, options)
     if job and not is_job_of(found.manifest.fingerprint, job):
+        if raises_the_budget(read_plan(found.folder), job):
+            return False
         warn(f"{found.folder.name} holds another job, which these figures are of. Nothing ran.", "warning: ")
     elif job and lost_among(found.folder, found.manifest.shards):
         return False

@@ -1,6 +1,7 @@
 """Settles which job a folder belongs to: the first to write its plan there."""
 
 import logging
+from os.path import basename
 from typing import Any
 
 from distcap.errors import DistcapError, FailureError
@@ -12,7 +13,7 @@ from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.format.records import DamageError, find_record
 from distcap.job.fingerprint import differences, is_job_of, stored_settings, with_budget_of
-from distcap.job.quantities import format_size
+from distcap.job.quantities import first_few, format_size
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.plan.inputs import require_same_inputs
 from distcap.storage.folder import Folder
@@ -48,7 +49,7 @@ def require_job(folder: Folder, plan: Plan, job: Job) -> None:
     replace = (
         "" if has_shards(folder) else ", or, as it has no shard yet, replace it with `distcap plan --write`"
     )
-    if _differs_only_in_budget(plan, job) and not _raises_the_budget(plan, job):
+    if _differs_only_in_budget(plan, job) and not raises_the_budget(plan, job):
         raise DistcapError(
             f"{folder.name} holds this job with another budget ({keys}), which can only be raised or removed",
             remedy=f"Choose a new output{replace}.",
@@ -60,7 +61,7 @@ def _differs_only_in_budget(plan: Plan, job: Job) -> bool:
     return is_job_of(plan.latest_fingerprint, with_budget_of(job, plan.job))
 
 
-def _raises_the_budget(plan: Plan, job: Job) -> bool:
+def raises_the_budget(plan: Plan, job: Job) -> bool:
     latest = plan.rounds[-1]
     if latest.budget is None or not _differs_only_in_budget(plan, job):
         return False
@@ -71,12 +72,14 @@ def _raises_the_budget(plan: Plan, job: Job) -> bool:
 def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
     """The folder's plan, grown if the job has a larger budget. Any other job is refused."""
     larger = None
-    while _raises_the_budget(plan, job):
+    while raises_the_budget(plan, job):
         if larger is None:
             from distcap.runtime.plan.planner import make_plan  # Slow to import.
 
-            require_same_inputs(folder, plan, with_budget_of(job, plan.job), thorough=False)
+            # In full on every rank, since a round cannot be taken back.
+            require_same_inputs(folder, plan, with_budget_of(job, plan.job))
             larger, _ = make_plan(job)
+            _require_every_file(folder, plan, larger)
             require_room(folder, larger)
         else:
             folder.remove(MANIFEST_PATH)
@@ -85,6 +88,22 @@ def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
         plan = read_plan(folder)
     require_job(folder, plan, job)
     return plan
+
+
+def _require_every_file(folder: Folder, plan: Plan, larger: Plan) -> None:
+    """A complete output may outlive its source's files, but cannot grow without them."""
+    assert plan.data is not None and larger.data is not None
+    pairs = zip(plan.data.part_plans or [plan.data], larger.data.part_plans or [larger.data], strict=True)
+    for planned, today in pairs:
+        # Names are relative to the files' common folder, which a new file can change.
+        names = {basename(file.name) for file in today.source.files}
+        gone = [file.name for file in planned.source.files if basename(file.name) not in names]
+        # A Hub commit keeps its files, and a sample of files is drawn anew from today's.
+        if gone and not planned.source.repository and planned.kind != "bytes":
+            raise DistcapError(
+                f"{folder.name} cannot grow, as its source no longer has {first_few(gone, 3)}",
+                remedy="Put that back, or choose a new output.",
+            )
 
 
 def _with_todays_defaults(settings: dict[str, Any]) -> dict[str, Any]:

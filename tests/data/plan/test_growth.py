@@ -3,7 +3,9 @@
 import gzip
 import json
 import random
+from pathlib import Path
 
+import fsspec
 import pytest
 
 from distcap.data.plan import partition
@@ -152,6 +154,34 @@ def test_a_growing_output_is_not_complete_and_a_lower_or_other_budget_is_refused
             run("out", data | budget)
     with pytest.raises(DistcapError, match="holds another job"):
         run("out", data | {"max_tokens": 10_000, "validation_tokens": 64})
+
+
+def test_a_changed_remote_source_is_refused_before_the_output_grows(run, tmp_path):
+    source = f"memory://{tmp_path.name}/a.txt"
+    fsspec.filesystem("memory").pipe(source, b"a model reads\n" * 20)
+    manifest = read_manifest(output := run("out", {"source": source, "max_docs": 1}))
+    fsspec.filesystem("memory").pipe(source, b"a model waits\n" * 30)
+    with pytest.raises(DistcapError, match="made from other inputs"):
+        run("out", {"source": source, "max_docs": 2})
+    assert read_manifest(output) == manifest
+    assert not list(output.glob("receipts/lanes/round-*.json"))
+
+
+def test_a_source_that_lost_a_file_is_refused_before_the_output_grows(run, save):
+    files = [Path(save(f"{name}.part.jsonl", make_texts(5))) for name in "ab"]
+    data = {"source": str(files[0].parent / "*.part.jsonl")}
+    manifest = read_manifest(output := run("out", data | {"max_docs": 1}))
+    files[1].unlink()
+    with pytest.raises(DistcapError, match=r"no longer has b\.part\.jsonl"):
+        run("out", data | {"max_docs": 2})
+    assert read_manifest(output) == manifest
+
+
+def test_an_output_grows_with_show_stats_too(corpus, byte_tokenizer, tokenizers_loaded_once, tmp_path):
+    job = [f"output={tmp_path / 'out'}", f"data.source={corpus}", f"tokens.tokenizer={byte_tokenizer}"]
+    for docs in (2, 5):
+        assert commands.distcap("generate", *job, f"data.max_docs={docs}", "--show_stats").returncode == 0
+        assert read_manifest(tmp_path / "out")["totals"]["train"]["docs"] == docs
 
 
 def test_a_rank_of_the_smaller_budget_that_ends_late_leaves_the_larger_manifest(run, corpus, monkeypatch):
