@@ -19,6 +19,8 @@ from distcap.data.stream.tokenizer import Tokenizer
 from distcap.job.overrides import overridden
 from tests.support.jobs import read_manifest
 
+_FIRST_RELEASE_MB = 25.6  # What it read for the job of `reads`. With validation, it read twice that.
+
 
 def tokenising(source, output, **data):
     return {"output": str(output), "data": {"source": str(source)} | data, "tokens": {"tokenizer": GPT2}}
@@ -53,7 +55,7 @@ def reads(folder):
     with patch.object(RangeFile, "read", counting):
         for name, held_out in (("alone", 0), ("validated", 100_000)):
             distcap.run(overridden(job, [f"output={folder / name}", f"data.validation_tokens={held_out}"]))
-    print(f"  {counts['alone'] / 1e6:.1f} MB read; with validation, {counts['validated'] / 1e6:.1f} MB")
+    judge("read", counts["alone"] / 1e6, _FIRST_RELEASE_MB, "{:.1f} MB", at_most=True)
     judge("with a validation split of a tenth", counts["validated"] / counts["alone"], 1.1, at_most=True)
     command("plan", "--write", saved(folder, job), "data.max_tokens=4B")
     lanes = json.loads((folder / "out/job.json").read_text())["data"]["lanes"]

@@ -23,6 +23,7 @@ from distcap.format.plan.data_plan import TEXT_FORMATS, Format, Layout, Piece, S
 
 _HEAD_BYTES = 1 << 13
 _LOCAL_FILES_CHECKED = 256
+_LARGE_SOURCE, _LARGE_SOURCE_FILES_CHECKED = 2**30, 64  # A small budget reads little else of such a one.
 _REMOTE_FILES_CHECKED = 4
 _MAGIC: dict[bytes, Format] = {
     b"PAR1": "parquet",
@@ -55,7 +56,9 @@ def detect_formats(files: SourceFiles, options: ReadOptions) -> Source:
     if data.kind == "bytes" or data.text_unit == "file":
         return files.source
     is_remote = files.source.repository or any("://" in folder for folder in files.source.folders)
-    few = _REMOTE_FILES_CHECKED if is_remote else _LOCAL_FILES_CHECKED
+    is_large = sum(file.size for file in settled) > _LARGE_SOURCE
+    few = _LARGE_SOURCE_FILES_CHECKED if is_large else _LOCAL_FILES_CHECKED
+    few = _REMOTE_FILES_CHECKED if is_remote else few
     seen: collections.Counter[str] = collections.Counter()
     with_layouts: set[str] = set()
     for index, planned in enumerate(settled):
