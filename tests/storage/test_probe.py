@@ -92,3 +92,12 @@ def test_an_upload_that_met_a_conflict_is_begun_again(cases, on_s3, proxy, monke
     assert sum(one.fault == 409 for one in proxy.exchanges) == 1
     on_s3.assert_holds(case)
     assert not on_s3.staged_shards()
+
+
+def test_losing_a_claim_that_its_winner_has_already_withdrawn_is_no_error(on_s3, monkeypatch):
+    winner, loser, path = open_folder(on_s3.url), open_folder(on_s3.url), ".staging/a.claim-0.part"
+    assert winner.create(path, b"first")
+    exists = loser.exists
+    monkeypatch.setattr(loser, "exists", lambda path: winner.remove(path) or exists(path))
+    assert loser.create(path, b"second") is False
+    assert not winner.exists(path)

@@ -304,6 +304,8 @@ class _Upload(StagedFile):
             lost = s3_code(error) in ("PreconditionFailed", "NoSuchUpload")
             if (lost or isinstance(error, UploadConflictError)) and self._folder.exists(self._path):
                 return False
+            if s3_code(error) == "PreconditionFailed" and self._path.startswith(f"{STAGING}/"):
+                return False  # Such a file, as a rank's claim, may be gone again by now.
             if s3_code(error) == "NoSuchUpload":
                 raise self._folder.staging_removed(self._path) from error
             raise

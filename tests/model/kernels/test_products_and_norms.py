@@ -33,7 +33,7 @@ def test_only_amd_with_avx512_leaves_torchs_own_float32_products():
 
 @pytest.mark.slow
 def test_a_cpu_that_is_held_to_avx2_does_not_use_onednn():
-    code = "import torch; from distcap.model import cpu; print(cpu.uses_onednn(torch.float32))"
+    code = "import torch; from distcap.model.loading import cpu; print(cpu.uses_onednn(torch.float32))"
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "False\n"
 
