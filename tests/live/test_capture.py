@@ -54,13 +54,14 @@ def assert_rows(acts, expected):
 
 
 def test_each_document_is_a_sequence_in_order_and_nothing_is_written(model, tokenizer, tmp_path, monkeypatch):
+    of_other_tests = fsspec.filesystem("memory").find("/")
     monkeypatch.chdir(tmp_path)
     texts = make_texts(150)  # Several shards.
     acts = distcap.capture(model, texts, HOOK)
     ids = tokenizer(texts)["input_ids"]
     assert [item["tokens"].tolist() for item in acts] == ids
     assert_rows(acts, plain(model, ids))
-    assert not list(tmp_path.iterdir()) and not fsspec.filesystem("memory").find("/")
+    assert not list(tmp_path.iterdir()) and fsspec.filesystem("memory").find("/") == of_other_tests
     served = torch.cat(list(pickle.loads(pickle.dumps(acts)).batches(HOOK, 500))).numpy()
     assert np.array_equal(np.sort(served, axis=0), np.sort(acts.arrays(HOOK), axis=0))
 
