@@ -76,9 +76,10 @@ class Capturer:
     @property
     def setup(self) -> dict[str, Any]:
         named = (f"{d} ({torch.cuda.get_device_name(d)})" if "cuda" in d else d for d in self._devices())
+        ours = [name for name in self._optimisations if name.endswith(" attention")]
         return {
             "device": " + ".join(named),
-            "attention": self._attention,
+            "attention": ours[-1].removesuffix(" attention") if ours else self._attention,
             "optimisations": self._optimisations,
         }
 

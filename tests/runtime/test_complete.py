@@ -261,7 +261,7 @@ def test_a_rank_records_its_libraries_and_device(reference):
     assert record["versions"]["torch"] == torch.__version__
     assert record["versions"]["transformers"] == transformers.__version__
     assert record["versions"]["distcap"] == json.loads((reference / "job.json").read_text())["distcap"]
-    assert (record["device"], record["attention"]) == ("cpu", "sdpa")
+    assert (record["device"], record["attention"]) == ("cpu", "tiled")
 
 
 def test_the_final_merge_leaves_no_part_file(project):
