@@ -8,7 +8,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
-from distcap.errors import DistcapError
 from distcap.format.plan.job_plan import Plan
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
@@ -61,6 +60,7 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
     if plan.model is None:
         return TokensOnly()
     from distcap.model.capturer import Capturer  # Imports torch, which a job that only tokenises can spare.
+    from distcap.model.checks.trial import NotLayerwiseError
     from distcap.model.sweeper import Sweeper
     from distcap.runtime.plan.planner import trial_samples
 
@@ -68,8 +68,8 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
         capturer = on_error.enter_context(closing(Capturer(job, plan.model, plan.hooks, local)))
         try:
             capturer.trial(trial_samples(plan, at_hand))
-        except DistcapError as error:
-            if not (capturer.hooked.streamed and job.run.layerwise == "auto"):
+        except NotLayerwiseError as error:
+            if job.run.layerwise != "auto":
                 raise
             _log.warning("Going on with run.layerwise=false: %s", error.problem)
         else:

@@ -29,6 +29,10 @@ _REROUTED_FRACTION = 0.1
 Batching = Literal["padded", "equal", "single"]
 
 
+class NotLayerwiseError(DistcapError):
+    """The model cannot run a layer at a time, but may run whole."""
+
+
 class _Check(NamedTuple):
     probes: list[Sample]
     limits: Limits | None
@@ -52,7 +56,7 @@ class Trial:
         checks = [first, _Check(self._mixed[1:2], None, {})]
         problem, _ = self._hooked.together([partial(self._problem_in, check) for check in checks])
         if problem and not self._problem_in(first):
-            raise DistcapError(
+            raise NotLayerwiseError(
                 f"the blocks of {self._hooked.name} pass more than their arguments to each other: they keep "
                 "it on the model, where batches that take turns would mix it up",
                 key="run.layerwise",

@@ -9,6 +9,8 @@ import transformers
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import distcap
+from distcap.errors import DistcapError
+from distcap.model.capturer import Capturer
 from distcap.model.sweeper import Sweeper
 from tests.model.layerwise.test_rows import assert_same_bytes
 from tests.support import commands
@@ -90,3 +92,17 @@ def test_auto_offloads_a_model_whose_blocks_cannot_take_turns(
     for sample in read_samples(tmp_path / "out"):
         expected = plain_sites(model, sample["tokens.npy"], 7)["resid_post.7"]
         assert worst_error(sample["resid_post.7.npy"], expected) < 1e-4
+
+
+def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings, tmp_path, monkeypatch):
+    streamed = []
+
+    def refuse(capturer, _):
+        streamed.append(capturer.hooked.streamed is not None)
+        raise DistcapError("a hook is wrong")
+
+    monkeypatch.setattr(Capturer, "trial", refuse)
+    monkeypatch.setattr("distcap.model.layerwise.rule.resident_capacity", lambda *_: 0)
+    with pytest.raises(DistcapError, match="a hook is wrong"):
+        distcap.run(settings(tmp_path))
+    assert streamed == [True]
