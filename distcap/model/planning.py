@@ -1,7 +1,7 @@
 """The model's part of a plan: which weights, and which hooks of what width. It loads no checkpoint."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -30,6 +30,7 @@ from distcap.model.loading.traced_model import TracedModel, loaders_module, mode
 from distcap.model.sae.encoders import encoder_bytes, latents_layout, load_encoders, pin_hook_saes
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
+from distcap.model.sites.modalities import modality_of
 from distcap.model.sites.points import is_within_any
 from distcap.model.sites.quantised import refuse_bypassed
 from distcap.model.sites.structure import SPLICE_SITES, is_causal
@@ -64,8 +65,9 @@ def pin_model(job: Job) -> ModelPlan:
         options.pop("subfolder", None)
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
-    limits = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
+    limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
     limits["bidirectional"] = _is_bidirectional(module)
+    limits["takes"] = modality_of(module)
     splice = None if keys.splice is None else pin_splice(job)
     saes = pin_hook_saes(job)
     return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **limits)

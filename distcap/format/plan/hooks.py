@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, model_validator
 
+from distcap.format.plan.geometry import Geometry
 from distcap.format.records import Natural, OutputRecord
 from distcap.job.model_keys import STORE_PATTERN
 
@@ -68,6 +69,8 @@ class HookRecord(OutputRecord):
     """A mean of losses leaves out position 0, which has none. Plans without this average its 0 in."""
     sae: str | None = None
     """The rows are this SAE's latents. A key of the model's `saes`."""
+    geometry: Geometry | None = None
+    """For images and sound."""
 
     @classmethod
     def named(cls, name: str, *, store: str, width: int, **fields: Any) -> Self:

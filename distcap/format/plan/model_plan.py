@@ -7,6 +7,7 @@ from pydantic import Field
 from distcap.format.records import Natural, OutputRecord
 
 ComputeDtype = Literal["float32", "float16", "bfloat16"]
+Modality = Literal["tokens", "images", "audio"]
 
 
 class Pinned(OutputRecord):
@@ -27,6 +28,8 @@ class ModelPlan(Pinned):
     vocab_size: Natural | None
     bidirectional: bool = False
     """The model is known not to be causal."""
+    takes: Modality = "tokens"
+    """What it is made for. Any model can be given arrays."""
     adapter: Pinned | None = None
     splice: Pinned | None = None
     """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""
