@@ -53,7 +53,7 @@ lint: $(VENV)/.installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-interop: $(VENV)/.installed-dev $(PEERS)/.installed ## Test against the real SAELens, sparsify and delphi
+interop: $(VENV)/.installed-dev $(PEERS)/.installed ## Test against the real SAELens, sparsify, delphi, speculators and SpecForge
 	$(WITH_PEERS) $(BIN)/python -m pytest -m interop tests/interop $(ARGS)
 
 bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Run the benchmarks: ARGS names some, as in ARGS=gpt2
@@ -87,7 +87,8 @@ $(PEERS)/.installed: benchmarks/peers.txt pyproject.toml
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet --constraint benchmarks/peers.txt torch
 	$(PEERS)/bin/python -m pip install --quiet --requirement benchmarks/peers.txt --editable .
-	$(PEERS)/bin/python -m pip install --quiet --no-deps eai-delphi==0.1.3
+	$(PEERS)/bin/python -m pip install --quiet --no-deps eai-delphi==0.1.3 \
+		speculators==0.9.0 hs-connectors==0.9.0 specforge==0.2.0
 	@touch $@
 
 $(TOOLS)/bin/minio:
