@@ -19,6 +19,7 @@ from distcap.model.loading.adapters import adapter_config
 from distcap.model.loading.loader import restoring_modules
 from distcap.model.loading.meta_model import (
     DTYPES,
+    blocks_of,
     build_meta_model,
     checkpoint_dtype,
     context_of,
@@ -66,6 +67,7 @@ def pin_model(job: Job) -> ModelPlan:
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
     limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
+    limits["blocks"] = blocks_of(module)
     limits["bidirectional"] = _is_bidirectional(module)
     limits["takes"] = modality_of(module)
     splice = None if keys.splice is None else pin_splice(job)

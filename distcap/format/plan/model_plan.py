@@ -26,6 +26,8 @@ class ModelPlan(Pinned):
     context: Natural | None
     """The most tokens that the model takes."""
     vocab_size: Natural | None
+    blocks: Natural | None = None
+    """Those of the whole language model, loaded or not, where its configuration says."""
     bidirectional: bool = False
     """The model is known not to be causal."""
     takes: Modality = "tokens"

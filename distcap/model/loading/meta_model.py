@@ -166,6 +166,11 @@ def context_of(model: nn.Module) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
+def blocks_of(model: nn.Module) -> int | None:
+    count = getattr(text_config(model), "num_hidden_layers", None)
+    return count if isinstance(count, int) else None
+
+
 def vocab_size_of(model: nn.Module) -> int | None:
     size = getattr(text_config(model), "vocab_size", None)
     return size if isinstance(size, int) else None
