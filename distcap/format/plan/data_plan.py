@@ -8,15 +8,18 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from distcap.format.plan.model_plan import Pinned
 from distcap.format.records import Natural, OutputRecord, Split
 
-Kind = Literal["text", "chat", "ids", "bytes", "arrays", "sequences"]
+Kind = Literal["text", "chat", "ids", "bytes", "arrays", "images", "audio", "sequences"]
 """What a document is. `sequences` are those of another job's output."""
+MediaKind = Literal["images", "audio"]
 
 Format = Literal[
     "json", "csv", "tsv", "text", "fasta", "xlsx", "parquet", "arrow", "npy", "hdf5", "uint16", "uint32",
-    "bytes",
+    "bytes", "webdataset", "files",
 ]  # fmt: skip
+"""`files` is no file itself, but many images or sound files: see `SourceFile.listing`."""
 _RELEASED_FORMATS = ("json", "csv", "tsv", "text", "parquet", "arrow", "npy", "hdf5", "bytes")
 TEXT_FORMATS = frozenset({"json", "csv", "tsv", "text", "fasta"})
 
@@ -50,6 +53,26 @@ class TokenPlan(OutputRecord):
     """
 
 
+class MediaPlan(OutputRecord):
+    """How images or sound become the model's input."""
+
+    processor: str
+    """The name of a class of transformers."""
+    settings: dict[str, Any]
+    """All that it is built from, so that no rank loads it from anywhere else."""
+    origin: Pinned | None = None
+    length: int = Field(ge=1)
+    """What budgets and cuts count as tokens: an image's patches, or the most steps of 20 ms in a clip."""
+    mode: Literal["truncate", "chunk"] = "truncate"
+    overflow: Literal["keep_start", "keep_end", "drop", "error"] = "keep_start"
+    rate: Natural = 0
+    """The model's samples a second."""
+    window: Natural | None = None
+    """The samples that the processor pads every clip to."""
+    bytes_a_token: Natural = 0
+    """Of the model's input, in the worst case."""
+
+
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
     entries = sorted((index, token) for token, index in vocabulary.items())
     return xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())
@@ -81,6 +104,8 @@ class SourceFile(OutputRecord):
     """An ETag or a modification time."""
     digest: str | None = None
     """Of a small local file's content, by which a copy with another modification time is recognised."""
+    listing: str | None = Field(default=None, exclude_if=lambda listing: listing is None, repr=False)
+    """Of the format `files`: their names, pins and kept columns, compressed. `name` is the first one's."""
 
     @model_serializer(mode="wrap")
     def _for_released_readers(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -106,6 +131,8 @@ class Source(OutputRecord):
     """The Hub dataset that holds the files."""
     revision: str | None = None
     """Its commit, or a digest of the sequences of the output that is the source."""
+    metadata: list[SourceFile] = Field(default_factory=list, exclude_if=lambda files: not files)
+    """The tables that gave columns to listed files."""
 
 
 class Piece(NamedTuple):
@@ -164,6 +191,7 @@ class DataPlan(OutputRecord):
     """Of a mixture, whose lanes are theirs, one part after another."""
     tokens: TokenPlan | None
     """None where the input is not tokens."""
+    media: MediaPlan | None = Field(default=None, exclude_if=lambda media: media is None)
     volumes: dict[Split, Volume]
     """One entry for each split that the job writes."""
 

@@ -32,6 +32,8 @@ class ModelPlan(Pinned):
     """The model is known not to be causal."""
     takes: Modality = "tokens"
     """What it is made for. Any model can be given arrays."""
+    patch: Natural | None = Field(default=None, exclude_if=lambda side: side is None)
+    """The side of an image's patches, in pixels."""
     adapter: Pinned | None = None
     splice: Pinned | None = None
     """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""

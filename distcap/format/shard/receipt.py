@@ -101,7 +101,7 @@ def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
     for sample in samples:
         positions = b"" if sample.positions is None else sample.positions.tobytes()
         total += xxhash.xxh3_64_intdigest(
-            b"/".join((lane.key(sample.ordinal).encode(), sample.input.tobytes(), positions))
+            b"/".join((lane.key(sample.ordinal).encode(), sample.identity.tobytes(), positions))
         )
     return f"{total % 2**64:016x}"
 

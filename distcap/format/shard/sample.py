@@ -1,8 +1,8 @@
 """A sequence on its way from a lane, through the model, into a shard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +24,29 @@ class DocSpan(TypedDict):
     end: int
     columns: dict[str, Any]
     source: NotRequired[str]
+    path: NotRequired[str]
+    width: NotRequired[int]
+    height: NotRequired[int]
+    start_seconds: NotRequired[float]
+    seconds: NotRequired[float]
 
 
 class SampleJson(TypedDict):
     docs: list[DocSpan]
     gzip_ratio: NotRequired[float]
+
+
+class Media(NamedTuple):
+    """What every rank knows of an image or a clip, although only one decodes it."""
+
+    tokens: int
+    identity: NDArray[np.uint8]
+    """A digest of the file and of the part taken."""
+    source_bytes: int
+    begins_a_document: bool
+    is_remote: bool
+    decode: "Callable[[Sample], Sample | None] | None"
+    """Gives the sample with the model's input, or None for one that is skipped. None once that is done."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +62,17 @@ class Sample:
     """The positions to store. None with positions `all` or `mean`."""
     cursor: Cursor = field(default_factory=dict)
     """A lane opened here yields the sample after this one first."""
+    media: Media | None = None
+    """Of an image or a clip. Its input is the processor's output, or until it is decoded the bytes held."""
 
     @property
     def tokens(self) -> NDArray[np.int32] | None:
-        return None if self.special is None else self.input
+        return None if self.special is None or self.media else self.input
+
+    @property
+    def identity(self) -> NDArray[Any]:
+        """What receipts take a digest of. A processor's output may round differently on another CPU."""
+        return self.media.identity if self.media else self.input
 
     @property
     def members(self) -> dict[str, NDArray[np.int32]]:
@@ -58,7 +83,7 @@ class Sample:
     @property
     def length(self) -> int:
         """The work that it takes: its tokens, or an array's longest axis."""
-        return max(self.input.shape, default=1)
+        return self.media.tokens if self.media else max(self.input.shape, default=1)
 
     def origin(self, position: int = 0) -> str:
         return origin_among(self.json["docs"], self.ordinal, position)
@@ -69,5 +94,9 @@ def origin_among(docs: Sequence[DocSpan], ordinal: int, position: int) -> str:
     if not docs:
         return f"sequence {ordinal}"
     doc = next((doc for doc in reversed(docs) if doc["start"] <= position), docs[0])
+    if "seconds" in doc and doc["start_seconds"]:
+        return f"{doc.get('path', doc['file'])}, from {doc['start_seconds']:g} s"
+    if "seconds" in doc or "width" in doc:
+        return doc.get("path") or f"{doc['file']}, row {doc['row']}".removesuffix(", row 0")
     piece = f" after byte {doc['byte']}" if doc["byte"] else ""
     return f"{doc['file']}, row {doc['row']}{piece}"

@@ -117,7 +117,7 @@ class ShardWriter:
             fingerprint=self._plan.fingerprint,
             shard=entry,
             cursor=None if self._cursor is None else dict(self._cursor),
-            input_digest=input_digest(sample.input for sample in samples),
+            input_digest=input_digest(sample.identity for sample in samples),
             ordinals=[sample.ordinal for sample in samples],
             members={
                 name: MemberIndex(offsets=at, sizes=self._sizes[name]) for name, at in self._offsets.items()
