@@ -9,7 +9,20 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import budgets, capture, counts, gpu, layerwise, live, memory, reading, s3, scale, take_over
+from benchmarks import (
+    budgets,
+    capture,
+    counts,
+    gpu,
+    layerwise,
+    live,
+    memory,
+    reading,
+    s3,
+    scale,
+    table,
+    take_over,
+)
 
 ON_A_CPU = {
     "gpt2": capture.gpt2,
@@ -30,6 +43,7 @@ ON_A_CPU = {
     "two-ranks": capture.two_ranks,
     "take-over": take_over.dead_or_slow,
     "reading": lambda folder: reading.main(),
+    "table": table.million_rows,
     "notebook": live.notebook,
     "stream": live.stream,
     "commands": scale.commands,

@@ -1,33 +1,52 @@
 """The table that lines up with a hook's rows: where each came from, and its document's kept columns."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from distcap.format.plan.geometry import Geometry
+from distcap.read.cells import typed
 from distcap.read.hooks import StoredHook
-from distcap.read.origins import read_origins, typed
+from distcap.read.origins import RowOrigins, read_origins
 
 _EXACT_IN_FLOAT = 2**53
 
 
 def frame_of(hook: StoredHook, skip_special: bool) -> pd.DataFrame:
     origins = read_origins(hook.split, hook.name, skip_special)
-    docs = origins.docs
-    by_doc = {
-        "file": pd.Series([doc.file for doc in docs]).array,
-        "byte": _integers(np.array([doc.byte for doc in docs], np.int64)),
-        "row": _integers(np.array([doc.row for doc in docs], np.int64)),
-    }
-    for name in dict.fromkeys(name for doc in docs for name in doc.columns):
-        by_doc[name] = _cells([doc.columns.get(name) for doc in docs], name)
+    fields = origins.docs.fields
     by_row = {
         "sequence": origins.sequences,
         "position": _integers(origins.positions),
         "token": _integers(origins.tokens),
     }
+    if geometry := hook.record.geometry:
+        by_row |= _places(geometry, origins)
+    by_doc = {name: pd.Series(fields[name]).array for name in ("file", "path") if name in fields}
+    by_doc |= {name: _integers(np.array(fields[name], np.int64)) for name in ("byte", "row")}
+    by_doc |= {name: _cells(values, name) for name, values in origins.docs.columns.items()}
     return pd.DataFrame(by_row | {name: cells.take(origins.doc_of_row) for name, cells in by_doc.items()})
+
+
+def _places(geometry: Geometry, origins: RowOrigins) -> dict[str, Any]:
+    """As `locate` gives them, for all rows at once."""
+    positions, docs = origins.positions, origins.doc_of_row
+    if geometry.grid is not None:
+        patches = positions - geometry.special
+        rows, columns = np.where(patches < 0, -1, np.divmod(patches, geometry.grid[1]))
+        return {"patch_row": _integers(rows), "patch_column": _integers(columns)}
+    if "seconds" not in (fields := origins.docs.fields):
+        return {}
+    time = np.array(fields["start_seconds"], np.float64)[docs]
+    if (frames := geometry.frames) is not None:
+        time += np.maximum(positions, 0) * frames.stride / frames.rate
+        time[positions >= np.array([geometry.unpadded(seconds) for seconds in fields["seconds"]])[docs]] = (
+            np.nan
+        )
+    return {"time": time}
 
 
 def _integers(numbers: Any) -> Any:
@@ -38,10 +57,10 @@ def _integers(numbers: Any) -> Any:
 
 def _cells(values: Sequence[Any], name: str) -> Any:
     """As `column` types them, but a column of numbers may have empty cells."""
-    filled = [not (value is None or (isinstance(value, str) and not value.strip())) for value in values]
+    filled = [value.strip() != "" if isinstance(value, str) else value is not None for value in values]
     if all(filled):
         return typed(values, name)
-    numbers = typed([value for value, is_filled in zip(values, filled, strict=True) if is_filled], name)
+    numbers = typed(list(compress(values, filled)), name)
     if not len(numbers) or numbers.dtype.kind not in "if":
         return np.fromiter(values, object, len(values))
     is_too_long = numbers.dtype.kind == "i" and np.abs(numbers).max() > _EXACT_IN_FLOAT

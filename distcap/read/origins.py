@@ -1,9 +1,8 @@
 """Maps rows back to their tokens, documents and kept columns."""
 
-import logging
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +13,14 @@ from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.format.output.reader import StoredSample
 from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.sample import DocSpan
+from distcap.read.cells import typed
 from distcap.read.joined import JoinedSplit
 from distcap.read.rows import index_of
 from distcap.read.split import IntArray, StoredSplit, starts_of
 from distcap.storage.background import map_ahead
 
-# A leading zero marks a code, such as 007, and not a number.
-_NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]{0,17})(\.[0-9]*)?|(\.[0-9]+))([eE][+-]?[0-9]{1,3})?")
 _PAST_ANY_POSITION = 2**31
-_log = logging.getLogger(__name__)
+_OPTIONAL_FIELDS = ("path", "start_seconds", "seconds")
 
 
 @dataclass(frozen=True)
@@ -62,15 +60,32 @@ def _ends(docs: Sequence[DocSpan]) -> list[int]:
     return [*(doc["end"] for doc in docs[:-1]), _PAST_ANY_POSITION]
 
 
-class RowDocument(NamedTuple):
-    """A row's document. Of a row pooled over several, what they have in common; a missing number is -1."""
+@dataclass
+class Documents:
+    """Rows' documents, a list for each field and kept column. None stands for what one lacks."""
 
-    file: str | None
-    byte: int
-    row: int
-    columns: dict[str, Any]
-    differing: Sequence[str] = ()
-    """The kept columns in which pooled documents differ."""
+    count: int = 0
+    fields: dict[str, list[Any]] = field(default_factory=lambda: {"file": [], "byte": [], "row": []})
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    differing: set[str] = field(default_factory=set)
+    """The kept columns in which the documents of a pooled row differ."""
+
+    def add(self, spans: Sequence[Mapping[str, Any]]) -> None:
+        present = set(chain.from_iterable(spans))
+        self._extend(self.fields, spans, [name for name in _OPTIONAL_FIELDS if name in present])
+        columns = [span["columns"] for span in spans]
+        self._extend(self.columns, columns, chain.from_iterable(columns))
+        if "differing" in present:
+            self.differing.update(name for span in spans for name in span.get("differing", ()))
+        self.count += len(spans)
+
+    def _extend(
+        self, lists: dict[str, list[Any]], records: Sequence[Mapping[str, Any]], names: Iterable[str]
+    ) -> None:
+        for name in dict.fromkeys(chain(lists, names)):
+            if name not in lists:
+                lists[name] = [None] * self.count
+            lists[name] += [record.get(name) for record in records]
 
 
 class RowOrigins(NamedTuple):
@@ -80,40 +95,41 @@ class RowOrigins(NamedTuple):
     positions: IntArray
     tokens: IntArray
     doc_of_row: IntArray
-    docs: list[RowDocument]
+    docs: Documents
 
 
 def read_origins(split: JoinedSplit, hook: str, skip_special: bool) -> RowOrigins:
     shards = [(part, entry) for part in split.parts for entry in part.entries]
     firsts = starts_of(entry.sequences for _, entry in shards)
     ahead = max(part.output.folder.requests_at_once for part in split.parts)
-    docs: list[RowDocument] = []
+    docs = Documents()
     arrays = [np.empty((4, 0), np.int64)]
     found = map_ahead(lambda shard: _shard_origins(*shard, hook, skip_special), shards, ahead)
-    for first, own in zip(firsts, found, strict=False):
-        arrays.append(
-            np.stack([own.sequences + first, own.positions, own.tokens, own.doc_of_row + len(docs)])
-        )
-        docs += own.docs
+    for first, (own, spans) in zip(firsts, found, strict=False):
+        arrays.append(own + np.array([[first], [0], [0], [docs.count]]))
+        docs.add(spans)
     sequences, positions, tokens, doc_of_row = np.concatenate(arrays, axis=1)
     return RowOrigins(sequences, positions, tokens, doc_of_row, docs)
 
 
-def _shard_origins(split: StoredSplit, entry: ShardEntry, hook: str, skip_special: bool) -> RowOrigins:
+def _shard_origins(
+    split: StoredSplit, entry: ShardEntry, hook: str, skip_special: bool
+) -> tuple[IntArray, list[Mapping[str, Any]]]:
+    """The four arrays of `RowOrigins`, counted from the shard's start, and its documents."""
     output, pooled, listed = split.output, split.is_pooled(hook), split.positions_member(hook)
     receipt = output.receipt(entry)
     starts = index_of(output, receipt, [hook]).starts
     sequences = np.repeat(np.arange(entry.sequences), np.diff(starts))
     contents = output.contents(receipt, {JSON_MEMBER, TOKENS_MEMBER, *([listed] if listed else [])})
-    docs: list[RowDocument] = []
+    docs: list[Mapping[str, Any]] = []
     ends: list[int] = []  # Through the shard, each sequence taking _PAST_ANY_POSITION.
-    for sequence, raw in enumerate(contents[JSON_MEMBER]):
-        spans = output.sample_json(entry, raw)["docs"]
+    for sequence, sample in enumerate(output.sample_jsons(entry, contents.get(JSON_MEMBER, []))):
+        spans = sample["docs"]
         if len(spans) > 1 and not pooled:
-            docs += [_document([span]) for span in spans]
+            docs += spans
             ends += [sequence * _PAST_ANY_POSITION + end for end in _ends(spans)]
         else:
-            docs.append(_document(spans))
+            docs.append(spans[0] if len(spans) == 1 else _shared_by(spans))
             ends.append((sequence + 1) * _PAST_ANY_POSITION)
     positions, tokens = np.arange(len(sequences)) - starts[sequences], np.full(len(sequences), -1)
     try:
@@ -130,60 +146,28 @@ def _shard_origins(split: StoredSplit, entry: ShardEntry, hook: str, skip_specia
     if pooled:
         positions[:] = -1
     kept = np.delete(np.arange(len(sequences)), receipt.special_rows) if skip_special else slice(None)
-    return RowOrigins(sequences[kept], positions[kept], tokens[kept], doc_of_row[kept], docs)
+    return np.stack([sequences, positions, tokens, doc_of_row])[:, kept], docs
 
 
-def _document(spans: Sequence[DocSpan]) -> RowDocument:
-    if len(spans) == 1:
-        span = spans[0]
-        return RowDocument(span["file"], span["byte"], span["row"], span["columns"])
+def _shared_by(spans: Sequence[DocSpan]) -> dict[str, Any]:
+    """What stands for the document of a row that is pooled over several."""
     columns = {name: value for span in spans for name, value in span["columns"].items()}
     differing = [name for name in columns if any(s["columns"].get(name) != columns[name] for s in spans)]
-    return RowDocument(None, -1, -1, columns | dict.fromkeys(differing), differing)
+    return {"byte": -1, "row": -1, "columns": columns | dict.fromkeys(differing), "differing": differing}
 
 
 def read_column(split: JoinedSplit, hook: str, name: str, skip_special: bool) -> NDArray[Any]:
     """For each row of a hook, the value that its document has in a kept column."""
     origins = read_origins(split, hook, skip_special)
-    kept = dict.fromkeys(column for doc in origins.docs for column in doc.columns)
-    if origins.docs and name not in kept:
+    kept = origins.docs.columns
+    if origins.docs.count and name not in kept:
         raise DistcapError(
             f"{split.name} did not keep a column {name!r}.{suggestion(name, kept)} "
             f"It kept {', '.join(map(repr, kept)) or 'none'}; data.keep chooses them."
         )
-    for doc in origins.docs:
-        if name in doc.differing:
-            raise DistcapError(
-                f"a row of {split.name} is the mean over several documents that differ in {name!r}, so it "
-                "has no one value. Capture with tokens.mode=truncate."
-            )
-    return typed([doc.columns.get(name) for doc in origins.docs], name)[origins.doc_of_row]
-
-
-def typed(values: Sequence[Any], name: str = "") -> NDArray[Any]:
-    """Numbers if every value is one, also as text from a CSV; else the values as they are."""
-    numbers = [_number(value) for value in values]
-    if None in numbers:
-        return np.fromiter(values, object, len(values))
-    column = np.array(numbers)
-    _warn_of_merged_labels(values, column, name)
-    return column
-
-
-def _warn_of_merged_labels(values: Sequence[Any], column: NDArray[Any], name: str) -> None:
-    spellings: dict[float, str] = {}
-    for value, number in dict(zip(values, column.tolist(), strict=True)).items():
-        if isinstance(value, str) and spellings.setdefault(number, value.strip()) != value.strip():
-            _log.warning(
-                "column %r holds both %r and %r, which become the one number %s. If they are different "
-                "labels, take the text from acts.locate(row).columns.",
-                *(name, spellings[number], value.strip(), number),
-            )
-            return
-
-
-def _number(value: Any) -> float | None:
-    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip())):
-        return float(value) if any(match.groups()) else int(value)
-    fits = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
-    return value if fits else None
+    if name in origins.docs.differing:
+        raise DistcapError(
+            f"a row of {split.name} is pooled over several documents that differ in {name!r}, so it "
+            "has no one value. Capture with tokens.mode=truncate."
+        )
+    return typed(kept.get(name, []), name)[origins.doc_of_row]

@@ -6,7 +6,7 @@ import torch
 
 import distcap
 from distcap.errors import DistcapError
-from distcap.read.origins import typed
+from distcap.read.cells import typed
 from tests.support.outputs import make_samples, write_output
 
 HOOK = "resid_post.2"
@@ -75,7 +75,7 @@ def test_a_mean_row_has_its_document_but_no_token(tmp_path):
 def test_a_mean_over_differently_labelled_documents_has_no_label(tmp_path):
     acts = distcap.load(write_output(tmp_path / "run", samples=make_samples([10]), positions="mean").url)
     assert acts.locate(0).doc is None
-    with pytest.raises(DistcapError, match="mean over several documents"):
+    with pytest.raises(DistcapError, match="pooled over several documents"):
         acts.column("label")
 
 

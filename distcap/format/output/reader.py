@@ -182,9 +182,14 @@ class Output:
         return {name: found[number :: len(indexes)] for number, name in enumerate(indexes)}
 
     def sample_json(self, entry: ShardEntry, raw: bytes) -> SampleJson:
+        return self.sample_jsons(entry, [raw])[0]
+
+    def sample_jsons(self, entry: ShardEntry, raws: Sequence[bytes]) -> list[SampleJson]:
+        """Parsed as one list, since a call costs as much as a small sample does."""
         with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            parsed: SampleJson = json.loads(raw.decode())
-            if all(doc.keys() >= _DOC_FIELDS for doc in parsed["docs"]):
+            parsed: list[SampleJson] = json.loads(f"[{b','.join(raws).decode()}]")
+            docs = (doc for sample in parsed for doc in sample["docs"])
+            if len(parsed) == len(raws) and all(doc.keys() >= _DOC_FIELDS for doc in docs):
                 return parsed
         raise self.damaged(entry, "is damaged")
 
