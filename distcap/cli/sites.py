@@ -32,9 +32,13 @@ def sites(
     traced = trace_model(job, pin_model(job))
     if traced.structure is not None:
         present, refused = list_sites(traced.structure)
-        say_table(present, ["site", "layers", "width", "module", "side"])
+        if present:
+            say_table(present, ["site", "layers", "width", "module", "side"])
+        else:
+            say("It has no stack of blocks, and so no sites. Hook modules, as in {module: PATH}.")
         say()
         if refused:
             say_table(refused, ["refused", "layers", "because"])
             say()
-    say_table(list_modules(traced.module, traced.structure), ["module", "type", "input", "output"])
+    modules = list_modules(traced.module, traced.structure, media=traced.takes_media)
+    say_table(modules, ["module", "type", "input", "output"])

@@ -68,8 +68,8 @@ def pin_model(job: Job) -> ModelPlan:
         adapter_config(adapter, options)
     limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
     limits["blocks"] = blocks_of(module)
-    limits["bidirectional"] = _is_bidirectional(module)
     limits["takes"] = modality_of(module)
+    limits["bidirectional"] = limits["takes"] != "tokens" or _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
     saes = pin_hook_saes(job)
     return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **limits)

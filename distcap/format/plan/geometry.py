@@ -40,6 +40,8 @@ class Geometry(OutputRecord):
     frames: Frames | None = None
     channels_first: bool = False
     """In the model's tensor. Rows are stored a position each in any case."""
+    input: tuple[_Count, ...] | None = None
+    """The shape of what the processor gives the model. None for a waveform, whose length varies."""
 
     def unpadded(self, seconds: float | None) -> int:
         if self.frames is None or seconds is None:

@@ -24,10 +24,10 @@ from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import model_keys
-from distcap.model.sites.block_flow import TRACED_SHAPE
 from distcap.model.sites.forward import one_line, takes_mask
 from distcap.model.sites.points import Point, attach
 from distcap.model.sites.structure import is_causal
+from distcap.model.sites.trace import TRACED_SHAPE
 
 _log = logging.getLogger(__name__)
 

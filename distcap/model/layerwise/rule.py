@@ -17,7 +17,6 @@ from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.pinning import hub_options
 from distcap.model.loading.placement import LEAST_BATCH_ROOM, batch_room, gpus_of, memory_budgets
 from distcap.model.loading.traced_model import TracedModel, model_keys
-from distcap.model.sites.block_flow import TRACED_SHAPE
 from distcap.model.sites.points import is_within_any
 
 _log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ class MemoryBudget(NamedTuple):
 
 def footprint_of(traced: TracedModel, unneeded: Sequence[str], other_weights: int) -> Footprint:
     assert traced.structure is not None
-    itemsize, (sequences, length) = DTYPES[traced.plan.dtype].itemsize, TRACED_SHAPE
+    itemsize, (sequences, length) = DTYPES[traced.plan.dtype].itemsize, traced.structure.trace.rows
     blocks = _blocks(traced, unneeded)
     kept = (weight for key, weight in traced.module.named_parameters() if not is_within_any(key, unneeded))
     weights = other_weights + itemsize * sum(weight.numel() for weight in kept)

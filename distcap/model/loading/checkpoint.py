@@ -19,6 +19,9 @@ from distcap.model.sites.points import is_within_any
 
 _log = logging.getLogger(__name__)
 
+_ONLY_FOR_TRAINING = "masked_spec_embed"
+"""What speech encoders put in place of masked frames. Fine-tuned checkpoints leave it out."""
+
 
 @contextmanager
 def _wrapping(name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
@@ -101,7 +104,8 @@ def reading_unmapped(meta_model: nn.Module) -> AbstractContextManager[None]:
 
 def refuse_misfit(name: str, model: nn.Module, report: Mapping[str, Any]) -> None:
     """`report` is from `from_pretrained`, which only warns of either case and goes on."""
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    missing = (key for key in report["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING))
+    if absent := sorted({*missing, *(key for key, *_ in report["mismatched_keys"])}):
         raise DistcapError(
             f"model.name: {name} has no weights for {first_few(absent, 3)}, and they would be random. "
             "Check the checkpoint and model.kwargs, or hook an earlier module."

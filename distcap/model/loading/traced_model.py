@@ -13,6 +13,7 @@ from distcap.job.schema import Job, lent_to
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import DTYPES, build_meta_model, quiet_transformers
 from distcap.model.loading.pinning import hub_options, refuse_changes
+from distcap.model.sites.modalities import Shape, traced_shape
 from distcap.model.sites.structure import Structure, find_structure
 
 
@@ -29,7 +30,12 @@ class TracedModel:
     module: nn.Module
     """On the meta device, or what the loader returned."""
     structure: Structure | None
-    """None where the input is not tokens."""
+    """None where the input is arrays."""
+
+    @property
+    def takes_media(self) -> bool:
+        """The job gives it images or sound."""
+        return self.structure is not None and self.plan.takes != "tokens"
 
 
 def loaders_module(job: Job) -> tuple[nn.Module, dict[str, str]]:
@@ -41,7 +47,8 @@ def loaders_module(job: Job) -> tuple[nn.Module, dict[str, str]]:
     return module, weights_digest(module)
 
 
-def trace_model(job: Job, plan: ModelPlan) -> TracedModel:
+def trace_model(job: Job, plan: ModelPlan, given: Shape | None = None) -> TracedModel:
+    """`given` is the shape that the processor gives an image or a clip."""
     keys = model_keys(job)
     name = keys.name or plan.name
     if keys.loader is None:
@@ -59,11 +66,13 @@ def trace_model(job: Job, plan: ModelPlan) -> TracedModel:
     if job.data.kind == "arrays":
         return TracedModel(plan, name, module, None)
     lent = lent_to(job)
-    lent.structure = lent.structure or _plain_structure(module, name)
+    media = None if plan.takes == "tokens" else traced_shape(module, given)
+    if lent.structure is None or media not in (None, lent.structure.trace.calls[0].inputs[0].shape[1:]):
+        lent.structure = _plain_structure(module, name, media)
     return TracedModel(plan, name, module, lent.structure)
 
 
-def _plain_structure(module: nn.Module, name: str) -> Structure:
+def _plain_structure(module: nn.Module, name: str, media: Shape | None) -> Structure:
     """A loaded model has fused attention and experts, which a trace cannot look into."""
     with quiet_transformers(), ExitStack() as undo:
         for settings in (vars(part.config) for part in module.modules() if isinstance(part, PreTrainedModel)):
@@ -73,4 +82,4 @@ def _plain_structure(module: nn.Module, name: str) -> Structure:
             }:
                 undo.callback(settings.update, {key: settings[key]})
                 settings[key] = "eager"
-        return find_structure(module, name)
+        return find_structure(module, name, media)

@@ -11,9 +11,6 @@ from transformers.pytorch_utils import Conv1D
 from distcap.model.sites.points import Point, Side
 from distcap.model.sites.trace import Call, Trace, Value, View, upstream
 
-TRACED_SHAPE = (2, 11)
-"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
-
 PROJECTIONS = (nn.Linear, Conv1D)
 PRODUCTS = ("mm", "addmm")
 CHOICES = ("topk", "sort")
@@ -66,16 +63,16 @@ class BlockFlow:
         calls = self.trace.calls_of[found.module]
         point = replace(found, call=sum(call.start < self.block.start for call in calls), calls=len(calls))
         shape = self.trace.view_at(point).shape
-        if shape[1::-1] == TRACED_SHAPE:
+        if shape[1::-1] == self.trace.rows:
             return replace(point, first_axis_to=1)
-        by_token = shape[:2] == TRACED_SHAPE or shape[:-1] == (math.prod(TRACED_SHAPE),)
+        by_token = shape[:2] == self.trace.rows or shape[:-1] == (math.prod(self.trace.rows),)
         return point if by_token else "its module does not give one row a token"
 
     def point_of(self, value: Value, side: Side) -> Point | None:
         """The outermost module that has this value on that side."""
         for call in self.calls:
             for index, view in enumerate(call.inputs[:1] if side == "input" else call.outputs):
-                by_token = math.prod(view.shape[:-1]) == math.prod(TRACED_SHAPE)
+                by_token = math.prod(view.shape[:-1]) == math.prod(self.trace.rows)
                 if view.value is value and by_token and (view.whole or view.shape == value.shape):
                     return Point(call.path, side, index)
         return None

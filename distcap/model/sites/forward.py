@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError
 from distcap.job.secrets import redacted
+from distcap.model.sites.modalities import MEDIA_INPUT, modality_of, tower_of
 from distcap.model.sites.points import Point, attach
 
 
@@ -18,11 +19,13 @@ class _Finished(BaseException):
 
 def takes_mask(model: nn.Module) -> bool:
     """Whether it follows transformers' conventions for token input."""
-    return getattr(model, "main_input_name", None) == "input_ids"
+    return getattr(model, "main_input_name", None) == "input_ids" and modality_of(model) == "tokens"
 
 
 def call_model(model: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
     """A module that does not follow those conventions gets the first input alone."""
+    if MEDIA_INPUT in inputs:
+        return tower_of(model)(inputs[MEDIA_INPUT])
     if takes_mask(model) and "input_ids" in inputs:
         return model(**inputs, use_cache=False)
     return model(next(iter(inputs.values())))

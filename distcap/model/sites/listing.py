@@ -5,6 +5,7 @@ from itertools import groupby
 from torch import nn
 
 from distcap.model.sites.choosing import hookable_paths
+from distcap.model.sites.geometry import axes_at
 from distcap.model.sites.points import Point, Side, is_within
 from distcap.model.sites.structure import BLOCK_SITES, Structure
 
@@ -31,8 +32,8 @@ def list_sites(structure: Structure) -> tuple[list[Line], list[Line]]:
     return [line for line in lines if len(line) > 3], [line for line in lines if len(line) == 3]
 
 
-def list_modules(model: nn.Module, structure: Structure | None) -> list[Line]:
-    """With the width of each side, or `-` where a side does not give one row a token, once a pass."""
+def list_modules(model: nn.Module, structure: Structure | None, *, media: bool = False) -> list[Line]:
+    """With the width of each side, or `-` where a side does not give one row a position, once a pass."""
 
     def width(path: str, side: Side) -> str:
         calls = structure.trace.calls_of.get(path, []) if structure else []
@@ -42,7 +43,14 @@ def list_modules(model: nn.Module, structure: Structure | None) -> list[Line]:
             or not (calls[0].inputs if side == "input" else calls[0].outputs)
         ):
             return "-"
+        if media:
+            axes = axes_at(Point(path, side), structure.trace)
+            return "-" if isinstance(axes, str) else str(axes.width)
         return str(structure.width(Point(path, side)) or "-")
+
+    paths = hookable_paths(model)
+    if media and structure:  # A text tower or a decoder never runs.
+        paths = [path for path in paths if structure.trace.calls_of.get(path)]
 
     lines = (
         (
@@ -51,7 +59,7 @@ def list_modules(model: nn.Module, structure: Structure | None) -> list[Line]:
             width(path, "input"),
             width(path, "output"),
         )
-        for path in hookable_paths(model)
+        for path in paths
     )
     return list(dict.fromkeys(lines))
 

@@ -12,10 +12,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _LARGEST_ACTIVATION = 2**24
+_MANY_POSITIONS = 128
 
 
 def run_with_meta_weights(op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
     """`op`'s result, or zeros of its shape where an absent weight meets an activation."""
+    if op is torch.ops.aten.bmm.default and args[0].is_cpu and _is_large_square(*args):
+        # Attention over an image's patches or a clip's frames would take seconds, and decides nothing.
+        return args[0].new_empty(*args[0].shape[:2], args[1].shape[2], device="meta")
     if not any(tensor.is_meta for tensor in tensors):
         return op(*args, **kwargs)
     if op is torch.ops.aten._local_scalar_dense.default:
@@ -30,6 +34,10 @@ def run_with_meta_weights(op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         return torch.zeros(args[-2].shape[0], args[-1].shape[1], dtype=args[-2].dtype)
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
     return tree_map_only(Tensor, _zeros, op(*args, **kwargs | ({"device": "meta"} if leaves_meta else {})))
+
+
+def _is_large_square(left: Tensor, right: Tensor) -> bool:
+    return left.shape[1] == right.shape[2] >= _MANY_POSITIONS
 
 
 def _zeros(like: Tensor) -> Tensor:

@@ -3,31 +3,36 @@
 import inspect
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distcap.format.plan.model_plan import Modality
+
+Shape = tuple[int, ...]
+
+MEDIA_INPUT = "media"
+"""The name of a batch's input where that is a processor's output, and so goes to the tower."""
 
 _MODALITIES: dict[str, Modality] = {
     "pixel_values": "images",
     "input_values": "audio",
     "input_features": "audio",
 }
-MEDIA_INPUT = "media"
-"""The name of a batch's input where that is a processor's output, and so goes to the tower."""
-
 _USUAL_IMAGE_SIZE = 224
 _TRACED_SAMPLES = 12_000
 
 
 def tower_of(model: nn.Module) -> nn.Module:
     """CLIP's and SigLIP's vision tower, Whisper's encoder, or else the whole model."""
-    if all(hasattr(model, name) for name in ("vision_model", "get_text_features")):
-        return model.get_submodule("vision_model")
-    if "decoder_input_ids" in inspect.signature(type(model).forward).parameters and _modality(model):
+    if hasattr(model, "get_text_features") and hasattr(model, "vision_model"):
+        return model.get_submodule("vision_model") if _takes(model, "pixel_values") else model
+    if _modality(model) and _takes(model, "decoder_input_ids"):
         encoder: nn.Module = model.get_encoder()  # type: ignore[operator]
         return encoder
     return model
+
+
+def _takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(type(model).forward).parameters
 
 
 def _modality(model: nn.Module) -> Modality | None:
@@ -41,14 +46,16 @@ def modality_of(model: nn.Module) -> Modality:
     return _modality(model) or _modality(tower_of(model)) or "tokens"
 
 
-def blank_input(model: nn.Module) -> Tensor:
-    """For two samples, of the size that the configuration names."""
-    tower = tower_of(model)
-    config: Any = getattr(tower, "config", None)
+def traced_shape(model: nn.Module, given: Shape | None) -> Shape:
+    """Of one blank input: the processor's if that is known, or else the configuration's."""
+    if given is not None and len(given) > 1:  # A waveform may have any length, and a short one is quick.
+        return given
+    config: Any = getattr(tower_of(model), "config", None)
     if modality_of(model) == "images":
         size = getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE
-        sides = (size, size) if isinstance(size, int) else size
-        return torch.zeros(2, getattr(config, "num_channels", 3), *sides)
-    if hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
-        return torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions)
-    return torch.zeros(2, _TRACED_SAMPLES)
+        return getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return config.num_mel_bins, 2 * config.max_source_positions
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_length"):
+        return config.max_length, config.num_mel_bins
+    return (_TRACED_SAMPLES,)

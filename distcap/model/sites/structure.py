@@ -1,4 +1,4 @@
-"""A model's blocks and sites, found from a pass over a few tokens. The weights need not be there."""
+"""A model's blocks and sites, found from a pass over a small, blank batch. The weights need not be there."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,14 +10,15 @@ from torch import nn
 
 from distcap.errors import DistcapError
 from distcap.model.sites.attention import find_attention
-from distcap.model.sites.block_flow import MIXING_OPS, PROJECTIONS, TRACED_SHAPE, BlockFlow, Found, is_norm
-from distcap.model.sites.blocks import BlockCall, find_blocks
+from distcap.model.sites.block_flow import MIXING_OPS, PROJECTIONS, BlockFlow, Found, is_norm
+from distcap.model.sites.blocks import BlockCall, find_blocks, rows_in_blocks
 from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.mlp import find_mlp
+from distcap.model.sites.modalities import MEDIA_INPUT, Shape
 from distcap.model.sites.points import Point, is_within
 from distcap.model.sites.quantised import last_weights_holder, quantisation_of
 from distcap.model.sites.residual import ADDED_SITES, NO_SUM, find_residual
-from distcap.model.sites.trace import Trace, View
+from distcap.model.sites.trace import TRACED_SHAPE, Trace, View
 
 BLOCK_SITES = (
     *("resid_pre", "attn_q", "attn_k", "attn_v", "attn_z", "attn_out", "resid_mid", "mlp_in"),
@@ -67,9 +68,9 @@ class Structure:
             shape = (*shape[:1], *shape[2:], *shape[1:2])
         if axis := point.first_axis_to:
             shape = (*shape[1 : axis + 1], shape[0], *shape[axis + 1 :])
-        if len(shape) > 2 and shape[:2] == TRACED_SHAPE:
+        if len(shape) > 2 and shape[:2] == self.trace.rows:
             return math.prod(shape[2:])
-        return shape[1] if len(shape) == 2 and shape[0] == math.prod(TRACED_SHAPE) else None
+        return shape[1] if len(shape) == 2 and shape[0] == math.prod(self.trace.rows) else None
 
     def site_width(self, site: str | None, point: Point) -> int | None:
         if self.head and site in HEAD_SITES:
@@ -102,19 +103,38 @@ class Structure:
         return list(search("", model))
 
 
-def find_structure(model: nn.Module, name: str) -> Structure:
-    device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
-    tokens = torch.zeros(TRACED_SHAPE, dtype=torch.long, device=device)
-    try:
-        trace = Trace.of(model, lambda: call_model(model, {"input_ids": tokens}))
-    except Exception as error:
-        advice = "If its input is not tokens, set data.kind=arrays."
-        raise DistcapError(f"{model_failure(name, 'a batch of token ids', error)} {advice}") from error
-    calls = find_blocks(trace, model)
-    head = _head(trace, model)
+def find_structure(model: nn.Module, name: str, media: Shape | None = None) -> Structure:
+    """`media` is the shape of one image or clip, for a model that takes those."""
+    trace = _trace_tokens(model, name) if media is None else _trace_media(model, name, media)
+    calls = find_blocks(trace, model) if trace.rows else []
+    head = _head(trace, model) if media is None else None
     predictions = Point(head.path, "input") if head else "it is not a causal language model with a plain head"
     sites = {"final_norm": _final_norm(trace, calls), **dict.fromkeys(PREDICTION_SITES, predictions)}
     return Structure(trace, [_block(trace, call) for call in calls], sites, head)
+
+
+def _trace_tokens(model: nn.Module, name: str) -> Trace:
+    device = next((weight.device for weight in model.parameters() if not weight.is_meta), "cpu")
+    tokens = torch.zeros(TRACED_SHAPE, dtype=torch.long, device=device)
+    try:
+        return Trace.of(model, lambda: call_model(model, {"input_ids": tokens}))
+    except Exception as error:
+        advice = "If its input is not tokens, set data.kind=arrays."
+        raise DistcapError(f"{model_failure(name, 'a batch of token ids', error)} {advice}") from error
+
+
+def _trace_media(model: nn.Module, name: str, shape: Shape) -> Trace:
+    weight = next(weight for weight in model.parameters() if weight.is_floating_point())
+    blank = weight.new_zeros(TRACED_SHAPE[0], *shape, device="cpu" if weight.is_meta else None)
+    try:
+        trace = Trace.of(model, lambda: call_model(model, {MEDIA_INPUT: blank}))
+    except Exception as error:
+        advice = "A model that needs more than that one tensor must be wrapped by a model.loader."
+        raise DistcapError(
+            f"{model_failure(name, f'inputs of shape {list(shape)}', error)} {advice}"
+        ) from error
+    trace.rows = rows_in_blocks(trace, model) or ()
+    return trace
 
 
 def is_causal(model: nn.Module) -> bool:
@@ -154,6 +174,8 @@ def _final_norm(trace: Trace, blocks: list[BlockCall]) -> Found:
     for call in trace.calls if blocks else []:
         follows = call.start > blocks[-1].call.end and len(trace.calls_of[call.path]) == 1
         if follows and is_norm(call.module) and call.inputs[0].value is trace.view_at(blocks[-1].exit).value:
+            if call.inputs[0].shape[:-1] == trace.rows[:1]:
+                return f"its last norm takes the class token alone, so hook {{module: {call.path}}}"
             return Point(call.path, "output")
     return "no norm follows its last block"
 

@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distcap.model.sites.meta_dispatch import run_with_meta_weights
 from distcap.model.sites.points import Point, Side, input_tensors, output_tensors
 
+TRACED_SHAPE = (2, 11)
+"""Sequences and tokens. Few models have eleven heads, so no other axis is taken for the tokens'."""
+
 
 @dataclass(eq=False)
 class Value:
@@ -28,6 +31,7 @@ class Value:
     inputs: list["View"] = field(default_factory=list)
     constants: tuple[Any, ...] = ()
     """The operation's other arguments."""
+    strides: tuple[int, ...] = ()
 
 
 class View(NamedTuple):
@@ -40,8 +44,12 @@ class View(NamedTuple):
 
     def columns(self) -> set[int]:
         """Those of the value's last axis that this view touches."""
-        cells = torch.arange(math.prod(self.value.shape)).as_strided(self.shape, self.strides, self.offset)
-        return set((cells % self.value.shape[-1]).unique().tolist())
+        width = self.value.shape[-1]
+        # An axis that steps by whole rows touches no further column.
+        steps = zip(self.shape, self.strides, strict=True)
+        shape = [size if stride % width else min(size, 1) for size, stride in steps]
+        cells = torch.arange(math.prod(self.value.shape)).as_strided(shape, self.strides, self.offset)
+        return set((cells % width).unique().tolist())
 
 
 @dataclass(eq=False)
@@ -64,6 +72,8 @@ class Trace(TorchDispatchMode):
         """In the order of their starts."""
         self.calls_of: dict[str, list[Call]] = defaultdict(list)
         self.values: list[Value] = []
+        self.rows: tuple[int, ...] = TRACED_SHAPE
+        """The samples, and the positions that each has in the model's blocks."""
         self._step = 0
         # A weak reference frees a tensor's memory, but keeps its address from being used again.
         self._held: dict[StorageWeakRef, Value] = {}
@@ -80,6 +90,8 @@ class Trace(TorchDispatchMode):
             # Outside inference mode, torch breaks composite operations into a few basic ones.
             with torch.inference_mode(False), torch.no_grad(), trace:
                 run()
+        if trace.calls and (tower := trace.calls[0]).module is not model:
+            trace.calls.insert(0, Call("", model, 0, tower.inputs, trace._step, tower.outputs))
         return trace
 
     def view_at(self, point: Point) -> View:
@@ -117,8 +129,9 @@ class Trace(TorchDispatchMode):
             if op in ("clone", "_to_copy") and inputs[0].whole and tensor.is_contiguous():
                 self._held[storage] = inputs[0].value
             else:
-                self._held[storage] = Value(op, self._step, tuple(tensor.shape), inputs, constants)
-                self.values.append(self._held[storage])
+                value = Value(op, self._step, tuple(tensor.shape), inputs, constants, tensor.stride())
+                self._held[storage] = value
+                self.values.append(value)
         return result
 
     def _view(self, tensor: Tensor) -> View:

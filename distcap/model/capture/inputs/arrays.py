@@ -18,11 +18,10 @@ from distcap.model.loading.meta_model import DTYPES
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sites.choosing import Hook, refuse
 from distcap.model.sites.forward import call_model, model_failure
-from distcap.model.sites.trace import Trace, View
+from distcap.model.sites.geometry import has_channels_first
+from distcap.model.sites.trace import Trace
 
 _log = logging.getLogger(__name__)
-
-_CHANNELS_FIRST_OPS = ("convolution", "pool", "group_norm", "upsample")
 
 
 class ArrayBatch(InputBatch):
@@ -86,7 +85,7 @@ class ArrayAdapter(InputAdapter):
             refuse(
                 f"{name!r} has shape {list(shape)} for a batch of 2. Its first axis must count the samples."
             )
-        if not hook.point.channels_first and _has_channels_first(trace.view_at(hook.point), trace):
+        if not hook.point.channels_first and has_channels_first(trace.view_at(hook.point), trace):
             _log.warning(
                 "capture.hooks: %r is a convolution's map of shape %s, with its %d channels first, but its "
                 "rows are taken along the last axis. Set channels_first on the hook for a row a position.",
@@ -108,25 +107,3 @@ class ArrayAdapter(InputAdapter):
 
     def batch(self, samples: Sequence[Sample], limits: Limits | None = None) -> ArrayBatch:
         return ArrayBatch(samples, self._dtype, pooled=self.rows.pool is not None)
-
-
-def _has_channels_first(view: View, trace: Trace) -> bool:
-    """Whether a convolution or its like takes this tensor, or made it with nothing since moving its axes."""
-    if len(view.shape) < 3:
-        return False
-    if any(value.op == "convolution" and value.inputs[0] == view for value in trace.values):
-        return True
-    pending, seen = [view], set()
-    while pending:
-        used = pending.pop()
-        # Only strides show that a square was transposed. In 4-D they may just be channels_last.
-        in_order = used.whole or len(used.shape) > 3
-        if not in_order or used.shape[:2] != used.value.shape[:2] or used.shape[:2] != view.shape[:2]:
-            continue
-        if len(used.shape) < 3 or used.value in seen:
-            continue
-        if any(op in used.value.op for op in _CHANNELS_FIRST_OPS):
-            return True
-        seen.add(used.value)
-        pending += used.value.inputs
-    return False
