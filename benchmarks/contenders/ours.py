@@ -43,6 +43,11 @@ def capture(job, budget="data.max_tokens", bucket=None, per_token=1):
     return run
 
 
+def images(job):
+    by_document = capture(job, "data.max_docs")
+    return lambda folder, amount: by_document(folder, amount) | {"amount": amount}
+
+
 def launched(job, ranks):
     def run(folder, amount):
         path = folder / "job.yaml"
