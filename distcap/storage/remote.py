@@ -13,6 +13,9 @@ from fsspec import AbstractFileSystem
 from distcap.storage.filesystems import filesystem
 from distcap.storage.folder import STAGING, Buffer, FileInfo, Folder, StagedFile, T
 
+# Not all that `info` gives, which can hold a time of access or a signed URL.
+_VERSION_KEYS = {"etag", "lastmodified", "last_modified", "last-modified", "mtime", "created", "blob_id"}
+
 
 class RemoteFolder(Folder):
     exclusive = False
@@ -69,6 +72,12 @@ class RemoteFolder(Folder):
         except FileNotFoundError:
             return False
         return True
+
+    def version(self, path: str) -> str:
+        """Changes when the file is written anew, even with equal bytes, as far as the filesystem tells."""
+        self.fs.invalidate_cache()
+        info = self.request("reading", path, lambda: self.fs.info(self.full(path)))
+        return " ".join(str(info[key]) for key in sorted(info) if key.lower() in _VERSION_KEYS)
 
     def stage(self, path: str, expected_bytes: int) -> StagedFile:
         return _StagedCopy(self, path)

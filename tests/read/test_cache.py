@@ -38,20 +38,40 @@ def test_later_epochs_and_loads_fetch_no_byte_again(minio, bucket, proxy, tmp_pa
 
 
 def test_a_grown_output_fetches_only_its_new_shards_and_a_replaced_one_all(minio, bucket, proxy, tmp_path):
-    def replaced_by(lengths, **options):
-        if minio.fs.exists(f"{bucket}/run"):
-            minio.fs.rm(f"{bucket}/run", recursive=True)
-        written = upload(minio, f"{bucket}/run", lengths, **options)
+    def written_over(name, lengths, stays=None, **options):
+        written = write_output(tmp_path / name, lengths, {"h": 256, "g": 256}, per_shard=4, **options)
+        if minio.fs.exists(f"{bucket}/run/receipts"):
+            minio.fs.rm(f"{bucket}/run/receipts", recursive=True)
+        for path in (tmp_path / name).rglob("*.*"):
+            if path.is_file() and not (stays and path.name.endswith(stays)):
+                minio.fs.put_file(str(path), f"{bucket}/run/{path.relative_to(tmp_path / name)}")
         proxy.exchanges.clear()
-        acts = distcap.load(written.url, storage_options=proxy.options, cache=tmp_path)
+        acts = distcap.load(f"{bucket}/run", storage_options=proxy.options, cache=tmp_path / "cache")
         np.testing.assert_array_equal(epoch(acts), written.stacked("h"))
-        return acts, {exchange.path[-5:] for exchange in proxy.exchanges if "/shards/" in exchange.path}
+        return acts, {e.path[-5:] for e in proxy.exchanges if "/shards/" in e.path and e.method == "GET"}
 
-    old, _ = replaced_by([100] * 4)
-    assert replaced_by([100] * 8)[1] == {"1.tar"}
-    assert replaced_by([100] * 8, values=noise)[1] == {"0.tar", "1.tar"}
+    old, _ = written_over("first", [100] * 4)
+    assert written_over("grown", [100] * 8, stays="0.tar")[1] == {"1.tar"}
+    assert written_over("other", [100] * 8, values=noise)[1] == {"0.tar", "1.tar"}
     with pytest.raises(DistcapError, match="was replaced after it was loaded"):
         old.arrays("g")
+
+
+def test_a_repaired_shard_is_fetched_again_and_no_other(minio, bucket, proxy, tmp_path, monkeypatch):
+    written = upload(minio, f"{bucket}/run", [100] * 8)
+    shard = min(minio.fs.ls(f"{bucket}/run/shards"))
+    sound = minio.fs.cat_file(shard)
+    at = sound.index(written.stacked("h")[3].tobytes())
+    minio.fs.pipe_file(shard, sound[:at] + bytes(8) + sound[at + 8 :])
+    old = distcap.load(written.url, storage_options=proxy.options, cache=tmp_path)
+    assert (old.arrays("h") != written.stacked("h")).sum() == 2
+    minio.fs.pipe_file(shard, sound)
+    proxy.exchanges.clear()
+    new = distcap.load(written.url, storage_options=proxy.options, cache=tmp_path)
+    np.testing.assert_array_equal(new.arrays("h"), written.stacked("h"))
+    assert fetched(proxy, "0.tar") > fetched(proxy, "1.tar") == 0
+    monkeypatch.setattr("distcap.format.output.reader._VERSION_SECONDS", 0)
+    np.testing.assert_array_equal(old.arrays("h"), written.stacked("h"))
 
 
 def test_a_released_output_is_read_whole_from_the_cache(

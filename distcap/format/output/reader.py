@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import time
 import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -24,12 +25,13 @@ from distcap.format.shard.statistics import STATISTICS_PATH, statistics_archive
 from distcap.storage.byte_ranges import coalesce
 from distcap.storage.cache import ByteCache
 from distcap.storage.folder import Folder
-from distcap.storage.local import LocalFolder
 from distcap.storage.opening import open_folder
+from distcap.storage.remote import RemoteFolder
 from distcap.storage.retry import DEFAULT_RETRY_SECONDS
 
 GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
 _REQUEST_BYTES = 16_000_000
+_VERSION_SECONDS = 60  # How long the cache trusts that a shard has not been written anew.
 _DOC_FIELDS = DocSpan.__required_keys__
 
 
@@ -51,7 +53,8 @@ class Output:
         self, folder: Folder, manifest: Manifest, archive: bytes | None = None, cache: ByteCache | None = None
     ) -> None:
         self.folder, self.manifest, self._archive = folder, manifest, archive
-        self.cache = None if isinstance(folder, LocalFolder) else cache
+        self.cache = cache if isinstance(folder, RemoteFolder) else None
+        self._cache_keys: dict[str, tuple[float, str]] = {}
 
     @classmethod
     def open(
@@ -96,7 +99,7 @@ class Output:
         """Read anew on each call, and checked against the manifest."""
         if self.cache is None:
             return self._fetch_receipt(entry)
-        name = f"{_cache_key(entry)}/receipt"
+        name = f"{self._cache_key(entry)}/receipt"
         raw = self.cache.whole(name, lambda: self._fetch_receipt(entry).to_bytes())
         return parse_record(Receipt, raw, self.cache.folder.where(name))
 
@@ -124,7 +127,19 @@ class Output:
         if self.cache is None:
             return self._fetch(entry, start, end)
         fetch = functools.partial(self._fetch_to_keep, entry)
-        return self.cache.read(_cache_key(entry), entry.bytes, start, end, fetch)
+        return self.cache.read(self._cache_key(entry), entry.bytes, start, end, fetch)
+
+    def _cache_key(self, entry: ShardEntry) -> str:
+        """The checksum is not enough: a damaged shard is listed with that of the one that repairs it."""
+        assert isinstance(self.folder, RemoteFolder)
+        asked, key = self._cache_keys.get(entry.path, (0, ""))
+        if abs(time.time() - asked) >= _VERSION_SECONDS:
+            try:
+                key = xxhash.xxh3_128_hexdigest(entry.to_bytes() + self.folder.version(entry.path).encode())
+            except FileNotFoundError:
+                raise self.damaged(entry, "is missing") from None
+            self._cache_keys[entry.path] = time.time(), key
+        return key
 
     def _fetch_to_keep(self, entry: ShardEntry, start: int, end: int) -> bytes:
         """A receipt is named by its shard's checksum, so while it is there the shard is the manifest's."""
@@ -199,8 +214,3 @@ class Output:
             content = memoryview(self.read(entry, start, end))
             for offset, size in ranges[covered]:
                 yield content[offset - start : offset - start + size]
-
-
-def _cache_key(entry: ShardEntry) -> str:
-    """By content, so a grown output shares its old shards' bytes, and a replaced one shares none."""
-    return xxhash.xxh3_128_hexdigest(entry.to_bytes())
