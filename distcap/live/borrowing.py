@@ -23,12 +23,16 @@ _tokenizers: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 @contextmanager
 def apart_from_the_caller() -> Iterator[None]:
-    """The caller's autocast and grad mode do not reach the model, and their random state and threads stay."""
+    """The caller's torch modes and defaults do not reach the model; their random state and threads stay."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # The context slows every call of torch.
+            stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

@@ -1,9 +1,9 @@
 """Runs the engine, on the caller's thread, until the shuffle buffer has the rows that a round needs."""
 
+import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import torch
 
 from distcap.errors import DistcapError
 from distcap.format.names import LaneId, ShardId
@@ -13,12 +13,12 @@ from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
 from distcap.format.shard.writer import Members
 from distcap.job.schema import Job
-from distcap.live.borrowing import apart_from_the_caller
+from distcap.live.engine_settings import EngineSettings
 from distcap.live.shuffle_buffer import ShuffleBuffer
 from distcap.model.loading.placement import LocalRank
 from distcap.read.rows import unaligned
 from distcap.read.split import IntArray
-from distcap.runtime.engine import Engine, load_engine
+from distcap.runtime.engine import Engine, SweepingEngine, load_engine
 from distcap.runtime.feed import ShardWork
 from distcap.runtime.plan.cuts import cut_shards
 from distcap.runtime.progress import Progress
@@ -26,6 +26,8 @@ from distcap.runtime.signals import StopSignal
 from distcap.runtime.sink import Sink
 from distcap.runtime.stages import Stages
 from distcap.storage.background import prefetched
+
+_log = logging.getLogger(__name__)
 
 _MOST_TOKENS, _MOST_SEQUENCES = 2**21, 2**13
 
@@ -89,11 +91,10 @@ class Filler:
         self._job, self._plan, self._local, self._rows, self._buffer = job, plan, local, rows, buffer
         self._has_skipped = False
         self._engine: Engine | None = None
-        self._threads = torch.get_num_threads()
+        self._settings = EngineSettings(job.run)
 
     def portions(self, samples: Iterator[Sample], rows: int, skipped_rows: int) -> Iterator[list[Sample]]:
         """Cut alike wherever a stream starts, so that the model's batches, and their rounding, are too."""
-        rows = 1 << (rows.bit_length() - 1)  # As the model's batches are, so that none is left part-filled.
         limits = ShardLimits(
             bytes=rows + len(tar.END_OF_ARCHIVE), tokens=_MOST_TOKENS, sequences=_MOST_SEQUENCES
         )
@@ -110,17 +111,22 @@ class Filler:
     def run(self, samples: list[Sample]) -> None:
         work = ShardWork(ShardId(LaneId("train", 0), 0), None, samples, 0)
         sink = Sink(lambda _: _BufferSink(self._buffer, self._rows, has_skipped=self._has_skipped), 1)
-        with apart_from_the_caller():
-            if self._engine is None:
-                self._engine = load_engine(self._job, self._plan, self._local, samples)
-                self._threads = torch.get_num_threads()
-            torch.set_num_threads(self._threads)
-            engine = self._engine
+        with self._settings.applied():
+            engine = self._engine = self._engine or self._load(samples)
             # No signal handler is set: those are the trainer's.
             Stages(lambda _: iter([work]), lambda _: engine, sink, Progress(), StopSignal()).run()
 
+    def _load(self, samples: list[Sample]) -> Engine:
+        engine = load_engine(self._job, self._plan, self._local, samples)
+        if isinstance(engine, SweepingEngine):
+            _log.warning(
+                "the model runs a layer at a time, and a stream loads every layer anew for a small part of "
+                "its buffer. Storing the job is far faster"
+            )
+        return engine
+
     def close(self) -> None:
         if self._engine is not None:
-            with apart_from_the_caller():
+            with self._settings.applied():
                 self._engine.close()
             self._engine = None

@@ -1,14 +1,20 @@
-"""The samples that one rank of a stream takes from the job's lanes, and in what order."""
+"""The samples that one rank of a stream takes from the job's lanes, and in what order.
 
+A stored job makes up for a dry lane from the others, which takes the counts of all of them. Only a rank that
+has met a dry lane reads the other ranks' lanes to learn those. Each such rank then knows who else fell short,
+and by how much, so they share the extra samples without a word, and a rank that lacks nothing does nothing.
+"""
+
+import collections
 import heapq
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from operator import itemgetter
 
 from distcap.data.stream.lanes import Lanes
-from distcap.format.plan.budgets import lane_budgets, lane_loads
+from distcap.format.plan.budgets import lane_budgets, lane_loads, part_budgets, unit_of
 from distcap.format.plan.data_plan import DataPlan, LaneCounts
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
@@ -17,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _OPEN_LANES = 8  # Each holds a shuffle window of documents.
 _EVEN_ENOUGH = 0.95
+_SLOW_TO_COUNT = 10_000_000  # Tokens.
 
 
 def lane_owners(loads: dict[int, int], world_size: int) -> dict[int, int]:
@@ -41,70 +48,101 @@ def _interleaved(streams: Iterable[tuple[Iterator[Sample], float]]) -> Iterator[
     return map(itemgetter(1), heapq.merge(*itertools.starmap(placed, streams), key=itemgetter(0)))
 
 
-class RankLanes:
+def rank_samples(job: Job, plan: DataPlan, rank: int, world_size: int) -> Iterator[Sample]:
     """Every rank has each part of a mixture in its proportion, all along the stream."""
+    numbers = range(len(plan.parts) or 1)
+    parts = [_PartReader(job, plan, number, rank, world_size) for number in numbers]
+    return _interleaved((part.samples(), sum(part.own_loads.values())) for part in parts)
 
-    def __init__(self, job: Job, plan: DataPlan, rank: int, world_size: int) -> None:
-        self._job, self._plan, self._rank, self._world_size = job, plan, rank, world_size
+
+class _PartReader:
+    """One rank's view of a source, or of one part of a mixture, which no other part makes up for."""
+
+    def __init__(self, job: Job, plan: DataPlan, number: int, rank: int, world_size: int) -> None:
+        self._job, self._plan, self._number = job, plan, number
+        self._rank, self._world_size = rank, world_size
         self._in_docs = job.data.max_docs is not None
-        self._parts = plan.part_lanes or [range(len(plan.lanes))]
+        self._total = job.data.max_docs or job.data.max_tokens
+        self._numbers = plan.part_lanes[number] if plan.parts else range(len(plan.lanes))
         self._budgets = [lane.budgets.get("train") for lane in plan.lanes]
-        loads = enumerate(lane_loads(plan, self._in_docs))
-        self._loads = {lane: max(1, load) for lane, load in loads if self._budgets[lane] != 0}
-        self._owners: dict[int, int] = {}
-        for part in self._parts:
-            self._owners |= lane_owners({n: load for n, load in self._loads.items() if n in part}, world_size)
+        loads = lane_loads(plan, self._in_docs)
+        self._loads = {lane: max(1, loads[lane]) for lane in self._numbers if self._budgets[lane] != 0}
+        self._owners = lane_owners(self._loads, world_size)
+        self.own_loads = {
+            lane: load if lane in self._owners else load / world_size
+            for lane, load in self._loads.items()
+            if self._owners.get(lane, rank) == rank
+        }
         self._counts: dict[int, LaneCounts] = {}
         self._ends: dict[int, Cursor | None] = {}
 
-    def __iter__(self) -> Iterator[Sample]:
-        mine = {n: load for n, load in self._loads.items() if self._owners.get(n, self._rank) == self._rank}
-        upcoming = [lane for part in self._parts for group in self._groups(mine, part) for lane in group]
-        self._lanes = Lanes(self._job, self._plan, upcoming=upcoming)
-        yield from self._samples(mine)
-        # A rank that has not read every lane cannot know how a stored job would make up for dry ones.
-        while len(mine) == len(self._loads) and (raised := self._top_up()):
-            yield from self._samples(raised)
-        ends = ((self._budgets[lane] or 0, counts.budget_used) for lane, counts in self._counts.items())
-        asked = self._job.data.max_docs or self._job.data.max_tokens or 0
-        if len(mine) < len(self._loads):
-            if any(used < budget for budget, used in ends):
-                _log.warning("a lane of rank %d ran dry, so the stream falls short of its budget", self._rank)
-        elif (got := sum(used for _, used in ends)) < asked:
-            _log.warning("data.source gave only %s of the budget of %s", f"{got:,}", f"{asked:,}")
+    def samples(self) -> Iterator[Sample]:
+        yield from self._read_lanes(self.own_loads, takes_turns=True)
+        if self._rank not in self._shortfalls():
+            return
+        self._count_other_lanes()
+        shortfalls = self._shortfalls()
+        given = dict.fromkeys(shortfalls, 0)
+        while raised := self._top_up():
+            for sample in self._read_lanes(raised):
+                taker = min(given, key=lambda rank: given[rank] / shortfalls[rank])
+                given[taker] += sample.length
+                if taker == self._rank:
+                    yield sample
+        if self._rank == min(shortfalls):
+            self._warn_of_a_short_source()
+
+    def _shortfalls(self) -> dict[int, int]:
+        """By rank, what the lanes that were read lack of their budgets, times the number of ranks."""
+        lacking: collections.Counter[int] = collections.Counter()
+        for lane, counts in self._counts.items():
+            if counts.exhausted and (short := (self._budgets[lane] or 0) - counts.budget_used) > 0:
+                ranks = [self._owners[lane]] if lane in self._owners else range(self._world_size)
+                lacking.update(dict.fromkeys(ranks, short * self._world_size // len(ranks)))
+        return dict(sorted(lacking.items()))
+
+    def _count_other_lanes(self) -> None:
+        others = {lane: load for lane, load in self._loads.items() if lane not in self._counts}
+        if (tokens := sum(others.values())) > _SLOW_TO_COUNT:
+            _log.warning(
+                "a lane of rank %d ran dry. To make up for it, the rank first tokenises the other ranks' %s "
+                "tokens. A lower budget, or a job that was tokenised beforehand, spares this pause",
+                *(self._rank, f"{tokens:,}"),
+            )
+        collections.deque(self._read_lanes(others), maxlen=0)
 
     def _top_up(self) -> dict[int, int]:
         """As a stored job does. Returns what each lane's budget grew by."""
-        total = self._job.data.max_docs or self._job.data.max_tokens
-        if total is None or None in self._budgets or not any(c.exhausted for c in self._counts.values()):
-            return {}
+        assert self._total is not None
         before = [budget or 0 for budget in self._budgets]
-        after = lane_budgets(self._plan, total, self._in_docs, before, self._counts)
+        after = lane_budgets(self._plan, self._total, self._in_docs, before, self._counts)
         self._budgets = [*after]
-        return {
-            lane: new - old for lane, (old, new) in enumerate(zip(before, after, strict=True)) if new > old
-        }
+        return {lane: after[lane] - before[lane] for lane in self._numbers if after[lane] > before[lane]}
 
-    def _groups(self, loads: dict[int, int], part: range) -> list[Sequence[int]]:
-        """The lanes that are open together. Each group spans the part."""
-        lanes = [lane for lane in loads if lane in part]
-        count = -(-len(lanes) // max(1, _OPEN_LANES // len(self._parts)))
-        return [lanes[group::count] for group in range(count)]
+    def _warn_of_a_short_source(self) -> None:
+        assert self._total is not None
+        name, asked, parts = "data.source", self._total, self._plan.parts
+        if parts:
+            shares = part_budgets([part.weight for part in parts], asked, unit_of(self._plan, self._in_docs))
+            name, asked = f"data.mix: {parts[self._number].name!r}", shares[self._number]
+        if (got := sum(counts.budget_used for counts in self._counts.values())) < asked:
+            _log.warning("%s gave only %s of the budget of %s", name, f"{got:,}", f"{asked:,}")
 
-    def _samples(self, loads: dict[int, int]) -> Iterator[Sample]:
-        sizes = {n: load if n in self._owners else load / self._world_size for n, load in loads.items()}
+    def _read_lanes(self, sizes: Mapping[int, float], *, takes_turns: bool = False) -> Iterator[Sample]:
+        """Each from where it stands. The lanes that are open together span the part."""
+        if not sizes:
+            return
+        count = -(-len(sizes) // max(1, _OPEN_LANES // (len(self._plan.parts) or 1)))
+        groups = [list(sizes)[group::count] for group in range(count)]
+        lanes = Lanes(self._job, self._plan, upcoming=[lane for group in groups for lane in group])
+        for group in groups:
+            yield from _interleaved((self._read(lanes, lane, takes_turns), sizes[lane]) for lane in group)
 
-        def of_part(part: range) -> Iterator[Sample]:
-            for group in self._groups(loads, part):
-                yield from _interleaved((self._read(lane), sizes[lane]) for lane in group)
-
-        return _interleaved((of_part(part), sum(sizes.get(n, 0) for n in part)) for part in self._parts)
-
-    def _read(self, lane: int) -> Iterator[Sample]:
+    def _read(self, lanes: Lanes, lane: int, takes_turns: bool) -> Iterator[Sample]:
         is_raised = self._budgets[lane] != self._plan.lanes[lane].budgets.get("train")
         limit = self._budgets[lane] if is_raised else None
-        with closing(self._lanes.open("train", lane, self._ends.get(lane), limit)) as reader:
+        with closing(lanes.open("train", lane, self._ends.get(lane), limit)) as reader:
             for turn, sample in enumerate(reader, lane):
-                if lane in self._owners or turn % self._world_size == self._rank:
+                if not takes_turns or lane in self._owners or turn % self._world_size == self._rank:
                     yield sample
         self._counts[lane], self._ends[lane] = reader.counts, reader.end

@@ -2,8 +2,8 @@
 
 Rows arrive in blocks and leave in rounds of the same size. A block's rows are dealt out evenly, at random, to
 the rounds within `reach` of its own number, mirrored at both ends of the stream. So a round mixes
-`2 * reach + 1` blocks while only `reach + 1` blocks' worth of rows is held. A reservoir would mix a little
-more, but its rows stay for any length of time, and resuming it would take the model over many buffers.
+`2 * reach + 1` blocks while only `reach + 1` blocks' worth of rows is held. No order can mix more than
+twice the buffer and still resume within one (docs/python.md). A reservoir's rows stay for any length of time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,28 +20,46 @@ BOOKKEEPING_BYTES = 32
 """For each row that is held: its round, its number, and temporaries."""
 
 _FREE = -1
-_USUAL_BLOCK_ROWS = 4096  # Fewer would leave many of the model's batches part-filled.
-_LEAST_REACH, _MOST_REACH = 7, 31
-_MOST_ROWS = 2**23
+_USUAL_PORTION = 4096  # Fewer rows would leave many of the model's batches part-filled.
+_MOST_REACH = 31
+MOST_ROWS = 2**23
 
 
 class Rounds(NamedTuple):
     rows: int
     """Of a block, and of a round."""
     reach: int
+    portion: int
+    """The most rows that the model gives in one go."""
 
     @classmethod
     def within(cls, rows: int, longest: int) -> "Rounds":
-        """The best that fit so many rows, or the smallest whose blocks hold a sequence of `longest` rows."""
-        rows = min(rows, _MOST_ROWS)
-        reach = min(max(rows // max(_USUAL_BLOCK_ROWS, longest) - 3, _LEAST_REACH), _MOST_REACH)
-        parts = 2 * reach + 1
-        return cls(max(rows // (reach + 3) // parts, -(-longest // parts)) * parts, reach)
+        """The best that fit so many rows, or else that hold two sequences of `longest` rows."""
+        rows = min(rows, MOST_ROWS)
+        wanted = max(1, rows // 32, min(rows // 16, _USUAL_PORTION))
+        # A power of two, as the model's batches are, so that none is left part-filled.
+        portion = max(1 << (wanted.bit_length() - 1), longest)
+        waiting = max(rows - 2 * portion, 2 * longest, 6)
+        choices = (
+            cls(waiting // (reach + 1) // (2 * reach + 1) * (2 * reach + 1), reach, portion)
+            for reach in range(1, _MOST_REACH + 1)
+        )
+        return max(choices, key=lambda rounds: rounds.mixed_rows)
+
+    @property
+    def mixed_rows(self) -> int:
+        """The stretch of the stream that a round draws on."""
+        return (2 * self.reach + 1) * self.rows
+
+    @property
+    def held_rows(self) -> int:
+        """Those that wait for their round, and a portion that was loaded past them."""
+        return (self.reach + 1) * self.rows + self.portion
 
     @property
     def peak_rows(self) -> int:
-        """Those that wait for their round, a block that was loaded past them, and the model's copy of it."""
-        return (self.reach + 3) * self.rows
+        """With the model's copy of a portion."""
+        return self.held_rows + self.portion
 
 
 class ShuffleBuffer:
@@ -50,7 +68,7 @@ class ShuffleBuffer:
     ) -> None:
         """`spare_rows` wait between rounds for a batch to fill. Rows of earlier rounds are not kept."""
         self._rounds, self._seed, self._first_round = rounds, seed, first_round
-        slots = (rounds.reach + 2) * rounds.rows + spare_rows
+        slots = rounds.held_rows + spare_rows
         self.members = {member.name: np.empty((slots, member.columns), member.dtype) for member in layout}
         self._due = np.full(slots, _FREE, np.int32)
         self._numbers = np.empty(slots, np.int64)

@@ -1,7 +1,9 @@
 """`stream`: shuffled batches straight from the model."""
 
+import bisect
 import itertools
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -18,11 +20,12 @@ from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job, parse_job, read_settings
 from distcap.live.borrowing import apart_from_the_caller
 from distcap.live.filling import Filler, ServedRows
-from distcap.live.lanes import RankLanes
-from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, Rounds, ShuffleBuffer
+from distcap.live.lanes import rank_samples
+from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, MOST_ROWS, Rounds, ShuffleBuffer
 from distcap.model.loading.devices import free_host_memory
 from distcap.read.arguments import buffer_bytes, checked_int, reporting_out_of_memory
 from distcap.read.decoding import RowDecoder, check_dtype
+from distcap.read.sampler.batches import STRATA
 from distcap.read.sampler.pool import BufferPool
 from distcap.read.sampler.ranks import current_worker
 from distcap.read.split import IntArray
@@ -31,8 +34,8 @@ from distcap.runtime.plan.planner import make_plan
 
 _log = logging.getLogger(__name__)
 
-_FEW_SEQUENCES = 256
-_BATCHES_ALIVE = 3  # The caller's last, the one being handed over, and one that waits in the buffer.
+_MIXES_NEARLY_AS_WELL = 0.8
+_BATCHES_ALIVE = 2  # The caller's last, and the one being handed over.
 
 
 def stream(
@@ -126,32 +129,54 @@ class Stream:
         )
 
     def _rounds_within_buffer(self) -> Rounds:
-        buffer, stored = self._options.buffer, sum(hook.row_bytes for hook in self._plan.hooks.values())
-        decoded = sum(decoder.decoded_row_bytes for decoder in self._decoders.values())
-        for_batches = _BATCHES_ALIVE * self._options.batch_size * (stored + decoded)
-        rounds = Rounds.within((buffer - for_batches) // (stored + BOOKKEEPING_BYTES), self._rows.longest)
-        needed = for_batches + rounds.peak_rows * (stored + BOOKKEEPING_BYTES)
-        if needed > buffer:
+        buffer = self._options.buffer
+        rows = (buffer - self._bytes_with(0)) // (self._bytes_with(1) - self._bytes_with(0))
+        rounds = Rounds.within(rows, self._rows.longest)
+        if (needed := self._bytes_with(rounds.peak_rows)) > buffer:
             _log.warning(
                 "buffer=%s is too small for these batches and sequences, so about %s are used",
                 *(format_size(buffer), format_size(needed)),
             )
-        self._warn_of_poor_mixing((2 * rounds.reach + 1) * rounds.rows)
+        if self._identity.rank == 0:
+            self._warn_of_poor_mixing(rounds)
         free = free_host_memory()
         if min(needed, self._plan.estimate.bytes // self._identity.world_size) > free:
             problem = f"it takes {format_size(needed)}, and {format_size(free)} of memory is free"
             raise DistcapError(problem, key="buffer", remedy="Lower it.")
         return rounds
 
-    def _warn_of_poor_mixing(self, rows: int) -> None:
-        volume = self._data.volumes["train"]
-        sequences = rows * volume.sequences // max(volume.rows, 1)
-        if rows < volume.rows and sequences < min(_FEW_SEQUENCES, self._options.batch_size):
-            _log.warning(
-                "with buffer=%s a batch mixes only about %d sequences; a larger buffer, shorter sequences or "
-                "a stored job mix better",
-                *(format_size(self._options.buffer), sequences),
-            )
+    def _bytes_with(self, rows: int) -> int:
+        """With so many in the shuffle buffer, where another batch's worth waits to be served."""
+        size, stored = self._options.batch_size, sum(hook.row_bytes for hook in self._plan.hooks.values())
+        decoded = sum(decoder.decoded_row_bytes for decoder in self._decoders.values())
+        return _BATCHES_ALIVE * size * (stored + decoded) + (rows + size) * (stored + BOOKKEEPING_BYTES)
+
+    def _warn_of_poor_mixing(self, rounds: Rounds) -> None:
+        volume, size = self._data.volumes["train"], self._options.batch_size
+        length = max(1, volume.rows) / max(1, volume.sequences)
+        ours = (rounds.mixed_rows + size) / length
+        own = max(1, volume.sequences // self._identity.world_size)
+        stored = min(STRATA, own)
+
+        def met(sequences: float) -> float:
+            """By a batch that draws on so many."""
+            return sequences * -math.expm1(-size / sequences)
+
+        if met(ours) >= _MIXES_NEARLY_AS_WELL * met(stored):
+            return
+        rows = bisect.bisect_left(
+            range(MOST_ROWS),
+            min(STRATA, 2 * own) * length,  # A short stream is all ends, which mix half as much.
+            key=lambda rows: Rounds.within(rows, self._rows.longest).mixed_rows,
+        )
+        # Rounded up, since a size is printed to three digits.
+        enough = format_size(1.01 * self._bytes_with(rows))
+        remedy = f"buffer={enough}" if rows < MOST_ROWS else "shorter sequences"
+        _log.warning(
+            "with buffer=%s a batch mixes only about %d sequences, and one of the stored job about %d; "
+            "%s would mix as well",
+            *(format_size(self._options.buffer), met(ours), met(stored), remedy),
+        )
 
     def __iter__(self) -> Iterator[Any]:
         options, identity = self._options, self._identity
@@ -175,9 +200,9 @@ class Stream:
 
     def _served(self, buffer: ShuffleBuffer, filler: Filler, first_round: int) -> Iterator[IntArray]:
         """The slots of each round's rows, from the row that `start` names."""
-        (size, reach), options, identity = self._rounds, self._options, self._identity
-        samples = iter(RankLanes(self._job, self._data, identity.rank, identity.world_size))
-        portions = filler.portions(samples, size, max(0, first_round - reach) * size)
+        (size, reach, portion_rows), options, identity = self._rounds, self._options, self._identity
+        samples = rank_samples(self._job, self._data, identity.rank, identity.world_size)
+        portions = filler.portions(samples, portion_rows, max(0, first_round - reach) * size)
         rounds = had = None
         for number in itertools.count(first_round):
             while rounds is None and buffer.arrived < (number + reach + 1) * size:

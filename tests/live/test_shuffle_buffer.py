@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,23 +30,32 @@ def rounds_of(total, rounds, step, first=0):
         buffer.release(slots)
 
 
-@given(st.integers(1, 400), st.integers(1, 4), st.integers(1, 3), st.integers(0, 20))
-def test_each_row_comes_once_wherever_the_stream_ends_or_is_resumed(total, reach, part, first):
-    rounds = Rounds(part * (2 * reach + 1), reach)
-    whole = list(rounds_of(total, rounds, rounds.rows))
+@given(st.integers(1, 400), st.integers(1, 4), st.integers(1, 3), st.integers(0, 20), st.integers(2, 60))
+def test_each_row_comes_once_wherever_the_stream_ends_or_is_resumed(total, reach, part, first, step):
+    rounds = Rounds(part * (2 * reach + 1), reach, step)
+    whole = list(rounds_of(total, rounds, step))
     assert sorted(itertools.chain(*whole)) == list(range(total))
     assert list(rounds_of(total, rounds, 2, first)) == whole[first:]
 
 
-def test_a_round_mixes_nearly_twice_what_is_held():
-    rounds = Rounds.within(200_000, 128)
-    spans = [np.ptp(rows) for rows in rounds_of(1_000_000, rounds, rounds.rows)]
-    assert rounds.peak_rows <= 200_000
-    assert np.median(spans) > 1.8 * 200_000 and min(spans) > 0.9 * 200_000
+@pytest.mark.parametrize(("rows", "length"), [(200_000, 128), (52_000, 1024)])
+def test_a_round_mixes_nearly_the_most_that_can_be_which_is_twice_what_is_held(rows, length):
+    rounds = Rounds.within(rows, length)
+    met = [len({row // length for row in found}) for found in rounds_of(5 * rows, rounds, rounds.portion)]
+    stretch = [np.ptp(found) for found in rounds_of(5 * rows, rounds, rounds.portion)]
+    assert np.median(stretch) > 1.75 * rows and min(stretch) > 0.85 * rows
+    assert np.median(met) > 1.5 * rows / length
+
+
+@given(st.integers(-10, 10**8), st.integers(1, 5000))
+def test_rounds_fit_whatever_holds_a_few_sequences(rows, longest):
+    rounds = Rounds.within(rows, longest)
+    assert rounds.portion >= longest and rounds.rows > 0
+    assert rounds.peak_rows <= max(rows, 4 * longest + 6)
 
 
 def test_it_grows_for_a_sample_of_unforeseen_size():
-    buffer = ShuffleBuffer([Member("x", np.dtype(np.int64), 1)], Rounds(3, 1), 0, [0], 0)
+    buffer = ShuffleBuffer([Member("x", np.dtype(np.int64), 1)], Rounds(3, 1, 3), 0, [0], 0)
     for rows in (np.arange(4), np.arange(4, 50)):
         buffer.add({"x": rows[:, None]}, np.arange(len(rows)))
     served = [buffer.members["x"][buffer.slots_of(number), 0] for number in range(buffer.end())]

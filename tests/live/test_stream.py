@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 import tracemalloc
 
@@ -13,9 +14,15 @@ from transformers import masking_utils
 
 import distcap
 from distcap import DistcapError
+from distcap.format.plan.job_plan import read_plan
 from distcap.live.lanes import lane_owners
 from distcap.model.capturer import Capturer
+from distcap.model.kernels import heap
+from distcap.model.kernels.catalogue import OPTIMISATIONS
+from distcap.storage.opening import open_folder
+from tests.support.commands import launch
 from tests.support.jobs import make_texts, read_samples, write_jsonl
+from tests.support.minio import free_port
 
 HOOK, SMALL = "resid_post.1", {"batch_size": 50, "buffer": "120kB"}
 
@@ -92,16 +99,43 @@ def test_hooks_come_aligned_and_decoded_from_a_file_with_no_output(job, tmp_path
     assert {path.name for path in tmp_path.iterdir()} == {"stored", "job.yaml"}
 
 
+def shares_of(job, ranks, monkeypatch):
+    """The rows of each rank."""
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", str(ranks))
+        shares = []
+        for rank in range(ranks):
+            patch.setenv("RANK", str(rank))
+            shares.append(torch.cat(list(distcap.stream(job, 500))).numpy())
+    return shares
+
+
 @pytest.mark.parametrize("ranks", [2, pytest.param(6, marks=pytest.mark.slow)])
 def test_ranks_share_the_rows_evenly(job, stored, ranks, monkeypatch, caplog):
-    monkeypatch.setenv("WORLD_SIZE", str(ranks))
-    shares = []
-    for rank in range(ranks):
-        monkeypatch.setenv("RANK", str(rank))
-        shares.append(torch.cat(list(distcap.stream(job, 500))).numpy())
+    shares = shares_of(job, ranks, monkeypatch)
     assert_same_rows(np.concatenate(shares), rows_of(stored))
     assert max(map(len, shares)) < 1.2 * min(map(len, shares))
     assert caplog.text.count("Pass steps=N") == 1
+
+
+@pytest.mark.slow
+def test_ranks_under_accelerate_launch_train_in_step_on_their_own_rows(job, stored, tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    (tmp_path / "train.py").write_text(
+        "import distcap, torch, torch.distributed as ranks\n"
+        "ranks.init_process_group('gloo')\n"
+        "seen = []\n"
+        "for x in distcap.stream('job.yaml', 50, buffer='120kB', steps=20):\n"
+        "    ranks.all_reduce(x.sum())\n"
+        "    seen.append(x)\n"
+        "seen += distcap.stream('job.yaml', 50, buffer='120kB', start=20)\n"
+        "torch.save(torch.cat(seen), f'{ranks.get_rank()}.pt')\n"
+        "ranks.destroy_process_group()\n"
+    )
+    two = "--multi_gpu", "--num_processes", 2, "--main_process_port", free_port()
+    done = launch("accelerate", "launch", *two, "train.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert_same_rows(torch.cat([torch.load(tmp_path / f"{n}.pt") for n in (0, 1)]).numpy(), rows_of(stored))
 
 
 def test_only_lanes_of_equal_load_go_to_one_rank():
@@ -109,21 +143,68 @@ def test_only_lanes_of_equal_load_go_to_one_rank():
     assert owners == {1: 0, 3: 1, 2: 0, 4: 1}
 
 
-def test_other_lanes_make_up_for_one_that_runs_dry_as_in_the_stored_job(job, tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def thinned(tmp_path, monkeypatch):
+    """Makes sources with a lane for each file, of whose 60 documents `where` keeps so many."""
     monkeypatch.setattr("distcap.data.plan.source.TOKENISED_BYTES", 0)  # As if too large to count.
-    for number in range(2):
-        records = [{"text": t, "ok": number or i < 2} for i, t in enumerate(make_texts(60))]
-        lines = (json.dumps(record | {"ok": bool(record["ok"])}) for record in records)
-        (tmp_path / f"{number}.jsonl").write_text("\n".join(lines))
-    data = {"source": f"{tmp_path}/*.jsonl", "lanes": 2, "shuffle": False, "where": {"ok": True}}
-    job = job | {"data": data | {"max_tokens": 800}}
+
+    def source(name, kept):
+        (tmp_path / name).mkdir()
+        for number, count in enumerate(kept):
+            texts = make_texts(60, seed=f"{name}{number}")
+            lines = (json.dumps({"text": text, "ok": int(i < count)}) for i, text in enumerate(texts))
+            (tmp_path / name / f"{number}.jsonl").write_text("\n".join(lines))
+        return {"source": str(tmp_path / name), "where": {"ok": 1}}
+
+    return source
+
+
+@pytest.mark.parametrize(
+    ("kept", "budget", "ranks"),
+    [
+        ([2, 60], {"max_tokens": 800}, 1),
+        ([2, 60], {"max_tokens": 800}, 2),
+        ([2, 25, 60, 6, 60, 60], {"max_docs": 130}, 3),  # The second runs dry only in making up.
+        ([60, 60, 60, 60, 2], {"max_tokens": 2000}, 2),  # The ranks take turns at the last.
+    ],
+)
+def test_other_lanes_make_up_for_dry_ones_as_in_the_stored_job(
+    job, thinned, tmp_path, monkeypatch, caplog, kept, budget, ranks
+):
+    job = job | {"data": thinned("notes", kept) | budget | {"lanes": len(kept), "shuffle": False}}
     expected = rows_of(store(job, tmp_path / "out"))
-    assert len(expected) >= 800
-    assert_same_rows(torch.cat(list(distcap.stream(job))).numpy(), expected)
+    assert len(read_plan(open_folder(str(tmp_path / "out"))).rounds) > 1
+    shares = shares_of(job, ranks, monkeypatch)
+    assert_same_rows(np.concatenate(shares), expected)
+    assert max(map(len, shares)) < 1.3 * min(map(len, shares))
+    assert "gave only" not in caplog.text
+
+
+def test_a_source_that_cannot_meet_its_budget_is_warned_of_once(job, thinned, tmp_path, monkeypatch, caplog):
+    job = job | {"data": thinned("notes", [2, 9]) | {"max_docs": 50, "lanes": 2, "shuffle": False}}
+    expected = rows_of(store(job, tmp_path / "out"))
+    caplog.clear()
+    assert_same_rows(np.concatenate(shares_of(job, 2, monkeypatch)), expected)
+    assert caplog.text.count("gave only 11 of the budget of 50") == 1
+
+
+@pytest.mark.slow
+def test_each_rank_has_the_parts_of_a_mixture_in_proportion_all_along(job, thinned, tmp_path, monkeypatch):
+    parts = {"web": (3, [60, 60]), "chat": (1, [2, 60])}
+    mix = [{"name": name, "weight": weight} | thinned(name, kept) for name, (weight, kept) in parts.items()]
+    job = job | {"data": {"mix": mix, "max_tokens": 3200, "lanes": 2, "shuffle": False}}
+    samples = store(job, tmp_path / "out")
+    rows = torch.from_numpy(rows_of(samples))
+    is_chat = np.concatenate(
+        [[s["json"]["docs"][0]["source"] == "chat"] * len(s["tokens.npy"]) for s in samples]
+    )
+    assert_same_rows(np.concatenate(shares_of(job, 2, monkeypatch)), rows.numpy())
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("RANK", "0")
-    list(distcap.stream(job))
-    assert "falls short of its budget" in caplog.text
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        served = torch.cat(list(distcap.stream(job, 20, buffer="40kB", skip_special=True)))
+        for third in np.array_split(is_chat[torch.cdist(served, rows).argmin(1)], 3):
+            assert 0.17 < third.mean() < 0.33
 
 
 @pytest.mark.parametrize("start", [1, 9, 40, -9, -1])
@@ -165,11 +246,25 @@ def test_a_batch_mixes_more_sequences_than_the_buffer_could_hold_whole(job, stor
     assert np.median(met) > held and min(met) > held / 2
 
 
-def test_a_buffer_that_holds_few_sequences_is_warned_of(job, caplog):
-    distcap.stream(job)
+def test_a_buffer_that_mixes_worse_than_batches_is_warned_of_with_one_that_does_not(
+    job, stored, tmp_path, caplog
+):
+    rows = torch.from_numpy(rows_of(stored))
+    sequence = np.repeat(np.arange(len(stored)), [len(sample["tokens.npy"]) for sample in stored])
+
+    def met(batches):
+        return np.mean([len(set(sequence[torch.cdist(x, rows).argmin(1)])) for x in batches if len(x) == 200])
+
+    poor = met(distcap.stream(job, 200, buffer="150kB", skip_special=True))
+    told, enough = re.search(r"only about (\d+) sequences.* buffer=(.*) would mix", caplog.text).groups()
+    assert poor == pytest.approx(int(told), rel=0.2)
+    caplog.clear()
+    good = met(distcap.stream(job, 200, buffer=enough, skip_special=True))
     assert not caplog.records
-    distcap.stream(job, 100, buffer="120kB")
-    assert "a batch mixes only about" in caplog.text
+    distcap.run(job | {"output": tmp_path})
+    assert (
+        good > 0.9 * met(distcap.load(tmp_path).batches(HOOK, 200, buffer=enough, skip_special=True)) > poor
+    )
 
 
 def test_memory_stays_within_the_buffer(job, tmp_path):
@@ -220,14 +315,45 @@ def test_the_trainer_keeps_its_settings_between_batches(job, whole):
     assert settings() == before
 
 
-def test_streams_that_end_in_the_order_they_began_leave_no_patch(job):
-    before = masking_utils.find_packed_sequence_indices
+def test_the_trainers_default_device_and_dtype_do_not_reach_the_model(job, whole):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            first = next(distcap.stream(job, **SMALL))
+            assert (torch.empty(0).device.type, torch.empty(0).dtype) == ("meta", torch.float64)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(first, whole[0])
+
+
+def test_what_engines_set_in_the_process_holds_only_while_they_run(job, monkeypatch):
+    def settings():
+        search = masking_utils.find_packed_sequence_indices
+        return search, heap.keeps_large_blocks(), torch.backends.cuda.cudnn_sdp_enabled()
+
+    def steer(hooked, undo):  # As on a GPU.
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        return True
+
+    before, inside, capture = settings(), [], Capturer.capture
+    monkeypatch.setitem(OPTIMISATIONS, "steered SDPA", steer)
+    monkeypatch.setattr(Capturer, "capture", lambda *given: inside.append(settings()) or capture(*given))
     first, second = (distcap.stream(job | {"run": {"threads": 1}}, **SMALL) for _ in range(2))
-    next(first), next(second)
+    for batches in (first, second) * 4:
+        next(batches)
+        assert settings() == before
     first.close()
-    assert masking_utils.find_packed_sequence_indices is not before
+    assert sum(1 for _ in itertools.islice(second, 9)) == 9
     second.close()
-    assert masking_utils.find_packed_sequence_indices is before
+    assert settings() == before
+    assert {(search is before[0], *others) for search, *others in inside} == {(False, True, False)}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_trainers_gpu_stays_the_current_one(job):
+    for _ in distcap.stream(job | {"run": {"device": "cuda:1"}}, steps=3, **SMALL):
+        assert torch.cuda.current_device() == 0
 
 
 def test_rows_that_overflow_the_dtype_raise(job, tiny_model, tmp_path):

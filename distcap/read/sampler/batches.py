@@ -25,7 +25,7 @@ from distcap.storage.background import prefetched
 
 _log = logging.getLogger(__name__)
 
-_STRATA = 1280  # A batch of 4,096 rows drawn from this many runs meets over 1,200 of them.
+STRATA = 1280  # A batch of 4,096 rows drawn from this many runs meets over 1,200 of them.
 _FEW_STRATA = 256
 _REMOTE_RUN_BYTES = 600_000  # Cut at the ends of sequences, such runs still average over 256 kB a request.
 _LONG_RUN_BYTES = 4_000_000  # A request costs as much time as about a megabyte does.
@@ -135,12 +135,12 @@ class BatchSampler:
         options, lead = self._options, self._readers[0]
         fill_rows = min(self._schedule.least_fill_rows, max(1, rows // options.world_size))
         # A sample needs to be spread as a whole, however many fills it takes.
-        run_rows = max(1, (rows if options.max_rows else fill_rows) // _STRATA)
+        run_rows = max(1, (rows if options.max_rows else fill_rows) // STRATA)
         parts = [part for reader in self._readers for part in reader.parts]
         if widest := max((part.widest_row for part in parts if not part.split.is_local), default=0):
             run_rows = max(run_rows, -(-_REMOTE_RUN_BYTES // widest))
             sequences = fill_rows * lead.split.sequences // int(self._shard_starts[-1])
-            if sequences >= _STRATA:  # Then longer runs leave a batch as many sequences to draw on.
+            if sequences >= STRATA:  # Then longer runs leave a batch as many sequences to draw on.
                 run_rows = max(run_rows, min(_LONG_RUN_BYTES // widest, fill_rows // _FEW_STRATA))
             if self._schedule.fills > 1 and fill_rows // run_rows < _FEW_STRATA and not options.max_rows:
                 _log.warning(

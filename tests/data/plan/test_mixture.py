@@ -11,7 +11,7 @@ from distcap.data.plan import partition
 from distcap.data.plan.planner import plan_data
 from distcap.errors import DistcapError
 from distcap.job.schema import parse_job
-from distcap.live.lanes import RankLanes
+from distcap.live.lanes import rank_samples
 from tests.data.plan.conftest import LENGTH, samples
 from tests.support import commands
 from tests.support.jobs import make_texts, read_manifest, shard_bytes
@@ -111,7 +111,7 @@ def test_parts_may_share_a_file_only_if_filters_keep_them_apart(run, save):
 def test_a_stream_is_in_proportion_all_along(parts, byte_tokenizer, tokenizers_loaded_once, small_scale):
     tokens = CHAT | {"tokenizer": byte_tokenizer, "length": LENGTH}
     job = parse_job({"output": "x", "data": {"mix": parts, "max_tokens": 100 * LENGTH}, "tokens": tokens})
-    files = [sample.json["docs"][0]["file"] for sample in RankLanes(job, plan_data(job, None), 0, 1)]
+    files = [sample.json["docs"][0]["file"] for sample in rank_samples(job, plan_data(job, None), 0, 1)]
     assert len(files) == 100
     for start in range(0, 100, 20):
         assert collections.Counter(files[start : start + 20]) == {
