@@ -34,8 +34,10 @@ def say_sample(split: StoredSplit, number: int, metric: TokenMetric | None) -> N
         say(f"  from position {start}: {_origin(sample, start)}")
     if len(starts) > _SHOWN_DOCUMENTS:
         say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
-    if metric and split.manifest.rows.pool:
-        say(f"{_one_line(metric.label)}, for the mean row: {_figure(values[0]) if values else 'not stored'}")
+    if metric and (pool := split.selection(metric.hook).pool):
+        say(
+            f"{_one_line(metric.label)}, for the {pool} row: {_figure(values[0]) if values else 'not stored'}"
+        )
         values = {}
     elif metric:
         say(f"under each token: {metric.label}")
@@ -51,7 +53,7 @@ def say_hits(metric: TokenMetric, hits: Sequence[Hit]) -> None:
     say(f"{metric.label}: {'the ' + counted(len(hits), 'largest value') if hits else nothing}")
     for hit in hits:
         sample = split.sample(hit.number, [metric.hook])
-        whole = split.manifest.rows.pool
+        whole = split.is_pooled(metric.hook)
         place = f"sample {hit.number}" + ("" if whole else f", position {hit.position}")
         if metric.record.sae and metric.channel is None:
             place = f"latent {metric.strongest_latent(sample, hit.position)}, {place}"

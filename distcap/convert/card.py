@@ -89,7 +89,7 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
         facts["source"] = "distcap's demo" if data.get("source") == ["demo"] else "the uploader's own files"
     if tokens:
         facts |= {"tokenizer": _public_name(tokens.tokenizer), "mode": tokens.mode, "length": tokens.length}
-    return facts | {"positions": manifest.positions, "fingerprint": manifest.fingerprint}
+    return facts | {"positions": str(manifest.rows), "fingerprint": manifest.fingerprint}
 
 
 def _public_name(name: str) -> str:

@@ -18,6 +18,7 @@ DAMAGED = "damaged"
 
 TOKENS_MEMBER = "tokens.npy"
 POSITIONS_MEMBER = "positions.npy"
+MASK_MEMBER = "mask.npy"
 JSON_MEMBER = "json"
 
 SHARD_NAME_PATTERN = r"(train|validation)-(\d{5,9})-(\d{6,12})\.tar"

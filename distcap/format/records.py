@@ -1,14 +1,14 @@
 """What every JSON record of an output has in common: a format number, bounds, and a clear refusal."""
 
 import json
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from distcap.errors import DistcapError, FailureError
 from distcap.storage.folder import Folder
 
-FORMAT = 1
+FORMAT = 2
 ALGORITHM = 2
 REPAIR = "Run `distcap verify --repair` on the output, and then the job again."
 VERIFY = "Run `distcap verify` on the output."
@@ -28,13 +28,18 @@ class OutputRecord(BaseModel):
 
 
 class VersionedRecord(OutputRecord):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
 
 
 class DamageError(FailureError):
     """A stored file is not what its records say. The key is the file, and the subject of the problem."""
 
     after_key = " "
+
+
+def when_set() -> Any:
+    """A field that is left out while it is None, so that records which do not use it keep their bytes."""
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 R = TypeVar("R", bound=OutputRecord)

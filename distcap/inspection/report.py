@@ -135,7 +135,7 @@ def _example(split: StoredSplit, summary: OutputSummary, decode: TokenDecoder) -
     manifest = split.manifest
     if manifest.tokens is None:
         return None
-    hooks = [] if manifest.rows.pool else [hook.name for hook in summary.plotted or summary.hooks]
+    hooks = [hook.name for hook in summary.plotted or summary.hooks if not split.is_pooled(hook.name)]
     metric = TokenMetric(split, hooks[len(hooks) // 2]) if hooks else None
     sample = split.sample(0, [metric.hook] if metric else [])
     assert sample.tokens is not None

@@ -85,7 +85,7 @@ def summarise(split: StoredSplit) -> OutputSummary:
     entries = spread(split.entries, SAMPLED_SHARDS)
     receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
     lengths = np.concatenate([_lengths(split, receipt) for receipt in receipts])
-    by_position = [hook.name for hook in plotted if hook.has_norms and not output.manifest.rows.pool]
+    by_position = [hook.name for hook in plotted if hook.has_norms and not split.is_pooled(hook.name)]
     return OutputSummary(hooks, plotted, lengths, *_norms_by_position(split, receipts, by_position))
 
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError
 from distcap.format.output.reader import OnProgress, StoredSample
 from distcap.format.plan.hooks import HookRecord
-from distcap.format.row_selection import positions_of
 from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.statistics import read_statistics
 from distcap.read.split import StoredSplit, dense_rows, is_pair
@@ -76,7 +75,7 @@ class TokenMetric:
     def positions(self, sample: StoredSample) -> NDArray[np.int32]:
         """Of the rows."""
         rows = len(sample.members[self.record.members[0]])
-        return positions_of(sample, rows)
+        return sample.positions_of(self.hook, rows)
 
     def by_token(self, sample: StoredSample) -> dict[int, float]:
         """The values by position, without those that are not stored."""
@@ -89,7 +88,7 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
     split = metric.split
     output, tokens = split.output, split.manifest.tokens
     entries, firsts = split.entries, split.sequence_starts.tolist()
-    special = tokens.special_ids if tokens and skip_special and not output.manifest.rows.pool else []
+    special = tokens.special_ids if tokens and skip_special and not split.is_pooled(metric.hook) else []
     bounds = list(
         map_ahead(lambda e: _upper_bound(metric, e, skip_special), entries, output.folder.requests_at_once)
     )

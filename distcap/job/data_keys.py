@@ -191,11 +191,11 @@ class TokenKeys(Section):
     length: PositiveCount | None = None
     """Tokens a sequence. Default: the model's context, at most 1024."""
     mode: Literal["pack", "truncate", "chunk"] | None = None
-    """Default: `pack`, but `truncate` for chats, non-causal models, and positions `last` or `mean`."""
+    """Default: `pack`, but `truncate` for chats, non-causal models, and rows that stand for a document."""
     min_length: PositiveCount = 1
     """`truncate` and `chunk` drop shorter sequences."""
     overflow: Literal["auto", "keep_start", "keep_end", "drop", "error"] = "auto"
-    """For a long document in `truncate`. `auto` is `keep_start`, but `error` with positions `last`."""
+    """For a long document in `truncate`. `auto`: `keep_start`, or `error` if positions count from the end."""
     bos: Literal["auto"] | bool = "auto"
     """Whether sequences start with BOS."""
     separator: Literal["auto", "none"] | Count = "auto"

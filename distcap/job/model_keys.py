@@ -6,9 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from distcap.job.fields import Location, Options, Section
+from distcap.job.row_keys import Pool, Positions, require_one_pool
 from distcap.job.site_names import continues_layers
-
-Positions = Literal["all", "content", "last", "mean", "assistant"]
 
 STORE_PATTERN = r"float32|float16|bfloat16|int8|sign|topk:[1-9]\d{0,8}"
 
@@ -108,9 +107,14 @@ class HookKeys(Section):
     """The module's tensor is `[batch, channels, positions...]`."""
     sae: Location | None = None
     """Store this SAE's latents in place of the rows, as `topk:K`. It is named as in `model.splice.sae`."""
+    positions: Positions | None = None
+    """This hook's tokens. Default: `capture.positions`."""
+    pool: Pool | None = None
+    """This hook's pool. Default: `capture.pool`."""
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
+        require_one_pool(self.positions, self.pool)
         if (self.site is None) == (self.module is None):
             raise ValueError("a hook needs either site or module, as in {site: resid_post.6}")
         if self.site is not None and (self.side != "output" or self.channels_first):
@@ -153,6 +157,15 @@ class CaptureKeys(Section):
     )
     """What to capture, all in one pass."""
     positions: Positions = "all"
-    """Which tokens' rows are stored."""
+    """Which tokens' rows are stored: a name, `-2`, `"-5:"`, `{match: COLUMN}` or `{span: [START, END]}`."""
+    pool: Pool | None = None
+    """Makes one row of the chosen ones."""
+    mask: Positions | None = None
+    """Any `positions` value, stored as a flag for each token. It selects nothing."""
     store: Store = "auto"
     """`auto` (the compute dtype), `float32`, `float16`, `bfloat16`, `int8`, `sign` or `topk:K`."""
+
+    @model_validator(mode="after")
+    def _one_pool(self) -> Self:
+        require_one_pool(self.positions, self.pool)
+        return self

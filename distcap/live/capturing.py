@@ -31,7 +31,6 @@ from distcap.storage.memory import Files, MemoryFolder
 Settings = dict[str, Any]
 
 _FOR_LOADING = ("name", "revision", "adapter", "attention", "kwargs", "loader")
-_POOLED = [("content", "mean"), ("all", "last")]  # What `positions: mean` and `last` are.
 _USABLE_MEMORY = 0.8  # The rest is for the passes, and for an estimate that falls short.
 _one_at_a_time = threading.RLock()  # A call patches the model, and parts of transformers.
 
@@ -56,12 +55,7 @@ def capture(
     settings = {name: dict(keys) if isinstance(keys, Mapping) else keys for name, keys in job.items()}
     in_memory = settings.get("output") is None
     settings["output"] = "memory" if in_memory else settings["output"]
-    if pool is not None:
-        if (positions, pool) not in _POOLED:
-            remedy = "Use pool='mean' with positions='content', or pool='last' with positions='all'."
-            raise DistcapError(f"{pool!r} cannot pool the positions {positions!r}", key="pool", remedy=remedy)
-        positions = pool
-    _give(settings, "capture", hooks=hooks, positions=None if positions == "all" else positions)
+    _give(settings, "capture", hooks=hooks, positions=None if positions == "all" else positions, pool=pool)
     with _one_at_a_time, stop_on_signals() as stop:
         # Ctrl-C stops the work, but waits while everything is put back.
         with stop.deferred(), ExitStack() as undo, stop.deferred(False):

@@ -36,15 +36,22 @@ class ServedRows:
     """Which of a sample's rows a stream serves."""
 
     def __init__(self, plan: Plan, skip_special: bool) -> None:
-        self._hooks, self._selection, self._skip_special = plan.hooks, plan.rows, skip_special
-        self._fixed = next(iter(plan.hooks.values())).rows
-        self.longest = self._fixed or 1
-        if plan.data and plan.data.tokens and not plan.rows.is_one_row:
+        self._hooks, self._selections, self._skip_special = plan.hooks, plan.selections, skip_special
+        self._first, *others = plan.hooks
+        rows = self._selections.of(self._first)
+        for name in others:
+            theirs = self._selections.of(name)
+            # Hooks with one row a sequence line up too, as long as no row is left out of one of them.
+            can_skip = skip_special and not (rows.pool and theirs.pool)
+            if theirs != rows and (can_skip or not (rows.is_one_row and theirs.is_one_row)):
+                raise unaligned(self._first, name, f"positions ({rows}, and {theirs})")
+        self.longest = plan.hooks[self._first].rows or 1
+        if plan.data and plan.data.tokens and not rows.is_one_row:
             self.longest = plan.data.tokens.length
 
     def expected(self, sample: Sample) -> int:
         """Before any is left out, and without the model."""
-        return self._fixed or self._selection.count(sample)
+        return self._selections.count(sample, self._first)
 
     def found(self, members: Members) -> int:
         counts = {len(members[hook.members[0]]): name for name, hook in self._hooks.items()}
@@ -53,9 +60,11 @@ class ServedRows:
         return next(iter(counts))
 
     def among(self, sample: Sample, rows: int) -> IntArray:
-        if not self._skip_special or sample.special is None or self._selection.pool:
+        selections, hook = self._selections, self._first
+        flags = selections.special(sample, hook) if self._skip_special else None
+        if flags is None or selections.of(hook).pool:
             return np.arange(rows)
-        special = sample.special[self._selection.indices(sample)]
+        special = flags[selections.indices(sample, hook)]
         assert len(special) == rows, "the plan must know which tokens have rows"
         return np.flatnonzero(~special)
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from distcap.errors import DistcapError, FailureError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.plan.selections import Selections
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, is_lent, lent_to
 from distcap.model.capture.batch import CapturedBatch
@@ -43,6 +45,7 @@ _CPU_STACK_ELEMENTS = 2**25
 class Capturer:
     def __init__(self, job: Job, model: ModelPlan, hooks: Mapping[str, HookRecord], local: LocalRank) -> None:
         self._job, self._hooks = job, hooks
+        self.selections = Selections(hooks, JobRows.of(job).default)
         self._streams: dict[torch.device, CopyStream] = {}
         self._optimisations: list[str] = []
         self._threads = threads_asked(job.run) or usable_cores(local)
@@ -58,7 +61,7 @@ class Capturer:
                 undo.push(restore.pop_all())
             self._attention = getattr(text_config(self.hooked.model), "_attn_implementation", None)
             undo.callback(self.hooked.close)
-            if not threads_asked(job.run) and not self.hooked.adapter.rows.is_one_row:
+            if not threads_asked(job.run) and not all(rows.is_one_row for rows, _ in self.selections.alike):
                 weights = sum(weight.numel() for weight in self.hooked.model.parameters())
                 self._threads = beside_the_writer(self._threads, weights, self._row_bytes)
                 torch.set_num_threads(self._threads)
@@ -187,19 +190,14 @@ class Capturer:
         batch = hooked.adapter.batch(samples, self.limits())
         encoder = StackEncoder(self._hooks, batch, transfer, self.stack_elements)
         hooked.run(batch, encoder.add)
-        return CapturedBatch(indices, batch, self._hooks, encoder.finish(), transfer, hooked.plan.dtype)
+        return CapturedBatch(indices, batch, self.selections, encoder.finish(), transfer, hooked.plan.dtype)
 
     def size(self, sample: Sample) -> Size:
-        rows = self.hooked.adapter.rows.count(sample)
-        return self.hooked.adapter.size(sample, sum((own or rows) * size for own, size in self._hook_sizes))
-
-    @cached_property
-    def _hook_sizes(self) -> list[tuple[int | None, int]]:
-        return [(hook.rows, hook.row_bytes) for hook in self._hooks.values()]
+        return self.hooked.adapter.size(sample, self.selections.captured_bytes(sample))
 
     @cached_property
     def _row_bytes(self) -> int:
-        return sum(size for _, size in self._hook_sizes)
+        return sum(hook.row_bytes for hook in self._hooks.values())
 
     @cached_property
     def _widest(self) -> int:

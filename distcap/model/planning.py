@@ -7,9 +7,10 @@ import torch
 from transformers import PreTrainedModel
 
 from distcap.extras import require_extra
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.hooks import LOSS_SITES, HookRecord
 from distcap.format.plan.model_plan import ModelPlan, Pinned
-from distcap.format.row_selection import RowSelection
+from distcap.format.plan.selections import Selections
 from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
@@ -106,7 +107,8 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
             layer=hook.layer,
             rows=rows,
             sae=hook.sae,
-            skips_first=hook.site in LOSS_SITES and adapter.rows.pool is not None,
+            skips_first=hook.site in LOSS_SITES and hook.rows.pool is not None,
+            **dict(zip(("positions", "pool"), hook.rows.keys if hook.rows.is_own else (), strict=False)),
         )
     if scaled := [name for name, hook in hooks.items() if hook.point.gain]:
         _log.warning(
@@ -117,9 +119,14 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
             scaled[0],
         )
     members = [member for record in records.values() for member in record.members]
+    job_rows = JobRows.of(job)
+    members += Selections(records, job_rows.default, job_rows.mask).vectors
     if len(set(members)) < len(members):
         twice = next(member for member in members if members.count(member) > 1)
-        refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
+        refuse(
+            f"two hooks, or a hook and a mask or positions, would both be stored as {twice}. "
+            "Give a hook another `name`."
+        )
     unneeded = unneeded_modules(job, traced, hooks)
     refuse_obstacle(job, traced, unneeded)
     weight_bytes = _weight_bytes(job, traced, unneeded) + encoder_bytes(saes)
@@ -157,8 +164,9 @@ def _store(name: str, hook: Hook, width: int, capture: CaptureKeys, model: Model
     if hook.site == "logits":
         if not store.startswith("topk"):
             refuse("logits needs a store of topk:K, as in {site: logits, store: 'topk:10'}.")
-        if RowSelection(capture.positions).pool:
-            refuse("logits cannot be averaged over positions. Use capture.positions=all or last.")
+        if hook.rows.pool:
+            pooled = "averaged" if hook.rows.pool == "mean" else "pooled"
+            refuse(f"logits cannot be {pooled} over positions. Give that hook pool: last, or use no pool.")
     if store.startswith("topk") and int(store[5:]) > width:
         refuse(f"{name!r} has {width} channels, which is fewer than {store} keeps. Choose a smaller K.")
     return model.dtype if store == "auto" else store

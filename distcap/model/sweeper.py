@@ -102,7 +102,7 @@ class Sweeper:
         padded = self._capturer.limits().padding is not None
         tokens = len(lengths) * max(lengths) if padded else sum(lengths)
         held = tokens * footprint.token + (0 if hooked.attending else tokens * max(lengths) * footprint.pair)
-        rows = sum(map(hooked.adapter.rows.count, samples))
+        rows = sum(max(self._capturer.selections.counts(sample)) for sample in samples)
         unsent = unsent_elements(hooked.records, rows, self._capturer.stack_elements)
         held += unsent * DTYPES[hooked.plan.dtype].itemsize
         return self._budget.fraction(held, sum(self._capturer.size(s).captured_bytes for s in samples))

@@ -121,7 +121,10 @@ class Activations:
         return self._splits[0].sequences
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """One sequence: `tokens` and `positions` where they are stored, each hook's rows, and `docs`."""
+        """One sequence: `tokens`, `positions` and `mask` where they are stored, each hook's rows, and `docs`.
+
+        A hook with positions of its own has them under `HOOK.positions`.
+        """
         sequence = checked_index(len(self), index, "sequence")
         places = {split: split.part_with(sequence) for split in self._splits}
         samples = {split: part.sample(number, list(part.hooks)) for split, (part, number) in places.items()}
@@ -131,8 +134,12 @@ class Activations:
             for name, ids in (("tokens", first.tokens), ("positions", first.positions))
             if ids is not None
         }
+        if (mask := next((s.mask for s in samples.values() if s.mask is not None), None)) is not None:
+            item["mask"] = torch.from_numpy(mask.copy())
         for name, hook in self._hooks.items():
             record = places[hook.split][0].hooks[hook.name]
+            if record.has_own_rows and (own := samples[hook.split].listed.get(hook.name)) is not None:
+                item[f"{name}.positions"] = torch.from_numpy(own.astype(np.int64))
             item[name] = RowDecoder(name, record)(
                 [samples[hook.split].members[m].copy() for m in record.members]
             )
@@ -271,7 +278,7 @@ class Activations:
 
     def column(self, name: str, *, hook: str | None = None, skip_special: bool = False) -> NDArray[Any]:
         """A kept column's value for each row, in the order of `arrays`: a probe's y."""
-        split, stored_name = self._hook_for_rows(hook)
+        split, stored_name = self._hook_for_rows(hook, by_sequence=not skip_special)
         return read_column(split, stored_name, name, skip_special)
 
     def locate(self, row: int, *, hook: str | None = None, context: int = 16) -> Origin:
@@ -282,7 +289,8 @@ class Activations:
         row = checked_index(target.rows(), row, "row")
         sequence, offset = self._locators[target].sequence_at(row)
         part, number = target.split.part_with(sequence)
-        return origin_of(part, sequence, part.sample(number), offset, checked_int("context", context, 0))
+        sample = part.sample(number, located=[target.name])
+        return origin_of(part, target.name, sequence, sample, offset, checked_int("context", context, 0))
 
     def _hook(self, name: str) -> StoredHook:
         hooks, is_stack = self._named(name)
@@ -295,8 +303,8 @@ class Activations:
     def _named(self, name: str) -> NamedHooks:
         return hooks_named(name, self._hooks, self._name)
 
-    def _hook_for_rows(self, name: str | None) -> StoredHook:
-        """Rows are numbered by hook only where the hooks differ in how many they have."""
+    def _hook_for_rows(self, name: str | None, *, by_sequence: bool = False) -> StoredHook:
+        """Rows are numbered by hook only where the hooks differ in them. `by_sequence` needs no positions."""
         if name is not None:
             hooks = self._named(name).hooks
             require_aligned(hooks, skip_special=False)
@@ -304,6 +312,12 @@ class Activations:
         if len({hook.rows() for hook in self._hooks.values()}) != 1:
             problem = "The hooks differ in their number of rows: pass hook=NAME. " if self._hooks else ""
             raise DistcapError(problem + describe_hooks(self._hooks))
+        selections = {hook.selections for hook in self._hooks.values()}
+        has_one_each = all(rows.is_one_row for of_parts in selections for rows in of_parts)
+        if len(selections) > 1 and not (by_sequence and has_one_each):
+            raise DistcapError(
+                f"The hooks differ in their positions: pass hook=NAME. {describe_hooks(self._hooks)}"
+            )
         return next(iter(self._hooks.values()))
 
 

@@ -14,11 +14,12 @@ import torch
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.records import REPAIR, DamageError
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.statistics import STATISTICS_PATH, Moments, summarised
 from distcap.job.site_names import LayerSpan, layer_spans, names_several
 from distcap.read.joined import JoinedSplit
 from distcap.read.losses import scored_moments
-from distcap.read.rows import unaligned
+from distcap.read.rows import Skip, require_same_positions, unaligned
 from distcap.read.split import StoredSplit, describe_hooks, is_pair, unknown_hook
 
 _PER_CHANNEL = ("mean", "std", "min", "max", "share_positive")
@@ -48,6 +49,10 @@ class StoredHook(NamedTuple):
 
     def rows(self, skip_special: bool = False) -> int:
         return self.split.rows(self.name, skip_special)
+
+    @property
+    def selections(self) -> tuple[RowSelection, ...]:
+        return tuple(part.selection(self.name) for part in self.split.parts)
 
     def peak(self, skip_special: bool) -> float:
         return max(part.peak(self.name, skip_special) for part in self.split.parts)
@@ -96,6 +101,8 @@ def _stored_moments(split: StoredSplit, hook: str, skip_special: bool) -> Moment
 def require_aligned(hooks: Sequence[StoredHook], skip_special: bool) -> None:
     first = hooks[0]
     for other in hooks[1:]:
+        for ours, theirs in zip(first.split.parts, other.split.parts, strict=True):
+            require_same_positions((ours, first.name), (theirs, other.name), Skip(skip_special))
         if other.rows() != first.rows():
             raise unaligned(first.name, other.name)
         if other.rows(skip_special) != first.rows(skip_special):

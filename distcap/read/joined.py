@@ -161,7 +161,7 @@ def require_same_samples(splits: Mapping[str, JoinedSplit]) -> None:
 
 
 def _difference(first: StoredSplit, other: StoredSplit) -> str | None:
-    positions = [split.manifest.positions for split in (first, other)]
+    positions = [split.manifest.rows for split in (first, other)]
     if positions[0] != positions[1]:
         return f"their positions are {positions[0]} and {positions[1]}"
     if first.sequences != other.sequences:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.format.output.reader import StoredSample
-from distcap.format.row_selection import positions_of
 from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Moments, Statistics, combined
 from distcap.read.split import StoredSplit, dense_rows
 from distcap.storage.background import map_ahead
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 def warn_of_diluted_means(split: StoredSplit) -> None:
     for name, hook in split.hooks.items():
-        if hook.is_loss and split.manifest.rows.pool and not hook.skips_first:
+        if hook.is_loss and split.is_pooled(name) and not hook.skips_first:
             _log.warning(
                 "%s: an earlier distcap averaged position 0's placeholder into %r, so the row of a sequence "
                 "that starts with no special token is too low. `stats` corrects for that; for right rows, "
@@ -37,7 +37,7 @@ def scored_moments(split: StoredSplit, name: str, skip_special: bool) -> Moments
         parts = [_scored(split, name, sample) for sample in output.samples(entry, [name], receipt=receipt)]
         rows, scored = map(np.concatenate, zip(*parts, strict=True))
         if skip_special:
-            scored[receipt.special_rows] = False
+            scored[receipt.special_rows_of(name)] = False
         return {(name, "content"): Moments.of(rows[scored])} if scored.any() else {}
 
     shards = map_ahead(of_shard, split.entries, min(output.folder.requests_at_once, 8))
@@ -48,11 +48,12 @@ def _scored(split: StoredSplit, name: str, sample: StoredSample) -> tuple[NDArra
     """A sample's rows, and which of them are of tokens that were predicted."""
     hook, manifest = split.hooks[name], split.manifest
     rows = dense_rows(hook, sample)
-    if not manifest.rows.pool:
-        return rows, positions_of(sample, len(rows)) > 0
+    if not split.is_pooled(name):
+        return rows, sample.positions_of(name, len(rows)) > 0
     assert manifest.tokens is not None and sample.tokens is not None
-    content = ~np.isin(sample.tokens, manifest.tokens.special_ids)
-    scored = int(content[1:].sum())
+    special = np.isin(sample.tokens, manifest.tokens.special_ids)
+    chosen = split.selection(name).choose(Sample(sample.ordinal, sample.tokens, sample.json, special))
+    scored = int((chosen > 0).sum())
     if not hook.skips_first:
-        rows = rows * (content.sum() / max(scored, 1))
+        rows = rows * (len(chosen) / max(scored, 1))
     return rows, np.array([scored > 0])

@@ -29,7 +29,7 @@ class Origin:
 
     sequence: int
     position: int | None
-    """In the sequence. None for a mean over positions."""
+    """In the sequence. None for a pool over positions."""
     token: int | None
     before: list[int]
     after: list[int]
@@ -38,11 +38,13 @@ class Origin:
     columns: dict[str, Any]
 
 
-def origin_of(split: StoredSplit, sequence: int, sample: StoredSample, offset: int, context: int) -> Origin:
+def origin_of(
+    split: StoredSplit, hook: str, sequence: int, sample: StoredSample, offset: int, context: int
+) -> Origin:
     """Of the row at `offset` among its sequence's rows."""
     docs, tokens = sample.json["docs"], [] if sample.tokens is None else sample.tokens.tolist()
-    pooled = split.manifest.rows.pool
-    position = offset if sample.positions is None else int(sample.positions[offset])
+    pooled = split.is_pooled(hook)
+    position = int(sample.positions_of(hook, offset + 1)[offset])
     doc = None if pooled and len(docs) > 1 else doc_at(docs, position)
     columns = doc["columns"] if doc else {}
     if pooled or not tokens:
@@ -145,7 +147,9 @@ def _shard_origins(
     doc_of_row = np.searchsorted(ends, sequences * _PAST_ANY_POSITION + positions, side="right")
     if pooled:
         positions[:] = -1
-    kept = np.delete(np.arange(len(sequences)), receipt.special_rows) if skip_special else slice(None)
+    kept = (
+        np.delete(np.arange(len(sequences)), receipt.special_rows_of(hook)) if skip_special else slice(None)
+    )
     return np.stack([sequences, positions, tokens, doc_of_row])[:, kept], docs
 
 

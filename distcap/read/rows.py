@@ -78,7 +78,8 @@ def allocate(members: Sequence[Member], rows: int) -> MemberArrays:
 
 def index_bytes(entry: ShardEntry, members: int, skip: Skip) -> int:
     """About the memory that a shard's index takes."""
-    return 1000 + 8 * (entry.sequences * (1 + members + skip.first) + entry.special_rows)
+    special = max([entry.special_rows, *(entry.own_special_rows or {}).values()])
+    return 1000 + 8 * (entry.sequences * (1 + members + skip.first) + special)
 
 
 def index_of(
@@ -102,7 +103,7 @@ def index_of(
         if not np.array_equal(counts[hook], counts[hooks[0]]):
             raise unaligned(hooks[0], hook)
     starts = starts_of(counts[hooks[0]].tolist())
-    special = np.array(receipt.special_rows, np.int64)
+    special = np.array(receipt.special_rows_of(hooks[0]), np.int64)
     if (np.diff(special, append=starts[-1]) <= 0).any():
         raise damage
     skipped = special if skip_special else special[:0]
@@ -112,11 +113,23 @@ def index_of(
     return RowIndex(starts, offsets, skipped - np.arange(len(skipped)))
 
 
-def unaligned(hook: str, other: str) -> DistcapError:
+def unaligned(hook: str, other: str, what: str = "number of rows") -> DistcapError:
     return DistcapError(
-        f"{hook!r} and {other!r} differ in their number of rows, so their rows cannot be aligned. "
+        f"{hook!r} and {other!r} differ in their {what}, so their rows cannot be aligned. "
         "Read them one at a time."
     )
+
+
+def require_same_positions(one: tuple[StoredSplit, str], other: tuple[StoredSplit, str], skip: Skip) -> None:
+    """Hooks with one row a sequence line up too, as long as no row is left out of one of them."""
+    ours, theirs = (split.selection(hook) for split, hook in (one, other))
+    if ours == theirs:
+        return
+    skips = skip.first or any(
+        split.rows(hook, skip.special) < split.rows(hook) for split, hook in (one, other)
+    )
+    if skips or not (ours.is_one_row and theirs.is_one_row):
+        raise unaligned(one[1], other[1], f"positions ({ours}, and {theirs})")
 
 
 class RowReader:
@@ -126,11 +139,13 @@ class RowReader:
         self, split: StoredSplit, hooks: Sequence[str], skip: Skip = NO_SKIP, memory: int = INDEX_BYTES
     ) -> None:
         """`memory` is for the shards' indexes."""
-        if skip.first and split.is_pooled(hooks[0]):
+        if skip.first and (pooled := next(filter(split.is_pooled, hooks), None)):
             raise DistcapError(
-                f"a row of {hooks[0]!r} in {split.name} is pooled over positions, so skip_first cannot apply",
+                f"a row of {pooled!r} in {split.name} is pooled over positions, so skip_first cannot apply",
                 remedy="Leave it out.",
             )
+        for hook in hooks[1:]:
+            require_same_positions((split, hooks[0]), (split, hook), skip)
         self.split, self.hooks, self._skip, self._memory = split, hooks, skip, memory
         self.members = [member for hook in hooks for member in split.hooks[hook].layout]
         self.row_starts = split.row_starts(hooks[0])

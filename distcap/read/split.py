@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
-from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.reader import Output, StoredSample
 from distcap.format.plan.hooks import HookRecord, decode
 from distcap.format.records import DamageError, Split
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.job.quantities import first_few
 from distcap.job.site_names import our_spelling
@@ -83,7 +84,9 @@ class StoredSplit:
     def row_starts(self, hook: str, skip_special: bool = False) -> IntArray:
         """Of each shard."""
         if (hook, skip_special) not in self._row_starts:
-            counts = [entry.rows_of(hook) - skip_special * entry.special_rows for entry in self.entries]
+            counts = [
+                entry.rows_of(hook) - skip_special * entry.special_rows_of(hook) for entry in self.entries
+            ]
             if min(counts, default=0) < 0:
                 raise self._damaged("a shard has more special rows than rows")
             self._row_starts[hook, skip_special] = starts_of(counts)
@@ -92,12 +95,15 @@ class StoredSplit:
     def rows(self, hook: str, skip_special: bool = False) -> int:
         return int(self.row_starts(hook, skip_special)[-1])
 
+    def selection(self, hook: str) -> RowSelection:
+        return self.manifest.selections.of(hook)
+
     def positions_member(self, hook: str) -> str | None:
         """The member that lists the positions of a hook's rows. None if they count from 0, or are pooled."""
-        return POSITIONS_MEMBER if stores_positions(self.manifest) else None
+        return self.manifest.selections.positions_member(hook)
 
     def is_pooled(self, hook: str) -> bool:
-        return self.manifest.rows.pool is not None
+        return self.selection(hook).pool is not None
 
     def leading_rows(self, shard: int, receipt: Receipt, hook: str, positions: int) -> IntArray:
         """For each sequence of a shard, how many of its rows are of its first `positions` positions."""
@@ -121,9 +127,9 @@ class StoredSplit:
     def entry_of(self, sequence: int) -> ShardEntry:
         return self.entries[part_at(self.sequence_starts, sequence)[0]]
 
-    def sample(self, sequence: int, hooks: Sequence[str] = ()) -> StoredSample:
+    def sample(self, sequence: int, hooks: Sequence[str] = (), located: Sequence[str] = ()) -> StoredSample:
         shard, offset = part_at(self.sequence_starts, sequence)
-        return next(self.output.samples(self.entries[shard], hooks, [offset], self._receipt(shard)))
+        return next(self.output.samples(self.entries[shard], hooks, [offset], self._receipt(shard), located))
 
     def scan(
         self, hooks: Sequence[str], entries: Iterable[ShardEntry]

@@ -52,7 +52,7 @@ class Feed:
     def __init__(self, job: Job, folder: Folder, plan: Plan, share: int, shares: int) -> None:
         self._folder, self._plan, self._share = folder, plan, share
         self._slices, self._rounds = Slices(plan.loads, shares), plan.rounds
-        self._sizes = SampleSizes(plan.hooks, plan.rows)
+        self._sizes = SampleSizes(plan.selections)
         self.lanes = own_lanes(plan, share, shares)
         records = list_lane_records(folder)
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]

@@ -149,10 +149,10 @@ def edit(path, change):
 
 def test_a_newer_format_is_refused():
     for record in ("complete/manifest.json", "half/job.json"):
-        edit(record, lambda fields: fields.update(format=2))
+        edit(record, lambda fields: fields.update(format=3))
     for command in (["stats", "complete"], ["status", "half"], ["generate", "job.yaml", "output=half"]):
         done = commands.distcap(*command)
-        assert (done.returncode, "has format 2" in done.stderr, "Upgrade distcap" in done.stderr) == (
+        assert (done.returncode, "has format 3" in done.stderr, "Upgrade distcap" in done.stderr) == (
             2,
             True,
             True,

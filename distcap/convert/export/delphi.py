@@ -19,7 +19,6 @@ from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
 from distcap.format.names import TOKENS_MEMBER
 from distcap.format.output.reader import StoredSample
-from distcap.format.row_selection import positions_of
 from distcap.job.quantities import counted
 
 _FEWEST_FILES = 5  # As delphi makes. It loads one at a time.
@@ -77,7 +76,11 @@ def _refuse_unfit(source: ExportSource) -> None:
                 f"--format delphi holds an SAE's latents, and {hook} has none",
                 remedy="Capture with a hook such as {site: resid_post.6, sae: PATH}.",
             )
-        if split.manifest.tokens is None or split.is_pooled(hook) or not split.manifest.rows.covers_the_text:
+        if (
+            split.manifest.tokens is None
+            or split.is_pooled(hook)
+            or not split.selection(hook).covers_the_text
+        ):
             raise DistcapError(
                 f"delphi needs the latents of every token, and {hook} does not have them",
                 remedy="Capture text with capture.positions=all or content.",
@@ -113,7 +116,7 @@ class _HookFiles:
     """A file for each range of latents. The safetensors library would need each one whole in memory."""
 
     def __init__(self, folder: Path, source: ExportSource, hook: str, largest_axis: int) -> None:
-        self._folder, self._record = folder, source.split.hooks[hook]
+        self._folder, self._hook, self._record = folder, hook, source.split.hooks[hook]
         self._location, self._value = _location_dtype(largest_axis), source.dtype_of(hook)
         self._ranges = {
             folder / f"{start}_{end - 1}.safetensors": range(start, end)
@@ -128,7 +131,11 @@ class _HookFiles:
         for number, sample in enumerate(samples, first):
             values, indices = (sample.members[name] for name in self._record.members)
             rows, slots = np.nonzero(values)
-            places = np.full(len(rows), number), positions_of(sample, len(values))[rows], indices[rows, slots]
+            places = (
+                np.full(len(rows), number),
+                sample.positions_of(self._hook, len(values))[rows],
+                indices[rows, slots],
+            )
             parts.append((np.stack(places, axis=1), values[rows, slots]))
         locations, values = map(np.concatenate, zip(*parts, strict=True))
         for path, latents in self._ranges.items():

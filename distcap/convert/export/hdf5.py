@@ -40,7 +40,11 @@ def export(source: ExportSource, target: Path) -> Exported:
 
 def _positions(source: ExportSource, hook: str, lengths: Counter[int]) -> int:
     manifest = source.split.manifest
-    packed = manifest.tokens is not None and manifest.tokens.mode == "pack" and manifest.rows.is_every_token
+    packed = (
+        manifest.tokens is not None
+        and manifest.tokens.mode == "pack"
+        and source.split.selection(hook).is_every_token
+    )
     if len(lengths) > 1 and not packed:
         raise DistcapError(
             f"the samples of {hook} have from {min(lengths):,} to {max(lengths):,} rows, and an HDF5 dataset "

@@ -21,8 +21,9 @@ def column_name(name: str, hook: HookRecord) -> str:
 
 def export(source: ExportSource, target: Path) -> Exported:
     manifest = source.split.manifest
-    if manifest.tokens is None or not manifest.rows.is_every_token:
-        has = f"has positions: {manifest.positions}" if manifest.tokens else "has no tokens"
+    partial = [rows for rows in map(source.split.selection, source.hooks) if not rows.is_every_token]
+    if manifest.tokens is None or partial:
+        has = f"has positions: {partial[0]}" if manifest.tokens else "has no tokens"
         raise DistcapError(
             f"SAELens's cache holds a row for every token, and {source.split.name} {has}. "
             "Hand its trainer `distcap.load(...).batches(...)` instead, or use --format datasets."

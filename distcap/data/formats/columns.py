@@ -117,6 +117,7 @@ def no_such_column(name: str, names: Iterable[str], options: ReadOptions, locati
     names, data = list(names), options.data
     key = "data.keep" if name in data.keep else "data.where" if name in data.where else "data.column"
     key = "tokens.chat" if name in options.needed and options.from_chat_keys else key
+    key = "capture.positions" if name in options.marking else key
     key = "data.templates" if name in source_columns(data.templates, data.templates) else key
     return DistcapError(
         f"{key}: {location} has no column {name!r}.{suggestion(name, names)} "
@@ -133,7 +134,11 @@ def wanted_columns(names: list[str], options: ReadOptions, location: str) -> lis
     """Those of a table's columns that the job reads; all of them until the plan has chosen."""
     data = options.data
     chosen = [root for name in options.optional if (root := _root(name, names))]
-    required = [*options.needed, *source_columns((*data.labels, *data.templates), data.templates)]
+    required = [
+        *options.needed,
+        *options.marking,
+        *source_columns((*data.labels, *data.templates), data.templates),
+    ]
     for name in required + (list(filter(None, names)) if data.keeps_all else []):
         root = _root(name, names)
         if root is None:

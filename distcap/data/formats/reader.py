@@ -50,10 +50,12 @@ class ReadOptions:
     """Columns that belong to the document where the source has them, such as a mask."""
     verbatim: bool = False
     """A table's cells stay as Arrow gives them, for plans whose `TokenPlan.reading` is 1."""
+    marking: tuple[str, ...] = ()
+    """The source's columns that say where in a document the job's positions are."""
 
     @property
     def wanted(self) -> tuple[str, ...]:
-        return (*self.needed, *self.data.labels)
+        return (*self.needed, *self.marking, *self.data.labels)
 
     @property
     def too_large(self) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import TEXT_FORMATS, Kind, Source
-from distcap.format.row_selection import RowSelection
 from distcap.job.fields import Section
 from distcap.job.schema import Job
 
@@ -36,7 +36,7 @@ def check_keys(job: Job) -> None:
         reason = "data.kind=arrays has no tokens"
         refuse_given(job.tokens, "tokens", given_keys(job.tokens), reason)
         refuse_given(data, "data", ("max_tokens", "validation_tokens", "text_unit"), reason)
-        refuse_given(job.capture, "capture", ["positions"], reason)
+        refuse_given(job.capture, "capture", ["positions", "mask"], reason)
     if data.kind != "auto" and not data.mix:
         refuse_given(job.tokens, "tokens", ["chat"], f"data.kind={data.kind} holds no conversations")
     if chat.assistant and not chat.user:
@@ -56,11 +56,16 @@ def check_source(job: Job, source: Source) -> None:
 
 
 def check_kind(job: Job, kind: Kind, column: str | None) -> None:
+    rows = JobRows.of(job)
+    if kind not in ("text", "chat") and (asking := next((each for each in rows.every if each.columns), None)):
+        raise DistcapError(
+            f"capture.positions={asking} is for text, and the source holds {kind}. Use an index or a slice."
+        )
     if kind == "chat":
         return
     advice = "Name a column of messages in data.column, or wrap plain columns with tokens.chat.user."
     holds = f"column {column!r} holds {kind}, not conversations"
     if "chat" in given_keys(job.tokens) and not job.data.mix:
         raise DistcapError(f"tokens.chat does not apply: {holds}. {advice}")
-    if RowSelection(job.capture.positions).needs_turns:
-        raise DistcapError(f"capture.positions=assistant is for chats, and {holds}. {advice}")
+    if asking := rows.needs_turns:
+        raise DistcapError(f"capture.positions={asking.positions} is for chats, and {holds}. {advice}")

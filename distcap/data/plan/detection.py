@@ -29,8 +29,8 @@ from distcap.data.stream.chat.messages import is_chat
 from distcap.data.stream.documents import bad_row, document_columns, origin_of, read_options
 from distcap.data.stream.saved_lists import parsed, spells_ids, starts_a_list
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Piece
-from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _FIRST_RECORDS = 200
@@ -71,7 +71,7 @@ def find_column(job: Job, files: SourceFiles) -> tuple[str | None, Kind]:
             f"data.source: {shown(data)} is empty, or has no sound record. Name another source."
         )
     names = list(dict.fromkeys(itertools.chain.from_iterable(records)))
-    for name in (*options.needed, *source_columns(data.templates, data.templates)):
+    for name in (*options.needed, *options.marking, *source_columns(data.templates, data.templates)):
         if all(value_of(fields, name) is MISSING for fields in records):
             raise no_such_column(name, names, options, shown(data))
     for fields in records:
@@ -153,7 +153,7 @@ def _kind(value: Any) -> Kind | None:
 
 def _unused_templates(job: Job, columns: tuple[str, ...] = ()) -> list[str]:
     """Those that no key and no later template names."""
-    used, unused = [*columns, *job.data.labels], []
+    used, unused = [*columns, *job.data.labels, *JobRows.of(job).columns], []
     for name, template in reversed(job.data.templates.items()):
         unused += [] if matching(name, used) else [name]
         used += template_inputs(template)
@@ -177,14 +177,14 @@ def _default_column(names: list[str], records: list[Fields], job: Job) -> str:
             _kind(value) and not (isinstance(value, str) and _NUMBER.fullmatch(value)) for value in values
         )
 
-    labels = {matching(name, names) for name in job.data.labels}
+    labels = {matching(name, names) for name in (*job.data.labels, *JobRows.of(job).columns)}
     usual = [name for usual in USUAL_NAMES if (name := matching(usual, names))]
     if made := _template_column(job, usual):
         return made
     if job.data.kind == "ids":
         usual = [name for name in usual if matching(name, _ID_NAMES)] or usual
     if job.data.kind != "arrays" and usual and (len(usual) == 1 or matching(usual[0], ["text"])):
-        if RowSelection(job.capture.positions).needs_turns or "chat" in given_keys(job.tokens):
+        if JobRows.of(job).needs_turns or "chat" in given_keys(job.tokens):
             return next((name for name in usual if is_chat(parsed(records[0].get(name)))), usual[0])
         return usual[0]
     for candidates in (names, [name for name in names if name not in labels and holds_documents(name)]):

@@ -18,10 +18,10 @@ from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Piece, TokenPlan, Volume
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
-from distcap.job.model_keys import Positions
 from distcap.job.schema import Job
 
 TOKENISED_BYTES = 600_000
@@ -134,8 +134,7 @@ class Amounts(NamedTuple):
         return Volume(sequences=sequences, tokens=tokens, rows=rows, json_bytes=json_bytes, exact=exact)
 
 
-def measure(samples: Iterable[Sample], positions: Positions) -> Amounts:
-    selection = RowSelection(positions)
+def measure(samples: Iterable[Sample], selection: RowSelection) -> Amounts:
     sequences = tokens = rows = json_bytes = 0
     for sample in samples:
         sequences, tokens, rows = sequences + 1, tokens + sample.length, rows + selection.count(sample)
@@ -155,7 +154,8 @@ def estimate_source(
     start, counts = LanePosition(), RunningCounts()
     entries = (LaneEntry(start.window, number, False, doc) for number, doc in enumerate(chosen))
     builder = SequenceBuilder(job, Budget(), start, counts)
-    some = measure(builder.samples(tokenised(entries, job, kind, tokenizer), plan), job.capture.positions)
+    selection = JobRows.of(job).main
+    some = measure(builder.samples(tokenised(entries, job, kind, tokenizer), plan), selection)
     # Tokens go with bytes far more steadily than with documents, so the larger sample sets the scale.
     size = profile.extrapolate(lambda part: sum(min(doc.size, cap) for doc in part.docs))
     by_size = size / max(1, sum(min(doc.size, cap) for doc in chosen))
@@ -165,7 +165,7 @@ def estimate_source(
         docs=counts.finished_docs * by_count,
         sequences=some.sequences * by_sequence,
         tokens=some.tokens * by_size,
-        rows=some.rows * (by_sequence if RowSelection(job.capture.positions).is_one_row else by_size),
+        rows=some.rows * (by_size if selection.grows_with_length else by_sequence),
         json_bytes=some.json_bytes * by_sequence,
     )
 

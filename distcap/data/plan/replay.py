@@ -11,8 +11,10 @@ from distcap.data.sources.names import extension
 from distcap.data.stream.replay import Replay, open_source, sequences_digest, source_splits
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
+from distcap.format.job_rows import JobRows
 from distcap.format.names import PLAN_PATH
 from distcap.format.output.manifest import Manifest
+from distcap.format.output.reader import Output
 from distcap.format.plan.budgets import lane_budgets
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, Source, TokenPlan, Volume
 from distcap.format.plan.job_plan import read_plan
@@ -55,7 +57,7 @@ def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
             f"data.source: {location} holds no tokenised sequences. Name that job's own source."
         )
     _check_settings(job, manifest, manifest.tokens, location)
-    _check_positions(job, manifest, manifest.tokens, location)
+    _check_positions(job, output, manifest.tokens, location)
     chosen = choose_tokenizer(job, model) if manifest.tokens.tokenizer else None
     if chosen and Tokenizer(*chosen, job).vocabulary != manifest.tokens.vocabulary:
         raise DistcapError(
@@ -96,23 +98,29 @@ def _check_settings(job: Job, manifest: Manifest, tokens: TokenPlan, location: s
         )
 
 
-def _check_positions(job: Job, manifest: Manifest, tokens: TokenPlan, location: str) -> None:
-    positions, rows = job.capture.positions, RowSelection(job.capture.positions)
-    if rows.needs_turns and not RowSelection(manifest.positions).needs_turns:
+def _check_positions(job: Job, output: Output, tokens: TokenPlan, location: str) -> None:
+    rows, manifest = JobRows.of(job), output.manifest
+    (first,) = output.samples(manifest.shards[0], which=[0])
+    recorded = {*first.json.get("marks", ()), *({"response"} & first.json.keys())}
+    recorded |= {"assistant"} if manifest.rows == RowSelection("assistant") else set()
+    for mark, asking in rows.marks.items():
+        if mark not in recorded:
+            what = "the assistant's turns" if mark == "assistant" else f"which tokens are {mark}"
+            raise DistcapError(
+                f"capture.positions: {location} does not record {what}. "
+                f"Make it with capture.positions={asking.positions} too, or with that as capture.mask."
+            )
+    if (alone := rows.stands_alone) and tokens.mode != "truncate" and job.tokens.mode is None:
         raise DistcapError(
-            f"capture.positions: {location} does not record the assistant's turns. "
-            "Make it with capture.positions=assistant too."
-        )
-    if rows.is_one_row and tokens.mode != "truncate" and job.tokens.mode is None:
-        raise DistcapError(
-            f"capture.positions={positions} is meant for one document a sequence, and {location} was made "
+            f"capture.positions={alone} is meant for one document a sequence, and {location} was made "
             f"in {tokens.mode} mode. Make it with truncate, or set tokens.mode={tokens.mode} to go on."
         )
-    lost_their_end = manifest.truncated and tokens.overflow == "keep_start"
-    if rows.needs_last_token and lost_their_end and job.tokens.overflow == "auto":
+    cut = tokens.overflow
+    if manifest.truncated and (moved := rows.moved_by(cut)) and job.tokens.overflow == "auto":
         raise DistcapError(
-            f"capture.positions=last: {manifest.truncated:,} documents of {location} lost their last token. "
-            "Make it with another tokens.overflow, or set tokens.overflow=keep_start to go on."
+            f"capture.positions={moved}: {manifest.truncated:,} documents of {location} lost their "
+            f"{'last' if cut == 'keep_start' else 'first'} token. Make it with another tokens.overflow, "
+            f"or set tokens.overflow={cut} to go on."
         )
 
 
@@ -135,7 +143,7 @@ def _with_budget(job: Job, manifest: Manifest, plan: DataPlan) -> DataPlan:
 def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split: Split) -> Volume:
     totals = manifest.totals[source_splits(job, manifest)[split]]
     samples = itertools.chain.from_iterable(replay.read(split, lane, None) for lane in range(len(plan.lanes)))
-    part = measure(itertools.islice(samples, _MEASURED_SAMPLES), job.capture.positions)
+    part = measure(itertools.islice(samples, _MEASURED_SAMPLES), JobRows.of(job).main)
     if part.sequences < _MEASURED_SAMPLES:
         if split == "train" and not part.sequences:
             raise DistcapError(
@@ -145,7 +153,7 @@ def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split:
     budget = sum(lane.budgets.get(split, 0) for lane in plan.lanes)
     fraction = min(1.0, budget / (totals.docs if job.data.max_docs else totals.tokens)) if budget else 1.0
     sequences, tokens = totals.sequences * fraction, totals.tokens * fraction
-    selection = RowSelection(job.capture.positions)
-    rows = sequences if selection.is_one_row else tokens * part.rows / part.tokens
+    selection = JobRows.of(job).main
+    rows = part.rows * (tokens / part.tokens if selection.grows_with_length else sequences / part.sequences)
     whole = Amounts(0, sequences, tokens, rows, sequences * part.json_bytes / part.sequences)
-    return whole.volume(exact=not budget and selection.follows_from_length)
+    return whole.volume(exact=not budget and selection in (RowSelection("all"), RowSelection("last")))

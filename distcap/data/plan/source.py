@@ -17,6 +17,7 @@ from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.budgets import lane_budgets, lane_loads, lane_sizes
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, SourceSize
 from distcap.format.plan.model_plan import ModelPlan
@@ -141,13 +142,13 @@ class SourcePlanner:
         self, plan: DataPlan, split: Split, total: int | None
     ) -> tuple[DataPlan, Amounts, list[LaneCounts]]:
         """The plan under which a split has its total, or all that there is; and what it then holds."""
-        lanes, positions = Lanes(self._job, plan, self._tokenizer), self._job.capture.positions
+        lanes, rows = Lanes(self._job, plan, self._tokenizer), JobRows.of(self._job).main
         budgets = [lane.budgets.get(split) for lane in plan.lanes]
         read: dict[int, tuple[int | None, Amounts, LaneCounts]] = {}
         while stale := [n for n, budget in enumerate(budgets) if n not in read or read[n][0] != budget]:
             for lane in stale:
                 reader = lanes.open(split, lane, None, budgets[lane])
-                read[lane] = budgets[lane], measure(reader, positions), reader.counts
+                read[lane] = budgets[lane], measure(reader, rows), reader.counts
             if total is not None:
                 ends = {lane: counts for lane, (_, _, counts) in read.items()}
                 earlier = [budget or 0 for budget in budgets]
@@ -193,11 +194,12 @@ def _why(dropped: collections.Counter[str], job: Job, profile: SourceProfile) ->
     seen = "; ".join(
         f"{name} has values such as {', '.join(map(repr, profile.values[name]))}" for name in job.data.where
     )
+    kinds = " and ".join(dict.fromkeys(repr(str(rows)) for rows in JobRows.of(job).captured))
     remedies = {
         "filtered": f"Check data.where: {seen}",
         "short": "Lower tokens.min_length",
         "too_long": "Raise tokens.length, or change tokens.overflow",
-        "no_positions": f"None has a position of the kind {job.capture.positions!r}; check capture.positions",
+        "no_positions": f"None has a position of the kind {kinds}; check capture.positions",
         "malformed": "Run without data.on_bad_row=skip to see what is wrong",
     }
     return f" (dropped: {reasons}). {remedies.get(dropped.most_common(1)[0][0], 'Check data.column')}."

@@ -5,15 +5,15 @@ from collections import Counter
 from typing import Literal
 
 from distcap.data.formats.chunks import bytes_to_text
-from distcap.data.formats.reader import Malformed
+from distcap.data.formats.reader import Malformed, warn_once
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.documents import Document
 from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError, FailureError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Source, TokenPlan
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.format.row_selection import RowSelection
 from distcap.job.schema import Job
 
 _DEFAULT_LENGTH = 1024
@@ -50,15 +50,15 @@ def _tokenizer_for_ids(job: Job, model: ModelPlan | None, mode: str) -> tuple[To
         if keys.bos is not False or (mode == "pack" and keys.separator == "auto"):
             wanted = " and tokens.separator to none or to an id" if mode == "pack" else ""
             raise DistcapError(f"{error} Ids need none if you set tokens.bos=false{wanted}.") from None
-    if not RowSelection(job.capture.positions).follows_from_length:
+    if not all(rows.follows_from_length for rows in JobRows.of(job).every):
         _log.warning("with no tokenizer, no id is special, so capture.positions leaves none out.")
     return None, None
 
 
 def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenizer | None, TokenPlan]:
-    keys, rows = job.tokens, RowSelection(job.capture.positions)
+    keys, rows = job.tokens, JobRows.of(job)
     length = keys.length or min(_DEFAULT_LENGTH, (model and model.context) or _DEFAULT_LENGTH)
-    stands_alone = kind == "chat" or rows.is_one_row or (model is not None and model.bidirectional)
+    stands_alone = kind == "chat" or rows.stands_alone or (model is not None and model.bidirectional)
     mode = keys.mode or ("truncate" if stands_alone else "pack")
     tokenizer, revision = (
         _tokenizer_for_ids(job, model, mode) if kind == "ids" else _load_tokenizer(job, model)
@@ -67,6 +67,11 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
     _refuse_keys_of_other_modes(job, mode)
     if tokenizer and kind == "chat":
         _check_chat(job, tokenizer)
+    if tokenizer and not tokenizer.has_offsets and (asking := next(iter(rows.marks.values()), None)):
+        raise DistcapError(
+            f"capture.positions={asking.positions} needs the place of each token in the text, which "
+            f"{tokenizer.name} does not give. Use a tokenizer that has a tokenizer.json."
+        )
     if tokenizer and kind == "bytes":
         _check_lossless(job, tokenizer)
     prefix, suffix = _prefix_and_suffix(job, kind, mode, tokenizer) if tokenizer else ([], [])
@@ -76,7 +81,12 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         raise DistcapError(
             f"tokens.min_length: {keys.min_length} is above tokens.length ({length}). Lower it."
         )
-    safe: Literal["error", "keep_start"] = "error" if rows.needs_last_token else "keep_start"
+    safe: Literal["error", "keep_start"] = "error" if rows.moved_by("keep_start") else "keep_start"
+    if mode == "truncate" and (moved := rows.moved_by(keys.overflow)):
+        warn_once(
+            f"tokens.overflow={keys.overflow} moves positions={moved} onto other tokens in each document "
+            "that it cuts. The manifest counts those as truncated; drop or error would avoid it."
+        )
     plan = TokenPlan(
         tokenizer=tokenizer.name if tokenizer else "",
         revision=revision,
@@ -168,11 +178,6 @@ def _check_chat(job: Job, tokenizer: Tokenizer) -> None:
         raise DistcapError(
             f"the source holds conversations, and {tokenizer.name} has no chat template. Use a chat model or "
             "its tokenizer, or give a template in tokens.chat.kwargs.chat_template."
-        )
-    if RowSelection(job.capture.positions).needs_turns and not tokenizer.has_offsets:
-        raise DistcapError(
-            f"capture.positions=assistant needs the place of each token in the text, which {tokenizer.name} "
-            "does not give. Use a tokenizer that has a tokenizer.json."
         )
 
 

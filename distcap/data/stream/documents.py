@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,11 @@ from distcap.data.formats.columns import (
 )
 from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions, warn_once
 from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in
+from distcap.data.stream.marks import target_of
 from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, TokenPlan
 from distcap.format.shard.sample import DocSpan
 from distcap.job.schema import Job
@@ -51,11 +53,12 @@ class Document:
     byte: int
     row: int
     line: int
-    assistant: NDArray[np.bool_] | None = None
-    """Which token ids are the assistant's, where the job asks."""
+    marks: dict[str, Any] = field(default_factory=dict)
+    """Where the job's positions ask: what the columns say to look for, and later a flag for each token."""
 
-    def with_content(self, content: Any, size: int, assistant: NDArray[np.bool_] | None = None) -> "Document":
-        return Document(content, size, self.columns, self.file, self.byte, self.row, self.line, assistant)
+    def with_content(self, content: Any, size: int, marks: dict[str, Any] | None = None) -> "Document":
+        marks = self.marks if marks is None else marks
+        return Document(content, size, self.columns, self.file, self.byte, self.row, self.line, marks)
 
     def origin(self) -> str:
         return _origin(self.file, self.byte, self.row, self.line)
@@ -107,8 +110,11 @@ def read_options(
     job: Job, column: str | None, optional: tuple[str, ...] = (), *, verbatim: bool = False
 ) -> ReadOptions:
     needed = tuple(source_columns(document_columns(job, column), job.data.templates))
+    marking = tuple(source_columns(JobRows.of(job).columns, job.data.templates))
     from_chat_keys = bool(job.tokens.chat.user)
-    return ReadOptions(job.data, job.seed, needed, from_chat_keys, optional=optional, verbatim=verbatim)
+    return ReadOptions(
+        job.data, job.seed, needed, from_chat_keys, optional=optional, verbatim=verbatim, marking=marking
+    )
 
 
 def _own_mask(column: str) -> str:
@@ -142,6 +148,7 @@ class RecordParser:
         self._where = [(name, frozenset(values)) for name, values in job.data.where.items()]
         self._keep = [name for name in job.data.keep if name in job.data.labels]
         self._keeps_all = job.data.keeps_all
+        self._marking = {mark: rows.columns for mark, rows in JobRows.of(job).marks.items() if rows.columns}
         self._limit = job.data.max_doc_bytes
         contents = {"text": self._text, "chat": self._chat, "ids": self._ids, "bytes": self._chunk}
         self._content: Callable[[Any, Fields, int], tuple[Any, int]] = contents.get(kind, self._array)
@@ -166,12 +173,16 @@ class RecordParser:
             if size > self._limit:
                 raise Malformed(self.options.too_large)
             columns = self._kept(fields)
+            marks = {
+                mark: target_of([(name, self._value(fields, name)) for name in names], content)
+                for mark, names in self._marking.items()
+            }
         except Malformed as problem:
             return bad_row(origin_of(reader), problem, self._job)
         except RecursionError:
             return bad_row(origin_of(reader), "a value is nested too deeply", self._job)
         file = reader.file.name
-        return Document(content, size, columns, file, reader.byte, reader.row - 1, reader.first_line)
+        return Document(content, size, columns, file, reader.byte, reader.row - 1, reader.first_line, marks)
 
     def _kept(self, fields: Fields) -> dict[str, Any]:
         values = without_columns(fields, (*self._columns, *self._masks[:1])) if self._keeps_all else {}

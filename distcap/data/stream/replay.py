@@ -66,20 +66,20 @@ class Replay:
             Budget.of(self._job, plan, split, lane, limit),
             SampleMaker(self._job, plan.tokens, counts),
         )
-        samples = self._samples_from(position, shards)
+        samples, wants_assistant = self._samples_from(position, shards), "assistant" in maker.rows.marks
         while not budget.is_spent(counts) and (following := next(samples, None)):
             old, position = following
             assert old.tokens is not None
-            tokens, assistant = old.tokens.astype(np.int32), None
-            if maker.rows.needs_turns:
-                assistant = np.zeros(len(tokens), bool)
-                assistant[old.positions] = True
+            tokens, marks = old.tokens.astype(np.int32), {}
+            if wants_assistant and "assistant" not in old.json.get("marks", {}):  # Its positions tell.
+                marks["assistant"] = np.zeros(len(tokens), bool)
+                marks["assistant"][old.positions] = True
             # Bytes are apportioned by tokens, so that they add up to the source's own total.
             at = tokens_before + counts.tokens
             begun, ended = (totals.source_bytes * n // totals.tokens for n in (at, at + len(tokens)))
             begun_docs = sum(span["offset"] == 0 for span in old.json["docs"])
             counts.finish_docs(1 if plan.tokens.mode == "truncate" else begun_docs)
-            if sample := maker.sample(tokens, old.json, assistant, ended - begun, position, old.ordinal):
+            if sample := maker.sample(tokens, old.json, marks, ended - begun, position, old.ordinal):
                 yield sample
         return LaneEnding(
             counts.final(budget, position.at_end or not shards, plan.seven_bit), counts.cursor(position)

@@ -1,7 +1,7 @@
 """Builds a lane's samples from its tokenised documents, by packing, chunking or truncating them."""
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from distcap.data.stream.documents import Document, LaneEntry
 from distcap.data.stream.state import Budget, LanePosition, ReplayPosition, RunningCounts
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import TokenPlan
-from distcap.format.row_selection import RowSelection
+from distcap.format.row_selection import Flags, runs_of
 from distcap.format.shard.sample import DocSpan, Sample, SampleJson, origin_among
 from distcap.job.schema import Job
 
@@ -34,22 +35,22 @@ class SequenceBuilder:
             return
         mode = {"pack": self._pack, "chunk": self._chunk, "truncate": self._truncate}[plan.mode]
         maker = SampleMaker(self._job, plan, self._counts)
+        wanted = maker.rows.marks
+        indivisible = {rows.mark for rows in maker.rows.captured if rows.columns and plan.mode != "pack"}
         # Under max_docs, an earlier budget may have ended the lane in the middle of a sequence.
         stored = self._counts.tokens % plan.length if plan.mode == "pack" else 0
         ordinal = self._counts.spare_ordinal() if stored else None
         for tokens, parts in mode(documents, plan):
             if stored:
                 tokens = self._rest(tokens, parts, stored, plan)
-            assistant = np.zeros(len(tokens), bool) if maker.rows.needs_turns else None
             source_bytes = 0
             for doc, span in parts:
                 first, stop = span["offset"], span["offset"] + span["end"] - span["start"]
                 # Bytes are apportioned by tokens, so that a document's parts add up to the whole.
                 source_bytes += doc.size * stop // len(doc.content) - doc.size * first // len(doc.content)
-                if assistant is not None and doc.assistant is not None:
-                    assistant[span["start"] : span["end"]] = doc.assistant[first:stop]
             json: SampleJson = {"docs": [span for _, span in parts]}
-            if sample := maker.sample(tokens, json, assistant, source_bytes, self.position, ordinal):
+            marks = {mark: _flags(mark, len(tokens), parts, whole=mark in indivisible) for mark in wanted}
+            if sample := maker.sample(tokens, json, marks, source_bytes, self.position, ordinal):
                 yield sample
             if self._budget.is_spent(self._counts):
                 return
@@ -155,6 +156,16 @@ class SequenceBuilder:
             yield tokens, [(doc, span)]
 
 
+def _flags(mark: str, length: int, parts: list[tuple[Document, DocSpan]], *, whole: bool) -> Flags:
+    """A sequence's marked tokens. With `whole`, none where a cut leaves only a part of them."""
+    flags = np.zeros(length, bool)
+    for doc, span in parts:
+        marked = doc.marks[mark][span["offset"] : span["offset"] + span["end"] - span["start"]]
+        if not whole or marked.sum() == doc.marks[mark].sum():
+            flags[span["start"] : span["end"]] = marked
+    return flags
+
+
 def _with_specials(doc: Document, plan: TokenPlan, offset: int) -> tuple[NDArray[np.int32], DocSpan, int]:
     """What fits from an offset, between the special tokens that the document lacks; and the next offset."""
     rest, prefix, suffix = doc.content[offset:], plan.prefix, plan.suffix
@@ -175,7 +186,8 @@ class SampleMaker:
     """Counts a sequence, whether built here or replayed, and gives it its ordinal, positions and cursor."""
 
     def __init__(self, job: Job, plan: TokenPlan, counts: RunningCounts) -> None:
-        self.rows = RowSelection(job.capture.positions)
+        self.rows = JobRows.of(job)
+        self._required, self._stores_marks = set(self.rows.captured), self.rows.stores_marks
         self._wants_gzip_ratio, self._counts = job.tokens.gzip_ratio, counts
         self._is_special = np.zeros(plan.vocab_size, bool)
         self._is_special[plan.special_ids] = True
@@ -184,7 +196,7 @@ class SampleMaker:
         self,
         tokens: NDArray[np.int32],
         json: SampleJson,
-        assistant: NDArray[np.bool_] | None,
+        marks: Mapping[str, Flags],
         source_bytes: int,
         after: LanePosition | ReplayPosition,
         ordinal: int | None = None,
@@ -199,13 +211,18 @@ class SampleMaker:
                 f"{origin}: token {tokens.max()} is outside the model's vocabulary "
                 f"(0 to {len(self._is_special) - 1}). Remove it, or use another model."
             ) from None
-        positions = self.rows.choose(special, assistant)
-        if positions is not None and not len(positions):
+        marked = json
+        if marks:
+            runs = {mark: runs_of(flags) for mark, flags in marks.items()}
+            marked = json | {"marks": json.get("marks", {}) | runs}
+        sample = Sample(ordinal, tokens, marked, special)
+        if not all(rows.is_every_token or len(rows.choose(sample)) for rows in self._required):
             self._counts.drop("no_positions")
             return None
+        positions = self.rows.default.choose(sample) if self.rows.default.stores_positions else None
+        json = marked if self._stores_marks else json
         if self._wants_gzip_ratio:
             raw = tokens.astype(">i4").tobytes()
             json["gzip_ratio"] = len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
         self._counts.add_sample(json["docs"], source_bytes)
-        positions = None if self.rows.pool else positions
         return Sample(ordinal, tokens, json, special, positions, self._counts.cursor(after))

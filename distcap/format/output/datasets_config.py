@@ -26,6 +26,7 @@ def datasets_metadata(manifest: Manifest) -> dict[str, Any]:
         features.append({"name": TOKENS_MEMBER, "list": "int32"})
     if manifest.tokens and manifest.rows.stores_positions:
         features.append({"name": POSITIONS_MEMBER, "list": "int32"})
+    features += [{"name": name, "list": dtype.name} for name, dtype in manifest.selections.vectors.items()]
     for hook in manifest.hooks.values():
         features += [{"name": member.name, "list": {"list": member.dtype.name}} for member in hook.layout]
     features += [{"name": name, "dtype": "string"} for name in ("__key__", "__url__")]

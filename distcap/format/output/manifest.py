@@ -9,10 +9,11 @@ from distcap.format.plan.data_plan import TokenPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.job_plan import StoredJob
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record
+from distcap.format.plan.selections import Selections
+from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record, when_set
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.receipt import ShardEntry
-from distcap.job.model_keys import Positions
+from distcap.job.row_keys import Pool, Positions
 from distcap.storage.folder import Folder
 
 
@@ -58,6 +59,8 @@ class Manifest(VersionedRecord):
     model: ModelPlan | None
     tokens: TokenPlan | None
     positions: Positions
+    pool: Pool | None = when_set()
+    mask: Positions | None = when_set()
     hooks: Hooks
     totals: dict[Split, Totals]
     parts: dict[str, PartTotals] = Field(default_factory=dict)
@@ -72,7 +75,11 @@ class Manifest(VersionedRecord):
 
     @property
     def rows(self) -> RowSelection:
-        return RowSelection(self.positions)
+        return RowSelection(self.positions, self.pool)
+
+    @property
+    def selections(self) -> Selections:
+        return Selections(self.hooks, self.rows, None if self.mask is None else RowSelection(self.mask))
 
     @model_validator(mode="after")
     def _shards_are_plausible(self) -> Self:

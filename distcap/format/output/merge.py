@@ -153,11 +153,14 @@ def assemble(plan: Plan, summarised: Iterable[SummarisedLane]) -> tuple[Manifest
     everything = [summary for lanes in summaries.values() for summary in lanes]
     shortfalls = {split: shortfall_of(plan, split, lanes) for split, lanes in by_lane.items()}
     manifest = Manifest(
+        format=plan.format,
         fingerprint=plan.latest_fingerprint,
         job=plan.job,
         model=plan.model,
         tokens=plan.data.tokens if plan.data else None,
         positions=plan.positions,
+        pool=plan.pool,
+        mask=plan.mask,
         hooks=plan.hooks,
         totals={split: totals_of(plan, lanes) for split, lanes in summaries.items()},
         parts=parts_of(plan, by_lane),
@@ -198,10 +201,15 @@ def _gzip_measures(lanes: Sequence[LaneSummary]) -> dict[str, float]:
 
 
 def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statistics) -> dict[str, float]:
-    unscored = sum(lane.first_rows for lane in lanes)
     measures: dict[str, float] = {}
+    losses = {name: plan.selections.of(name) for name, hook in plan.hooks.items() if hook.is_loss}
+    # Measures are compared with each other, so all are over the same tokens. Maxima have no mean loss.
+    rows = next(
+        (rows for rows in (losses.get("loss"), *losses.values()) if rows and rows.pool != "max"), None
+    )
     for name, hook in plan.hooks.items():
-        moments = all_rows(statistics, name) if hook.is_loss else None
+        moments = all_rows(statistics, name) if rows and losses.get(name) == rows else None
+        unscored = sum((lane.own_first_rows or {}).get(name, lane.first_rows) for lane in lanes)
         if moments is None or hook.store == "sign" or moments.count == unscored:
             continue
         nats = float(moments.mean[0]) * moments.count
@@ -209,7 +217,7 @@ def _loss_measures(plan: Plan, lanes: Sequence[LaneSummary], statistics: Statist
         if hook.site == "loss":
             measures["perplexity"] = math.exp(min(mean, _LARGEST_EXPONENT))
             source_bytes = sum(lane.counts.source_bytes for lane in lanes)
-            if source_bytes and plan.rows.covers_the_text and not plan.rows.pool:
+            if source_bytes and losses[name].covers_the_text and not losses[name].pool:
                 bits = nats / math.log(2) + sum(lane.counts.lost_bits for lane in lanes)
                 measures["bits_per_byte"] = bits / source_bytes
     if "mean_loss" in measures and "mean_base_loss" in measures:

@@ -14,10 +14,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, FailureError
-from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.names import JSON_MEMBER, MASK_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.output.manifest import Manifest, find_manifest
 from distcap.format.output.merge import assemble_so_far
 from distcap.format.plan.job_plan import read_plan
+from distcap.format.plan.selections import ID_DTYPE, MASK_DTYPE
 from distcap.format.records import REPAIR, DamageError, damaged, parse_record, read_required
 from distcap.format.shard.receipt import Receipt, ShardEntry, read_receipt
 from distcap.format.shard.sample import DocSpan, SampleJson
@@ -46,6 +47,13 @@ class StoredSample(NamedTuple):
     positions: NDArray[np.int32] | None
     members: dict[str, NDArray[Any]]
     """Of the hooks that were asked for, still encoded, and read-only."""
+    mask: NDArray[np.bool_] | None
+    listed: dict[str, NDArray[np.int32]]
+    """The positions of each of those hooks that has them in a member."""
+
+    def positions_of(self, hook: str, rows: int) -> NDArray[np.int32]:
+        """Of each of a hook's rows. A pooled row has 0."""
+        return self.listed[hook] if hook in self.listed else np.arange(rows, dtype=np.int32)
 
 
 class Output:
@@ -165,28 +173,36 @@ class Output:
         hooks: Sequence[str] = (),
         which: Sequence[int] | None = None,
         receipt: Receipt | None = None,
+        located: Sequence[str] = (),
     ) -> Iterator[StoredSample]:
-        """A shard's samples, or those at the rising indices `which`. Other hooks' bytes are not fetched."""
+        """A shard's samples, or those at the rising indices `which`. Other hooks' bytes are not fetched.
+
+        Of the hooks that are `located`, only the positions are.
+        """
         receipt = receipt or self.receipt(entry)
         which = range(entry.sequences) if which is None else which
         layout = {member.name: member for hook in hooks for member in self.manifest.hooks[hook].layout}
-        wanted = {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER, *layout}
+        selections = self.manifest.selections
+        listing = {hook: name for hook in (*hooks, *located) if (name := selections.positions_member(hook))}
+        vectors = dict.fromkeys((TOKENS_MEMBER, POSITIONS_MEMBER, *listing.values()), ID_DTYPE)
+        vectors |= {MASK_MEMBER: MASK_DTYPE} if selections.mask else {}
+        wanted = {JSON_MEMBER, *vectors, *layout}
         indexes = {name: index for name, index in receipt.members.items() if name in wanted}
         ranges = [(index.offsets[i], index.sizes[i]) for i in which for index in indexes.values()]
         contents = self._read_ranges(entry, ranges)
         for i in which:
             raw = {name: next(contents) for name in indexes}
             try:
-                ids = {n: np.frombuffer(raw[n], "<i4") for n in (TOKENS_MEMBER, POSITIONS_MEMBER) if n in raw}
+                ids = {n: np.frombuffer(raw[n], dtype) for n, dtype in vectors.items() if n in raw}
+                listed = {hook: ids[name] for hook, name in listing.items()}
                 members = {
                     n: np.frombuffer(raw[n], m.dtype).reshape(-1, m.columns) for n, m in layout.items()
                 }
-            except ValueError:
+            except (ValueError, KeyError):
                 raise self.damaged(entry, "is damaged") from None
             sample_json = self.sample_json(entry, bytes(raw[JSON_MEMBER]))
-            yield StoredSample(
-                receipt.ordinals[i], sample_json, ids.get(TOKENS_MEMBER), ids.get(POSITIONS_MEMBER), members
-            )
+            tokens, positions, mask = (ids.get(n) for n in (TOKENS_MEMBER, POSITIONS_MEMBER, MASK_MEMBER))
+            yield StoredSample(receipt.ordinals[i], sample_json, tokens, positions, members, mask, listed)
 
     def contents(self, receipt: Receipt, members: Container[str]) -> dict[str, list[bytes]]:
         """Each sample's bytes in those of these small members that the shard has."""

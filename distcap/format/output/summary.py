@@ -1,5 +1,6 @@
 """Summarises a lane's receipts, so that the final merge reads one record for each lane."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from distcap.format.records import (
     VersionedRecord,
     damaged,
     read_record,
+    when_set,
 )
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.format.shard.statistics import Statistics, combined, pack_statistics, read_statistics
@@ -25,6 +27,7 @@ class LaneSummary(VersionedRecord):
     shards: list[ShardEntry]
     first_rows: Natural
     gzip_ratios: list[float]
+    own_first_rows: dict[str, Natural] | None = when_set()
 
 
 class SummarisedLane(NamedTuple):
@@ -38,7 +41,7 @@ def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
     folder, lane = inventory.folder, inventory.lane
     shards: list[ShardEntry] = []
     gzip_ratios: list[float] = []
-    first_rows = 0
+    first_rows, own_first_rows = 0, Counter[str]()
 
     def read(number: int) -> tuple[Receipt, Statistics]:
         receipt, shard = inventory.receipt(number), ShardId(lane, number)
@@ -52,6 +55,7 @@ def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
             shards.append(receipt.shard)
             gzip_ratios.extend(receipt.gzip_ratios)
             first_rows += receipt.first_rows
+            own_first_rows.update(receipt.own_first_rows or {})
             yield statistics
 
     statistics = combined(parts())
@@ -61,6 +65,7 @@ def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
         shards=shards,
         first_rows=first_rows,
         gzip_ratios=gzip_ratios,
+        own_first_rows=dict(own_first_rows) or None,
     )
     return SummarisedLane(lane, summary, statistics)
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, model_validator
 
 from distcap.format.plan.geometry import Geometry
-from distcap.format.records import Natural, OutputRecord
+from distcap.format.records import Natural, OutputRecord, when_set
 from distcap.job.model_keys import STORE_PATTERN
+from distcap.job.row_keys import Pool, Positions
 
 INT8_GROUP = 32
 LOSS_SITES = ("loss", "base_loss", "kl", "ablated_loss")
@@ -71,6 +72,9 @@ class HookRecord(OutputRecord):
     """The rows are this SAE's latents. A key of the model's `saes`."""
     geometry: Geometry | None = None
     """For images and sound."""
+    positions: Positions | None = when_set()
+    pool: Pool | None = when_set()
+    """With `positions`, the hook's own selection. Without, it has the job's."""
 
     @classmethod
     def named(cls, name: str, *, store: str, width: int, **fields: Any) -> Self:
@@ -85,6 +89,11 @@ class HookRecord(OutputRecord):
         if self.sae is not None and not self.store.startswith("topk"):
             raise ValueError(f"latents cannot have the store {self.store}")
         return self
+
+    @property
+    def has_own_rows(self) -> bool:
+        """The positions and special rows that are recorded for the whole job are not this hook's."""
+        return self.positions is not None or self.geometry is not None
 
     @property
     def is_loss(self) -> bool:

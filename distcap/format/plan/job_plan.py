@@ -10,6 +10,7 @@ from distcap.format.names import ADAPT_PLAN_PATH, DATASETS_PATH, PLAN_PATH, Lane
 from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.plan.selections import Selections
 from distcap.format.records import (
     DamageError,
     Natural,
@@ -18,10 +19,11 @@ from distcap.format.records import (
     VersionedRecord,
     find_record,
     parse_record,
+    when_set,
 )
 from distcap.format.row_selection import RowSelection
-from distcap.job.model_keys import Positions
 from distcap.job.quantities import first_few
+from distcap.job.row_keys import Pool, Positions
 from distcap.storage.folder import STAGING, Folder
 
 _IGNORED_NAMES = {STAGING, DATASETS_PATH, ".DS_Store", "lost+found"}
@@ -83,6 +85,7 @@ class TrialSequence(OutputRecord):
     """Ids between spaces, which keeps job.json readable."""
     positions: IdsAsText | None
     docs: list[dict[str, Any]]
+    marks: dict[str, list[tuple[Natural, Natural]]] | None = when_set()
 
 
 class Round(VersionedRecord):
@@ -116,6 +119,8 @@ class Plan(VersionedRecord):
     """Of the first round's job. Receipts and the lanes' records carry it."""
     job: StoredJob
     positions: Positions = "all"
+    pool: Pool | None = when_set()
+    mask: Positions | None = when_set()
     hooks: Hooks
     model: ModelPlan | None = None
     data: DataPlan | None = None
@@ -144,7 +149,11 @@ class Plan(VersionedRecord):
 
     @property
     def rows(self) -> RowSelection:
-        return RowSelection(self.positions)
+        return RowSelection(self.positions, self.pool)
+
+    @property
+    def selections(self) -> Selections:
+        return Selections(self.hooks, self.rows, None if self.mask is None else RowSelection(self.mask))
 
     @property
     def lane_count(self) -> int:
@@ -200,6 +209,12 @@ class Plan(VersionedRecord):
         plan = self.model_copy(update={"job": rounds[-1].job, "estimate": rounds[-1].estimate, "data": data})
         plan._first, plan._later = self, tuple(rounds)
         return plan
+
+
+def needed_format(plan: Plan) -> Literal[1, 2]:
+    """1, unless the first release would misread the output, or call it damaged."""
+    has_new_rows = not plan.rows.is_released or any(hook.has_own_rows for hook in plan.hooks.values())
+    return 2 if has_new_rows or plan.mask is not None else 1
 
 
 def rounds_of(rounds: Sequence[Round], lane: int) -> list[int]:

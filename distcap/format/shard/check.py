@@ -2,11 +2,11 @@
 
 from collections import deque
 
-import numpy as np
 import xxhash
 
 from distcap.format.names import JSON_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.plan.job_plan import Plan
+from distcap.format.plan.selections import ID_DTYPE
 from distcap.format.shard import tar
 from distcap.format.shard.receipt import Receipt
 from distcap.storage.folder import Folder
@@ -33,7 +33,8 @@ def _expected_headers(plan: Plan, receipt: Receipt) -> deque[tuple[int, bytes]]:
     """The headers that the tar must hold, by offset. Empty if the receipt's members do not tile it."""
     entry = receipt.shard
     layout = {member.name: member for hook in plan.hooks.values() for member in hook.layout}
-    if set(receipt.members) - {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER} != set(layout):
+    vectors = plan.selections.vectors
+    if set(receipt.members) - {JSON_MEMBER, TOKENS_MEMBER, POSITIONS_MEMBER} != {*layout, *vectors}:
         return deque()
     headers: deque[tuple[int, bytes]] = deque()
     at = 0
@@ -43,7 +44,8 @@ def _expected_headers(plan: Plan, receipt: Receipt) -> deque[tuple[int, bytes]]:
             if member := layout.get(name):
                 inner = tar.npy_header(member.dtype, (size // member.row_bytes, member.columns))
             else:
-                inner = b"" if name == JSON_MEMBER else tar.npy_header(np.dtype("<i4"), (size // 4,))
+                dtype = vectors.get(name, ID_DTYPE)
+                inner = b"" if name == JSON_MEMBER else tar.npy_header(dtype, (size // dtype.itemsize,))
             header = tar.member_header(f"{entry.shard.lane.key(ordinal)}.{name}", len(inner) + size) + inner
             if at + len(header) != index.offsets[place]:
                 return deque()

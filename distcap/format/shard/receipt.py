@@ -16,6 +16,7 @@ from distcap.format.records import (
     VersionedRecord,
     damaged,
     read_record,
+    when_set,
 )
 from distcap.format.shard.sample import Sample
 from distcap.storage.folder import Folder
@@ -37,6 +38,8 @@ class ShardEntry(OutputRecord):
     special_rows: Natural
     sample_sum: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     """A sum of hashes of its samples' keys, inputs and positions. Its total does not depend on the cuts."""
+    own_special_rows: dict[str, Natural] | None = when_set()
+    """In place of `special_rows`, for each hook that has rows of its own."""
 
     @property
     def shard(self) -> ShardId:
@@ -46,6 +49,9 @@ class ShardEntry(OutputRecord):
 
     def rows_of(self, hook: str) -> int:
         return self.rows if isinstance(self.rows, int) else self.rows.get(hook, 0)
+
+    def special_rows_of(self, hook: str) -> int:
+        return (self.own_special_rows or {}).get(hook, self.special_rows)
 
 
 class MemberIndex(OutputRecord):
@@ -68,12 +74,21 @@ class Receipt(VersionedRecord):
     first_rows: Natural
     """How many rows are of position 0, which no loss scores."""
     gzip_ratios: list[float]
+    own_special_rows: dict[str, list[Natural]] | None = when_set()
+    own_first_rows: dict[str, Natural] | None = when_set()
+    """In place of those two, for each hook that has rows of its own."""
+
+    def special_rows_of(self, hook: str) -> list[int]:
+        return (self.own_special_rows or {}).get(hook, self.special_rows)
 
     @model_validator(mode="after")
     def _index_fits_the_shard(self) -> Self:
         count = self.shard.sequences
         if len(self.ordinals) != count or len(self.special_rows) != self.shard.special_rows:
             raise ValueError("its lists do not match its counts")
+        own = {hook: len(rows) for hook, rows in (self.own_special_rows or {}).items()}
+        if own != (self.shard.own_special_rows or {}):
+            raise ValueError("its hooks' lists do not match their counts")
         if JSON_MEMBER not in self.members:
             raise ValueError("it lists no json member")
         for name, index in self.members.items():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.format.names import POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.row_selection import Runs
 
 Cursor = Mapping[str, Any]
 """Where a lane stands, as plain JSON values. Only the lane's reader looks inside."""
@@ -34,6 +34,7 @@ class DocSpan(TypedDict):
 class SampleJson(TypedDict):
     docs: list[DocSpan]
     gzip_ratio: NotRequired[float]
+    marks: NotRequired[dict[str, Runs]]
 
 
 class Media(NamedTuple):
@@ -59,9 +60,11 @@ class Sample:
     special: NDArray[np.bool_] | None = None
     """`[n]`: which tokens are special. None where the input is not tokens."""
     positions: NDArray[np.int32] | None = None
-    """The positions to store. None with positions `all` or `mean`."""
+    """Those of the job's own selection. None for all tokens, and for a pool."""
     cursor: Cursor = field(default_factory=dict)
     """A lane opened here yields the sample after this one first."""
+    forced: NDArray[np.int32] | None = None
+    """For the trial's probes, which are made up: the positions that every sparse selection takes."""
     media: Media | None = None
     """Of an image or a clip. Its input is the processor's output, or until it is decoded the bytes held."""
 
@@ -73,12 +76,6 @@ class Sample:
     def identity(self) -> NDArray[Any]:
         """What receipts take a digest of. A processor's output may round differently on another CPU."""
         return self.media.identity if self.media else self.input
-
-    @property
-    def members(self) -> dict[str, NDArray[np.int32]]:
-        """What a shard keeps of the input. Arrays are not kept: the source has them."""
-        members = {TOKENS_MEMBER: self.tokens, POSITIONS_MEMBER: self.positions}
-        return {name: ids for name, ids in members.items() if ids is not None}
 
     @property
     def length(self) -> int:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER, ShardId
 from distcap.format.plan.job_plan import Plan
+from distcap.format.plan.selections import Selections
 from distcap.format.shard import tar
 from distcap.format.shard.receipt import MemberIndex, Receipt, ShardEntry, input_digest, sample_sum
 from distcap.format.shard.sample import Cursor, Sample
@@ -40,6 +41,7 @@ class ShardWriter:
         self._offsets: dict[str, list[int]] = defaultdict(list)
         self._sizes: dict[str, list[int]] = defaultdict(list)
         self._layout = {member.name: member for hook in plan.hooks.values() for member in hook.layout}
+        self._selections = plan.selections
         self.bytes = 0
 
     def add(self, samples: Iterable[tuple[Sample, Members]]) -> None:
@@ -66,8 +68,8 @@ class ShardWriter:
 
     def _members(self, sample: Sample, captured: Members) -> Iterable[tuple[str, bytes, Buffer]]:
         yield JSON_MEMBER, b"", sample_json(sample)
-        for name, ids in sample.members.items():
-            yield name, *_npy(ids.astype("<i4", copy=False))
+        for name, vector in self._selections.members(sample).items():
+            yield name, *_npy(vector)
         for name, member in self._layout.items():
             array = captured[name]
             assert array.dtype == member.dtype and array.shape[1:] == (member.columns,), (name, array.shape)
@@ -100,8 +102,14 @@ class ShardWriter:
             name: sum(self._sizes[hook.members[0]]) // hook.layout[0].row_bytes
             for name, hook in self._plan.hooks.items()
         }
-        by_token = bool(rows) and samples[0].tokens is not None and not self._plan.rows.pool
-        special_rows = _special_rows(samples) if by_token else []
+        special_rows, first_rows, own_special, own_first = [], 0, {}, {}
+        for _, names in self._selections.alike:
+            special, first = _special_and_first_rows(self._selections, names[0], samples)
+            if self._plan.hooks[names[0]].has_own_rows:
+                own_special |= dict.fromkeys(names, special)
+                own_first |= {name: first for name in names if self._plan.hooks[name].is_loss}
+            else:
+                special_rows, first_rows = special, first
         entry = ShardEntry(
             path=self._shard.path,
             split=self._shard.lane.split,
@@ -112,6 +120,7 @@ class ShardWriter:
             rows=rows if len(set(rows.values())) > 1 else max(rows.values(), default=0),
             special_rows=len(special_rows),
             sample_sum=sample_sum(self._shard.lane, samples),
+            own_special_rows={name: len(special) for name, special in own_special.items()} or None,
         )
         return Receipt(
             fingerprint=self._plan.fingerprint,
@@ -123,7 +132,9 @@ class ShardWriter:
                 name: MemberIndex(offsets=at, sizes=self._sizes[name]) for name, at in self._offsets.items()
             },
             special_rows=special_rows,
-            first_rows=sum(s.positions is None or 0 in s.positions[:1] for s in samples) if by_token else 0,
+            first_rows=first_rows,
+            own_special_rows=own_special or None,
+            own_first_rows=own_first or None,
             gzip_ratios=[sample.json["gzip_ratio"] for sample in samples if "gzip_ratio" in sample.json],
         )
 
@@ -133,9 +144,16 @@ def _npy(array: NDArray[Any]) -> tuple[bytes, Buffer]:
     return tar.npy_header(array.dtype, array.shape), data
 
 
-def _special_rows(samples: Iterable[Sample]) -> list[int]:
-    masks = [
-        s.special if s.positions is None else s.special[s.positions] for s in samples if s.special is not None
-    ]
-    rows: list[int] = np.flatnonzero(np.concatenate(masks)).tolist()
-    return rows
+def _special_and_first_rows(
+    selections: Selections, hook: str, samples: Sequence[Sample]
+) -> tuple[list[int], int]:
+    """Which of a hook's rows are of special tokens, and how many are of position 0."""
+    if selections.of(hook).pool:
+        return [], 0
+    flags, first = [np.zeros(0, bool)], 0
+    for sample in samples:
+        if (special := selections.special(sample, hook)) is not None:
+            positions = selections.indices(sample, hook)
+            flags.append(special[positions])
+            first += 0 in positions[:1]
+    return np.flatnonzero(np.concatenate(flags)).tolist(), first

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord, decode
+from distcap.format.plan.selections import Selections
 from distcap.format.shard.statistics import Statistics, combined
 from distcap.model.capture.inputs.adapter import InputBatch
 from distcap.model.capture.moments import finished, latent_moments
@@ -27,7 +28,7 @@ class CapturedBatch:
         self,
         indices: list[int],
         batch: InputBatch,
-        hooks: Mapping[str, HookRecord],
+        selections: Selections,
         sent: Mapping[str, Sent],
         transfer: Transfer,
         compute_dtype: str,
@@ -38,11 +39,15 @@ class CapturedBatch:
         """The host memory that it holds."""
         self.padding = batch.padding
         """Computed positions that were padding."""
-        self._samples, self._hooks, self._sent = batch.samples, hooks, sent
+        self._samples, self._hooks, self._sent = batch.samples, selections.hooks, sent
+        self._selections = selections
+        views = {name: batch.for_hook(name) for name in sent}
         self._groups = {
-            group: slice(None) if chosen is None else chosen.host for group, chosen in batch.groups.items()
+            name: {group: slice(None) if rows is None else rows.host for group, rows in view.groups.items()}
+            for name, view in views.items()
+            if sent[name].active is not None
         }
-        self._counts = {name: batch.counts(len(arrays.members[0])) for name, arrays in sent.items()}
+        self._counts = {name: view.counts(len(sent[name].members[0])) for name, view in views.items()}
         self._compute_dtype, self._waits = compute_dtype, transfer.waits()
 
     def wait(self) -> Captured:
@@ -58,7 +63,7 @@ class CapturedBatch:
                 {(name, group): finished(count, sums, hook.width)} for group, count, sums in sent.sums
             )
             if sent.active is not None:
-                for group, rows in self._groups.items():
+                for group, rows in self._groups[name].items():
                     values, indices = (member[rows] for member in sent.members)
                     statistics[name, group] = latent_moments(values, indices, sent.active[rows], hook.width)
             for of_sample, count, end in zip(members, counts, accumulate(counts), strict=True):
@@ -80,11 +85,14 @@ class CapturedBatch:
         ends = np.cumsum(counts)
         number, *others = np.unique(np.searchsorted(ends, bad, side="right")).tolist()
         sample, row = self._samples[number], int(bad[0] - ends[number] + counts[number])
-        position = row if sample.positions is None else int(sample.positions[row])
+        is_pooled = self._selections.of(name).pool
+        is_known = not is_pooled and self._selections.special(sample, name) is not None
+        position = int(self._selections.indices(sample, name)[row]) if is_known else row
+        place = "in its pooled row" if is_pooled else f"at position {position}"
         # Attention can carry a NaN to a sequence that lies beside the one which made it.
         spread = f" {len(others)} more of its batch are too; run.batch_tokens=1 shows which gave the value."
         raise DistcapError(
-            f"{name} is not finite at position {position} of the sequence from {sample.origin(position)}. "
+            f"{name} is not finite {place} of the sequence from {sample.origin(position)}. "
             f"{self._remedy(hook, overflow=not np.isnan(rows[bad[0]]).any())}{spread if others else ''}"
         )
 

@@ -75,6 +75,7 @@ class HookedModel:
         self.device = input_device(self.model, placement)
         self.points = {name: hook.point for name, hook in self.hooks.items()}
         self.adapter = input_adapter(job, traced)
+        self.adapter.hook_rows = {name: hook.rows for name, hook in self.hooks.items()}
         self.batch_tokens = 1
         self.batch: InputBatch | None = None
         """That of the pass under way."""
@@ -112,9 +113,9 @@ class HookedModel:
             if self.hooks[name].site in HEAD_SITES:
                 hidden[name] = tensor
             elif self.hooks[name].sae:
-                take(name, self.latents.rows(name, tensor, batch))
+                take(name, self.latents.rows(name, tensor, batch.for_hook(name)))
             else:
-                take(name, batch.rows(name, tensor, self.records[name].width))
+                take(name, batch.for_hook(name).rows(name, tensor, self.records[name].width))
 
         ablated = {name: at for name, at in self.points.items() if self.hooks[name].site == "ablated_loss"}
         if points := {name: at for name, at in self.points.items() if name not in ablated}:
@@ -126,7 +127,7 @@ class HookedModel:
             assert isinstance(batch, TokenBatch)
             compared = self._compare(hidden, batch)
             for name, tensor in hidden.items():
-                take(name, compared.get(name) or self._predict(name, tensor, batch))
+                take(name, compared.get(name) or self._predict(name, tensor, batch.for_hook(name)))
 
     def forward(
         self,
@@ -155,11 +156,15 @@ class HookedModel:
         assert self.structure is not None and self.structure.head is not None
         untouched: dict[str, Tensor] = {}
         self.forward(batch, {name: self.points[name]}, untouched.__setitem__)
-        base, spliced = (predicting_rows(name, seen[name], batch) for seen in (untouched, hidden))
-        pieces = comparisons(self.model, self.structure.head, base, spliced, batch)
-        rows = batch.from_distinct(torch.cat(list(pieces)), skip_first=self.records[name].skips_first)
-        columns = rows.values.split(1, dim=1)
-        return {name: HookRows(columns[COMPARED_SITES.index(site)]) for name, site in sites.items()}
+        found: dict[str, HookRows] = {}
+        for view in dict.fromkeys(map(batch.for_hook, sites)):
+            names = [each for each in sites if batch.for_hook(each) is view]
+            base, spliced = (predicting_rows(name, seen[name], view) for seen in (untouched, hidden))
+            pieces = comparisons(self.model, self.structure.head, base, spliced, view)
+            rows = view.from_distinct(torch.cat(list(pieces)), skip_first=self.records[names[0]].skips_first)
+            columns = rows.values.split(1, dim=1)
+            found |= {each: HookRows(columns[COMPARED_SITES.index(sites[each])]) for each in names}
+        return found
 
     def _predict(self, name: str, hidden: Tensor, batch: TokenBatch) -> HookRows:
         assert self.structure is not None and self.structure.head is not None

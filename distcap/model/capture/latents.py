@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from distcap.format.plan.hooks import HookRecord
+from distcap.format.row_selection import Reduction
 from distcap.model.capture.inputs.adapter import HookRows, InputBatch
 from distcap.model.sae.autoencoder import Autoencoder, Strongest, strongest_of
 from distcap.model.sae.encoders import encoder_bytes
@@ -42,9 +42,7 @@ class LatentHooks:
         return HookRows(values, ids=ids, active=active)
 
 
-def _pooled(
-    pieces: Iterator[Tensor], counts: Sequence[int], pool: Literal["mean"], k: int
-) -> Iterator[Strongest]:
+def _pooled(pieces: Iterator[Tensor], counts: Sequence[int], pool: Reduction, k: int) -> Iterator[Strongest]:
     """For each sample. It pools latents and not their input: an SAE has never seen a pooled row."""
     piece = next(pieces)
     for count in counts:
@@ -52,6 +50,7 @@ def _pooled(
         while left:
             piece = piece if len(piece) else next(pieces)
             taken, piece = piece[:left], piece[left:]
-            total += taken.sum(0)
+            # No latent is negative, so a maximum can start from 0 too.
+            total = total + taken.sum(0) if pool == "mean" else total.maximum(taken.amax(0))
             left -= len(taken)
-        yield strongest_of(total / max(count, 1), k)
+        yield strongest_of(total / max(count, 1) if pool == "mean" else total, k)

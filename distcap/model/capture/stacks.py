@@ -33,6 +33,8 @@ class _Stack(NamedTuple):
     """`[hooks, rows, width]`."""
     slots: tuple[Tensor, ...]
     names: list[str]
+    batch: InputBatch
+    """As these hooks see it."""
 
 
 def unsent_elements(hooks: Mapping[str, HookRecord], rows: int, most_elements: int) -> int:
@@ -50,25 +52,27 @@ class StackEncoder:
     ) -> None:
         self._hooks, self._batch, self._transfer = hooks, batch, transfer
         self._most_elements = most_elements
-        self._to_come = Counter((hook.width, hook.store) for hook in hooks.values())
+        self._to_come = Counter(
+            (hook.width, hook.store, batch.for_hook(name)) for name, hook in hooks.items()
+        )
         self._open: dict[tuple[object, ...], _Stack] = {}
         self._sent: dict[str, Sent] = {}
 
     def add(self, name: str, rows: HookRows) -> None:
-        hook = self._hooks[name]
-        left = self._to_come[hook.width, hook.store]
-        self._to_come[hook.width, hook.store] -= 1
+        hook, batch = self._hooks[name], self._batch.for_hook(name)
+        left = self._to_come[hook.width, hook.store, batch]
+        self._to_come[hook.width, hook.store, batch] -= 1
         if rows.ids is not None:
             values, ids = self._transfer.send(rows.values), self._transfer.send(rows.ids.int())
             active = None if rows.active is None else self._transfer.send(rows.active)
             self._sent[name] = Sent([values, ids], [], values, active)
             return
         dtype, shape = float_dtype(hook.store) or rows.source.dtype, (rows.length, hook.width)
-        key = (hook.store, dtype, shape, rows.source.device)
+        key = (hook.store, dtype, shape, rows.source.device, batch)
         if key not in self._open:
             size = max(1, min(left, self._most_elements // max(1, shape[0] * shape[1])))
             empty = rows.source.new_empty((size, *shape), dtype=dtype)
-            self._open[key] = _Stack(empty, empty.unbind(), [])
+            self._open[key] = _Stack(empty, empty.unbind(), [], batch)
         stack = self._open[key]
         rows.copy_to(stack.slots[len(stack.names)])
         stack.names.append(name)
@@ -89,7 +93,7 @@ class StackEncoder:
         stored = encoded.stored.unflatten(0, (count, rows))
         parts = [
             (group, length, sums)
-            for group, chosen in self._batch.groups.items()
+            for group, chosen in stack.batch.groups.items()
             for length, sums in partial_sums(stored, chosen)
         ]
         small = [sums for *_, sums in parts]

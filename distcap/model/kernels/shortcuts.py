@@ -33,7 +33,7 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     """No attention follows the last MLP, so it need only see the rows that are stored."""
     blocks = loaded_blocks(hooked)
     path = blocks[-1][0].mlp if blocks else None
-    if path is None or hooked.structure is None or hooked.adapter.rows.covers_the_text:
+    if path is None or hooked.structure is None or any(h.rows.covers_the_text for h in hooked.hooks.values()):
         return False
     if hooked.splice:
         return False  # It rewrites every token's row, and `kl` needs the row before each stored one.
@@ -48,7 +48,7 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     def narrowed(x: Tensor) -> Tensor:
         if not isinstance(hooked.batch, TokenBatch):
             return whole(x)
-        chosen = hooked.batch.distinct
+        chosen = hooked.batch.stored_cells
         rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]
         full = rows.new_zeros(x.shape[:-1].numel(), rows.shape[-1]).index_copy_(
             0, chosen.on(rows.device), rows

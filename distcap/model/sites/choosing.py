@@ -8,7 +8,9 @@ from typing import NamedTuple, NoReturn
 from torch import nn
 
 from distcap.errors import DistcapError, suggestion
+from distcap.format.job_rows import hook_selection
 from distcap.format.plan.hooks import HOOK_NAME_RULE, is_hook_name
+from distcap.format.row_selection import RowSelection
 from distcap.job.model_keys import CaptureKeys, HookKeys
 from distcap.job.quantities import first_few
 from distcap.job.site_names import layer_spans, names_several, our_spelling
@@ -23,6 +25,7 @@ class Hook(NamedTuple):
     site: str | None = None
     layer: int | None = None
     sae: str | None = None
+    rows: RowSelection = RowSelection("all")
 
     @property
     def site_name(self) -> str | None:
@@ -46,6 +49,7 @@ def choose_hooks(
         else:
             found = list(_site_hooks(keys.site, keys.store, structure, model_name))
         for number, (name, hook) in enumerate(found):
+            hook = hook._replace(rows=hook_selection(capture, keys))
             if keys.sae is not None:
                 name, hook = f"latents.{name}", hook._replace(sae=keys.sae)
             if keys.name is not None:

@@ -1,14 +1,14 @@
 """Cuts a lane into shards. A sample's size follows from its input, so the model need not run."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from distcap.format.names import JSON_MEMBER
-from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import ShardLimits
-from distcap.format.row_selection import RowSelection
+from distcap.format.plan.selections import Selections
 from distcap.format.shard import tar
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
@@ -31,25 +31,23 @@ def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
 class SampleSizes:
     """The bytes that samples take in a tar. Exact for tokens; arrays count as the first one did."""
 
-    def __init__(self, hooks: Mapping[str, HookRecord], rows: RowSelection) -> None:
-        self._members = [(member, hook.rows) for hook in hooks.values() for member in hook.layout]
-        self._rows = rows
+    def __init__(self, selections: Selections) -> None:
+        self._selections = selections
         self._of_rows = functools.lru_cache(maxsize=None)(self._hook_bytes)
 
     def of(self, sample: Sample) -> int:
-        size = tar.stored_bytes(JSON_MEMBER, len(sample_json(sample))) + self._of_rows(
-            self._rows.count(sample)
-        )
-        return size + sum(_array_bytes(name, 4 * len(ids)) for name, ids in sample.members.items())
+        size = tar.stored_bytes(JSON_MEMBER, len(sample_json(sample)))
+        size += sum(map(self._of_rows, itertools.count(), self._selections.counts(sample)))
+        vectors = self._selections.members(sample)
+        return size + sum(_array_bytes(name, vector.nbytes) for name, vector in vectors.items())
 
     def cost(self, sample: Sample) -> int:
         """A shard's inputs wait in memory, and an array can be larger than what is stored of it."""
         return max(self.of(sample), sample.input.nbytes)
 
-    def _hook_bytes(self, rows: int) -> int:
-        return sum(
-            _array_bytes(member.name, (fixed or rows) * member.row_bytes) for member, fixed in self._members
-        )
+    def _hook_bytes(self, group: int, rows: int) -> int:
+        hooks = (self._selections.hooks[name] for name in self._selections.alike[group][1])
+        return sum(_array_bytes(m.name, rows * m.row_bytes) for hook in hooks for m in hook.layout)
 
 
 def _array_bytes(member: str, data_bytes: int) -> int:

@@ -14,14 +14,15 @@ from distcap.data.plan.layout import for_a_first_look
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import DataPlan, Volume
 from distcap.format.plan.hooks import HookRecord
-from distcap.format.plan.job_plan import Estimate, Plan, ShardLimits, TrialSequence
+from distcap.format.plan.job_plan import Estimate, Plan, ShardLimits, TrialSequence, needed_format
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.plan.selections import Selections
 from distcap.format.records import Split
-from distcap.format.row_selection import RowSelection
 from distcap.format.shard import tar
-from distcap.format.shard.sample import DocSpan, Sample
+from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job, part_jobs
@@ -49,21 +50,25 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         hooks, weight_bytes = plan_hooks(job, model, first[0])
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
+    rows = JobRows.of(job)
+    positions, pool = rows.default.keys
     plan = Plan(
         algorithm=_algorithm(job, data),
         distcap=version("distcap"),
         fingerprint=fingerprint(job),
         job=stored_settings(job),
-        positions=job.capture.positions,
+        positions=positions,
+        pool=pool,
+        mask=job.capture.mask,
         hooks=hooks,
         model=model,
         data=data,
         tokenizer_files=tokenizer_files(data),
         limits=limits,
-        estimate=_estimate(data, hooks, RowSelection(job.capture.positions), limits, first, weight_bytes),
+        estimate=_estimate(data, hooks, rows, limits, first, weight_bytes),
         trial=[_stored(sample) for sample in _few(first) if sample.tokens is not None and model],
     )
-    return plan, first
+    return plan.model_copy(update={"format": needed_format(plan)}), first
 
 
 def _algorithm(job: Job, data: DataPlan) -> Literal[1, 2]:
@@ -100,19 +105,32 @@ def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
 def _estimate(
     data: DataPlan,
     hooks: Mapping[str, HookRecord],
-    rows: RowSelection,
+    rows: JobRows,
     limits: ShardLimits,
     first: Sequence[Sample],
     weight_bytes: int,
 ) -> Estimate:
-    sizes = SampleSizes(hooks, rows)
-    token_bytes = 0 if first[0].tokens is None else 4
-    row_bytes = sum(hook.row_bytes for hook in hooks.values() if hook.rows is None)
-    row_bytes += 0 if first[0].positions is None else 4
+    selections = Selections(hooks, rows.default, rows.mask)
+    sizes, main = SampleSizes(selections), rows.main
+    token_bytes: float = 0 if first[0].tokens is None else 4 + (rows.mask is not None)
+    row_bytes, is_known = 0, True
+    groups = [(rows.default, 4)] if first[0].positions is not None else []
+    for selection, names in selections.alike:
+        listed = 4 * (selection.is_own and selection.stores_positions)
+        if first[0].tokens is not None:
+            groups.append((selection, sum(hooks[name].row_bytes + listed for name in names)))
+    # Volumes count the rows of one selection. The first samples stand in for the others.
+    for selection, size in groups:
+        if selection == main:
+            row_bytes += size
+            continue
+        is_known &= selection.is_one_row or selection.is_every_token
+        if selection.grows_with_length:
+            token_bytes += size * sum(map(selection.count, first)) / sum(s.length for s in first)
 
     # Headers, padding, and the hooks whose rows do not grow with the input.
     overhead = fmean(
-        sizes.of(s) - token_bytes * s.length - row_bytes * rows.count(s) - len(sample_json(s)) for s in first
+        sizes.of(s) - token_bytes * s.length - row_bytes * main.count(s) - len(sample_json(s)) for s in first
     )
 
     def bytes_of(volume: Volume) -> float:
@@ -137,7 +155,7 @@ def _estimate(
         sum(map(shards_of, data.volumes, volumes)),
     )
     channels = sum(hook.width for hook in hooks.values() if hook.site != "logits")
-    members = 2 + sum(len(hook.members) for hook in hooks.values())
+    members = 2 + len(selections.vectors) + sum(len(hook.members) for hook in hooks.values())
     return Estimate(
         sequences=sequences,
         tokens=sum(volume.tokens for volume in volumes),
@@ -147,7 +165,7 @@ def _estimate(
         * (_RECEIPT_BYTES + channels * _STATISTICS_BYTES_A_CHANNEL)
         + sequences * members * _INDEX_BYTES_A_MEMBER,
         weight_bytes=weight_bytes,
-        exact=all(volume.exact for volume in volumes),
+        exact=is_known and all(volume.exact for volume in volumes),
     )
 
 
@@ -164,6 +182,7 @@ def _stored(sample: Sample) -> TrialSequence:
         tokens=spelt(sample.input),
         positions=None if sample.positions is None else spelt(sample.positions),
         docs=[{**doc, "columns": {}} for doc in sample.json["docs"]],
+        marks=cast(Any, sample.json.get("marks")),
     )
 
 
@@ -176,7 +195,6 @@ def trial_samples(plan: Plan, at_hand: Sequence[Sample]) -> Sequence[Sample]:
         tokens = np.array(stored.tokens.split(), np.int32)
         positions = None if stored.positions is None else np.array(stored.positions.split(), np.int32)
         special = np.isin(tokens, plan.data.tokens.special_ids)
-        samples.append(
-            Sample(ordinal, tokens, {"docs": cast(list[DocSpan], stored.docs)}, special, positions)
-        )
+        json: Any = {"docs": stored.docs, "marks": stored.marks or {}}
+        samples.append(Sample(ordinal, tokens, json, special, positions))
     return samples

@@ -17,6 +17,7 @@ from distcap.data.plan.planner import plan_data
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.row_selection import RowSelection
 from distcap.job.schema import parse_job
 from tests.data.conftest import BOS, EOS, save_byte_tokenizer
 from tests.support.jobs import WORDS, make_texts
@@ -198,7 +199,7 @@ def test_volumes_from_a_sample_are_within_five_percent(planned, varied, monkeypa
         monkeypatch.setattr(module, "TOKENISED_BYTES", 20_000)
     job = planned(varied / name, {"mode": mode, "length": 64}, positions="content", **data)
     for split, volume in job.plan.volumes.items():
-        real = measure(job.samples(split), "content")
+        real = measure(job.samples(split), RowSelection("content"))
         assert not volume.exact
         for amount in ("sequences", "tokens", "rows", "json_bytes"):
             assert getattr(volume, amount) == pytest.approx(getattr(real, amount), rel=0.05)

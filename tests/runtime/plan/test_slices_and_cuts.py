@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from distcap.format.names import LaneId, ShardId
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.plan.job_plan import ShardLimits
+from distcap.format.plan.selections import Selections
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.runtime.plan.cuts import SampleSizes, cut_shards, shard_limits
@@ -71,7 +72,10 @@ def test_a_task_has_the_same_shards_whatever_its_number_of_ranks(lanes, tasks, r
 
 
 SIZES = SampleSizes(
-    {"h": HookRecord.named("h", store="float32", width=16, module="m", side="output")}, RowSelection("all")
+    Selections(
+        {"h": HookRecord.named("h", store="float32", width=16, module="m", side="output")},
+        RowSelection("all"),
+    )
 )
 limits = st.builds(
     ShardLimits, bytes=st.integers(1, 60_000), tokens=st.integers(1, 400), sequences=st.integers(1, 9)

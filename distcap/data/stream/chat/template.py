@@ -14,7 +14,7 @@ from distcap.data.formats.reader import Malformed
 from distcap.data.stream.chat.messages import Chat
 from distcap.job.data_keys import ChatKeys
 
-_PLACEHOLDER = "\ue000\U000f0000"
+PLACEHOLDER = "\ue000\U000f0000"
 # Spelt out where strftime would depend on the locale, the platform or the time zone.
 _DATE = {"a": "Fri", "A": "Friday", "b": "Jul", "B": "July", "p": "AM", "-d": "26", "-m": "7"}
 _DATE |= {"Z": "", "z": ""} | {code: datetime(2024, 7, 26).strftime(f"%{code}") for code in "deFHIjmMSTwyY"}
@@ -49,8 +49,20 @@ class ChatTemplate:
         except Exception as error:  # A template may raise anything.
             raise Malformed(f"the chat template refuses it ({str(error)[:200]})") from None
 
-    def render(self, chat: Chat) -> str:
-        return str(self._apply(chat, tokenize=False))
+    def render(self, chat: Chat, **options: Any) -> str:
+        return str(self._apply(chat, tokenize=False, **options))
+
+    @functools.cached_property
+    def special_tokens(self) -> re.Pattern[str]:
+        """Matches the spelling of any of them."""
+        added = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        tokens = sorted(
+            filter(str.strip, {*added, *self._tokenizer.all_special_tokens}), key=len, reverse=True
+        )
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    def has_generation_prompt(self, chat: Chat) -> bool:
+        return "add_generation_prompt" in self._options(chat)["chat_template"]
 
     def names(self, role: str, chat: Chat) -> bool:
         template = self._options(chat)["chat_template"]
@@ -74,19 +86,25 @@ class ChatTemplate:
                 [chat.messages], return_assistant_tokens_mask=True, **options
             )
             return list(rendered[1][0])
-        spans = []
-        for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or not (content := message.get("content")):
-                continue
-            # A template may trim or rewrite a turn's words, so see where the text changes without them.
-            stand_in = _PLACEHOLDER if isinstance(content, str) else [{"type": "text", "text": _PLACEHOLDER}]
-            messages = [*chat.messages[:index], message | {"content": stand_in}, *chat.messages[index + 1 :]]
-            before, found, after = self.render(replace(chat, messages=messages)).partition(_PLACEHOLDER)
-            start, end = _common_prefix(text, before), len(text) - _common_prefix(text[::-1], after[::-1])
-            if found and start < end:
-                spans.append((start, end))
-        return spans
+        spoken = (i for i, m in enumerate(chat.messages) if m["role"] == "assistant" and m.get("content"))
+        spans = (self.words_of(chat, text, index) for index in spoken)
+        return [span for span in spans if span and span[0] < span[1]]
+
+    def words_of(self, chat: Chat, text: str, index: int, **options: Any) -> tuple[int, int] | None:
+        """Where one message's content lies in the rendered text. None if the template does not show it."""
+        message = chat.messages[index]
+        if not (content := message.get("content")) and (content is None or "tool_calls" in message):
+            return None
+        # A template may trim or rewrite a turn's words, so see where the text changes without them.
+        is_parts = isinstance(content, list) or (
+            message["role"] == "assistant" and not isinstance(content, str)
+        )
+        stand_in = [{"type": "text", "text": PLACEHOLDER}] if is_parts else PLACEHOLDER
+        messages = [*chat.messages[:index], message | {"content": stand_in}, *chat.messages[index + 1 :]]
+        before, found, after = self.render(replace(chat, messages=messages), **options).partition(PLACEHOLDER)
+        start, end = common_prefix(text, before), len(text) - common_prefix(text[::-1], after[::-1])
+        return (start, max(start, end)) if found else None
 
 
-def _common_prefix(text: str, other: str) -> int:
+def common_prefix(text: str, other: str) -> int:
     return len(other if text.startswith(other) else os.path.commonprefix([text, other]))  # noqa: RUF071

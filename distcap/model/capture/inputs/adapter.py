@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from distcap.format.row_selection import RowSelection
+from distcap.format.row_selection import Reduction, RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Group
 from distcap.job.schema import Job
@@ -53,7 +53,11 @@ class InputBatch(ABC):
     """Computed positions that are padding."""
     groups: dict[Group, OnDevices | None]
     """The rows of each group that has any. None stands for all of them."""
-    pool: Literal["mean"] | None
+    pool: Reduction | None
+
+    def for_hook(self, name: str) -> "InputBatch":
+        """The same input, with the rows that this hook takes. Hooks with the same rows get one object."""
+        return self
 
     @abstractmethod
     def inputs(self, device: torch.device) -> dict[str, Tensor]: ...
@@ -74,7 +78,9 @@ class InputAdapter(ABC):
     can_pad = False
 
     def __init__(self, job: Job, traced: TracedModel) -> None:
-        self.rows = RowSelection(job.capture.positions)
+        self.rows = RowSelection(job.capture.positions, job.capture.pool)
+        self.hook_rows: dict[str, RowSelection] = {}
+        """Each hook's selection, once the hooks are chosen."""
         self._name, self._plan = traced.name, traced.plan
 
     @abstractmethod

@@ -2,13 +2,15 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
+from distcap.format.row_selection import Reduction, RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.capture.batching import Limits, Size
@@ -25,11 +27,21 @@ _log = logging.getLogger(__name__)
 
 
 class ArrayBatch(InputBatch):
-    def __init__(self, samples: Sequence[Sample], dtype: torch.dtype | None, *, pooled: bool) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        dtype: torch.dtype | None,
+        pool: Reduction | None = None,
+        hook_rows: Mapping[str, RowSelection] | None = None,
+    ) -> None:
         """`dtype` is for arrays of floats; None leaves those as stored too."""
         self.samples, self._dtype = samples, dtype
-        self.pool = "mean" if pooled else None
-        self.groups = {"content": None}
+        self.pool, self.groups = pool, {"content": None}
+        self._pools = {name: rows.pool for name, rows in (hook_rows or {}).items() if rows.pool != pool}
+        self._views = {own: ArrayBatch(samples, dtype, own) for own in self._pools.values()}
+
+    def for_hook(self, name: str) -> "ArrayBatch":
+        return self._views[self._pools[name]] if name in self._pools else self
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
         arrays = [sample.input for sample in self.samples]
@@ -48,9 +60,10 @@ class ArrayBatch(InputBatch):
 
     def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
         rows, _ = self.before_pooling(name, tensor, width)
-        if self.pool:
-            return HookRows(rows.reshape(len(self.samples), -1, width).mean(1, dtype=torch.float32))
-        return HookRows(rows)
+        if not self.pool:
+            return HookRows(rows)
+        rows = rows.reshape(len(self.samples), -1, width)
+        return HookRows(rows.mean(1, dtype=torch.float32) if self.pool == "mean" else rows.amax(1).float())
 
     def counts(self, rows: int) -> list[int]:
         return [rows // len(self.samples)] * len(self.samples)
@@ -59,10 +72,10 @@ class ArrayBatch(InputBatch):
 class ArrayAdapter(InputAdapter):
     def __init__(self, job: Job, traced: TracedModel) -> None:
         super().__init__(job, traced)
-        if self.rows.stores_positions:
-            raise DistcapError(
-                f"{self.rows.positions} needs tokens", key="capture.positions", remedy="Use all or mean."
-            )
+        for rows in JobRows.of(job).every:
+            if not (rows.is_every_token and not rows.is_own) and not (rows.pool and rows.covers_the_text):
+                remedy = "Use all or mean, or a pool of mean or max."
+                raise DistcapError(f"{rows} needs tokens", key="capture.positions", remedy=remedy)
         keys = model_keys(job)
         # A loader's module gets arrays as they are stored, unless the job has cast that module.
         self._dtype = None if keys.loader is not None and keys.dtype == "auto" else DTYPES[traced.plan.dtype]
@@ -70,7 +83,7 @@ class ArrayAdapter(InputAdapter):
     def trace(self, traced: TracedModel, example: Sample) -> Trace:
         weight = next(traced.module.parameters(), torch.empty(0))
         # A meta model computes in float32, whatever the job's dtype.
-        batch = ArrayBatch([example, example], torch.float32 if weight.is_meta else self._dtype, pooled=False)
+        batch = ArrayBatch([example, example], torch.float32 if weight.is_meta else self._dtype)
         inputs = batch.inputs(torch.device("cpu") if weight.is_meta else weight.device)
         try:
             return Trace.of(traced.module, lambda: call_model(traced.module, inputs))
@@ -94,7 +107,7 @@ class ArrayAdapter(InputAdapter):
                 shape[1],
             )
         width = 1 if len(shape) == 1 else shape[1 if hook.point.channels_first else -1]
-        return 1 if self.rows.pool else math.prod(shape[1:]) // width, width
+        return 1 if hook.rows.pool else math.prod(shape[1:]) // width, width
 
     def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
         alike = [
@@ -106,4 +119,4 @@ class ArrayAdapter(InputAdapter):
         return Size(sample.length, captured_bytes, f"{sample.input.dtype}{sample.input.shape}")
 
     def batch(self, samples: Sequence[Sample], limits: Limits | None = None) -> ArrayBatch:
-        return ArrayBatch(samples, self._dtype, pooled=self.rows.pool is not None)
+        return ArrayBatch(samples, self._dtype, self.rows.pool, self.hook_rows)

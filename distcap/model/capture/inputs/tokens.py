@@ -1,7 +1,7 @@
 """Token ids as input: padded or end to end, with a row for each chosen token."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from distcap.errors import DistcapError
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
-from distcap.format.shard.statistics import Group
 from distcap.job.schema import Job
 from distcap.model.capture.batching import GPU_PADDING, Limits, Size, batch_bytes
 from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
+from distcap.model.capture.inputs.chosen import ChosenRows, RowPicker
 from distcap.model.capture.inputs.layout import Layout, OnDevices, PaddedLayout, UnpaddedLayout, prefix_key
 from distcap.model.loading.meta_model import text_config
 from distcap.model.loading.traced_model import TracedModel
@@ -32,32 +31,38 @@ _EVERY_TOKEN = RowSelection("all")
 _PROBE_LENGTHS = (40, 23, 9)
 
 
-def _starts(counts: Sequence[int]) -> OnDevices:
-    return OnDevices(np.cumsum([0, *counts[:-1]]))
-
-
 class TokenBatch(InputBatch):
-    def __init__(self, samples: Sequence[Sample], layout: Layout, rows: RowSelection = _EVERY_TOKEN) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        layout: Layout,
+        rows: RowSelection = _EVERY_TOKEN,
+        hook_rows: Mapping[str, RowSelection] | None = None,
+    ) -> None:
         self.samples, self.layout, self.pool = samples, layout, rows.pool
-        self.padding = layout.padding
-        self._positions = [rows.indices(sample) for sample in samples]
-        self._counts = [len(positions) for positions in self._positions]
-        self._cells = OnDevices(self._chosen(layout.cells))
-        self._offsets = _starts(self._counts)
-        self._takes_all = np.array_equal(self._cells.host, np.arange(layout.tokens.size))
-        self.groups = {"content": None}
-        is_special = self._chosen([np.asarray(sample.special) for sample in samples])
-        if is_special.any():
-            masks: dict[Group, NDArray[Any]] = {"content": ~is_special, "special": is_special}
-            self.groups = {
-                group: OnDevices(np.flatnonzero(mask)) for group, mask in masks.items() if mask.any()
-            }
+        self.padding, self._selection, self._hook_rows = layout.padding, rows, hook_rows or {}
+        self._views: dict[RowSelection, TokenBatch] = {}
+        positions = [rows.indices(sample) for sample in samples]
+        special = [np.asarray(sample.special) for sample in samples]
+        self._chosen = ChosenRows(layout.cells, positions, special, rows.pool, layout.tokens.size)
+        self.groups = self._chosen.groups
+
+    def for_hook(self, name: str) -> "TokenBatch":
+        rows = self._hook_rows.get(name, self._selection)
+        if rows == self._selection:
+            return self
+        if rows not in self._views:
+            self._views[rows] = TokenBatch(self.samples, self.layout, rows)
+        return self._views[rows]
+
+    @cached_property
+    def stored_cells(self) -> OnDevices:
+        """Those that any hook takes, each once."""
+        views = dict.fromkeys(map(self.for_hook, self._hook_rows)) or [self]
+        return OnDevices(np.unique(np.concatenate([view._chosen.cells.host for view in views])))
 
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
         return self.layout.inputs(device)
-
-    def _chosen(self, by_position: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate([values[at] for values, at in zip(by_position, self._positions, strict=True)])
 
     def flat(self, name: str, tensor: Tensor) -> Tensor:
         """`[cells, width]`."""
@@ -79,24 +84,13 @@ class TokenBatch(InputBatch):
         return flat
 
     def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
-        flat = self._flat_as_planned(name, tensor, width)
-        return flat if self._takes_all else flat.index_select(0, self._cells.on(flat.device)), self._counts
+        return self._chosen.gathered(self._flat_as_planned(name, tensor, width)), self._chosen.before_pooling
 
     def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
-        flat = self._flat_as_planned(name, tensor, width)
-        if self._takes_all and not self.pool:
-            return HookRows(flat)
-        return self._rows(flat, self._cells, self._offsets)
-
-    def _rows(self, source: Tensor, index: OnDevices, starts: OnDevices) -> HookRows:
-        chosen = index.on(source.device)
-        if not self.pool:
-            return HookRows(source, chosen)
-        offsets = starts.on(source.device)
-        return HookRows(functional.embedding_bag(chosen, source.float(), offsets, mode=self.pool))
+        return self._chosen.rows(self._flat_as_planned(name, tensor, width))
 
     def counts(self, rows: int) -> list[int]:
-        return [1] * len(self.samples) if self.pool else self._counts
+        return self._chosen.counts
 
     def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
         """Meanwhile the model goes on with the reconstruction, and a hook at the same site sees that."""
@@ -113,9 +107,9 @@ class TokenBatch(InputBatch):
         return attach(model, splice.point, replace if len(cells) else lambda _: None, first=True)
 
     @cached_property
-    def _unique(self) -> tuple[OnDevices, NDArray[Any], OnDevices]:
-        cells, firsts, inverse = np.unique(self._cells.host, return_index=True, return_inverse=True)
-        return OnDevices(cells), firsts, OnDevices(inverse)
+    def _unique(self) -> tuple[OnDevices, NDArray[Any], NDArray[Any]]:
+        cells, firsts, inverse = np.unique(self._chosen.cells.host, return_index=True, return_inverse=True)
+        return OnDevices(cells), firsts, inverse
 
     @property
     def distinct(self) -> OnDevices:
@@ -124,18 +118,19 @@ class TokenBatch(InputBatch):
 
     def from_distinct(self, values: Tensor, *, skip_first: bool = False) -> HookRows:
         """From one row for each distinct cell to those that are stored. A pool can leave out position 0."""
-        index = self._unique[2]
-        if not (skip_first and self.pool):
-            return self._rows(values, index, self._offsets)
-        later = [positions > 0 for positions in self._positions]
-        starts = _starts([int(mask.sum()) for mask in later])
-        return self._rows(values, OnDevices(index.host[np.concatenate(later)]), starts)
+        index, counts = self._unique[2], self._chosen.before_pooling
+        if skip_first and self.pool:
+            later = [positions > 0 for positions in self._chosen.positions]
+            index, counts = index[np.concatenate(later)], [int(mask.sum()) for mask in later]
+        return RowPicker(index, counts, self.pool)(values)
 
     @cached_property
     def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
         """For each distinct cell: the one that predicts it, its token, and whether it is a first."""
         cells, firsts, _ = self._unique
-        before = self._chosen([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[firsts]
+        before = self._chosen.of([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[
+            firsts
+        ]
         tokens = self.layout.tokens.ravel()[cells.host]
         return OnDevices(before), OnDevices(tokens), OnDevices(before == cells.host)
 
@@ -178,7 +173,7 @@ class TokenAdapter(InputAdapter):
             sparse = np.arange(len(ids), dtype=np.int32)[::-3][::-1]
             positions = None if samples[0].positions is None else sparse
             return dataclasses.replace(
-                samples[0], input=ids, special=np.zeros(len(ids), bool), positions=positions
+                samples[0], input=ids, special=np.zeros(len(ids), bool), positions=positions, forced=sparse
             )
 
         return [probe(ids) for ids in tokens], [probe(ids[:shortest]) for ids in tokens[::2]]
@@ -206,9 +201,10 @@ class TokenAdapter(InputAdapter):
             layout = UnpaddedLayout(samples, share_prefixes=self.shares_prefixes)
             # Attention is faster on whole sequences of one length when each has a row.
             if layout.tokens.size != longest * len(samples):
-                return TokenBatch(samples, layout, self.rows)
+                return TokenBatch(samples, layout, self.rows, self.hook_rows)
         length = limits.padded_length(longest) if limits else longest
-        return TokenBatch(samples, PaddedLayout(samples, length, masked=self.masks_padding), self.rows)
+        padded = PaddedLayout(samples, length, masked=self.masks_padding)
+        return TokenBatch(samples, padded, self.rows, self.hook_rows)
 
     def _check_tokens(self, sample: Sample) -> None:
         """On a GPU, either mistake would end in a device-side assert that names nothing."""
