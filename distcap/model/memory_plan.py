@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from distcap.format.plan.hooks import input_shape
 from distcap.format.plan.job_plan import Plan
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import unneeded_modules
@@ -36,7 +37,7 @@ def plan_memory(job: Job, plan: Plan, sweep_tokens: int) -> MemoryPlan:
     whole = MemoryPlan(_way(placement), str(placement.device), capacity, estimate.weight_bytes)
     if job.run.layerwise is not True and job.run.max_memory is None and estimate.weight_bytes <= capacity:
         return whole  # Spares tracing the model again.
-    traced = trace_model(job, plan.model)
+    traced = trace_model(job, plan.model, input_shape(plan.hooks))
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
     saes = Splice(job, traced, torch.device("meta")).nbytes if plan.model.splice else 0
     saes += encoder_bytes(load_encoders(job, plan.model, torch.device("meta")))

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from distcap.extras import require_extra
 from distcap.format.job_rows import JobRows
+from distcap.format.plan.data_plan import MediaPlan
 from distcap.format.plan.hooks import LOSS_SITES, HookRecord
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.format.plan.selections import Selections
@@ -83,8 +84,8 @@ def _is_bidirectional(module: torch.nn.Module) -> bool:
 
 
 @restoring_modules()
-def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
-    traced = trace_model(job, model)
+def plan_hooks(job: Job, model: ModelPlan, example: Sample, media: MediaPlan | None = None) -> HookPlan:
+    traced = trace_model(job, model, example.input.shape)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
     adapter = input_adapter(job, traced)
     trace = adapter.trace(traced, example)
@@ -107,6 +108,7 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample) -> HookPlan:
             layer=hook.layer,
             rows=rows,
             sae=hook.sae,
+            geometry=adapter.geometry(name, hook, media),
             skips_first=hook.site in LOSS_SITES and hook.rows.pool is not None,
             **dict(zip(("positions", "pool"), hook.rows.keys if hook.rows.is_own else (), strict=False)),
         )

@@ -98,7 +98,7 @@ class Sweeper:
 
     def _fraction(self, samples: Sequence[Sample]) -> float:
         hooked, footprint = self._hooked, self._budget.footprint
-        lengths = [sample.length for sample in samples]
+        lengths = [self._capturer.size(sample).tokens for sample in samples]
         padded = self._capturer.limits().padding is not None
         tokens = len(lengths) * max(lengths) if padded else sum(lengths)
         held = tokens * footprint.token + (0 if hooked.attending else tokens * max(lengths) * footprint.pair)

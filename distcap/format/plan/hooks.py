@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -107,6 +107,11 @@ class HookRecord(OutputRecord):
     @property
     def row_bytes(self) -> int:
         return sum(member.row_bytes for member in self.layout)
+
+
+def input_shape(hooks: Mapping[str, HookRecord]) -> tuple[int, ...] | None:
+    """What the processor makes of each image or clip, if that has one shape."""
+    return next((hook.geometry.input for hook in hooks.values() if hook.geometry), None)
 
 
 def _named_after_their_hooks(hooks: dict[str, HookRecord]) -> dict[str, HookRecord]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distcap.errors import DistcapError
-from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.hooks import HookRecord, input_shape
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
@@ -16,6 +16,7 @@ from distcap.model.capture.batching import Limits
 from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
 from distcap.model.capture.inputs.arrays import ArrayAdapter
 from distcap.model.capture.inputs.layout import Layout
+from distcap.model.capture.inputs.media import MediaAdapter
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.capture.latents import LatentHooks
 from distcap.model.capture.predictions import COMPARED_SITES, comparisons, likeliest, losses, predicting_rows
@@ -35,6 +36,8 @@ T = TypeVar("T")
 
 
 def input_adapter(job: Job, traced: TracedModel) -> InputAdapter:
+    if traced.takes_media:
+        return MediaAdapter(job, traced)
     return (ArrayAdapter if traced.structure is None else TokenAdapter)(job, traced)
 
 
@@ -49,7 +52,7 @@ class HookedModel:
     def __init__(
         self, job: Job, plan: ModelPlan, records: Mapping[str, HookRecord], placement: Placement
     ) -> None:
-        traced = trace_model(job, plan)
+        traced = trace_model(job, plan, input_shape(records))
         self.job, self.plan, self.records = job, plan, records
         self.name, self.structure = traced.name, traced.structure
         self.hooks = choose_hooks(job.capture, traced.module, self.structure, self.name)
@@ -75,7 +78,7 @@ class HookedModel:
         self.device = input_device(self.model, placement)
         self.points = {name: hook.point for name, hook in self.hooks.items()}
         self.adapter = input_adapter(job, traced)
-        self.adapter.hook_rows = {name: hook.rows for name, hook in self.hooks.items()}
+        self.adapter.bind(self.hooks, records)
         self.batch_tokens = 1
         self.batch: InputBatch | None = None
         """That of the pass under way."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.capture.inputs.media import MediaBatch
 from distcap.model.capture.inputs.tokens import TokenBatch
 from distcap.model.kernels.patching import forward_of, loaded_blocks, patch, patch_forward, patch_library
 from distcap.model.sites.points import is_within
@@ -46,7 +47,7 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     whole: Callable[[Tensor], Tensor] = forward_of(mlp)
 
     def narrowed(x: Tensor) -> Tensor:
-        if not isinstance(hooked.batch, TokenBatch):
+        if not isinstance(hooked.batch, TokenBatch | MediaBatch):
             return whole(x)
         chosen = hooked.batch.stored_cells
         rows = whole(x.flatten(end_dim=-2).index_select(0, chosen.on(x.device))[None])[0]

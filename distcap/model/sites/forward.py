@@ -28,7 +28,10 @@ def call_model(model: nn.Module, inputs: Mapping[str, Tensor]) -> Any:
         return tower_of(model)(inputs[MEDIA_INPUT])
     if takes_mask(model) and "input_ids" in inputs:
         return model(**inputs, use_cache=False)
-    return model(next(iter(inputs.values())))
+    first = next(iter(inputs.values()))
+    # transformers' own Whisper would ask for its decoder's input too. A loader's class has its own forward.
+    is_stock = type(model).__module__.startswith("transformers.") and first.is_floating_point()
+    return (tower_of(model) if is_stock else model)(first)
 
 
 def run_to_hooks(

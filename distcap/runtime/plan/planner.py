@@ -47,7 +47,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
     if model is not None:
         from distcap.model.planning import plan_hooks
 
-        hooks, weight_bytes = plan_hooks(job, model, first[0])
+        hooks, weight_bytes = plan_hooks(job, model, first[0], data.media)
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
     rows = JobRows.of(job)
@@ -113,7 +113,7 @@ def _estimate(
     selections = Selections(hooks, rows.default, rows.mask)
     sizes, main = SampleSizes(selections), rows.main
     token_bytes: float = 0 if first[0].tokens is None else 4 + (rows.mask is not None)
-    row_bytes, is_known = 0, True
+    row_bytes, is_known = 0, not any(hook.geometry and hook.geometry.frames for hook in hooks.values())
     groups = [(rows.default, 4)] if first[0].positions is not None else []
     for selection, names in selections.alike:
         listed = 4 * (selection.is_own and selection.stores_positions)

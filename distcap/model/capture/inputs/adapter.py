@@ -1,12 +1,15 @@
 """What each kind of input provides: from samples to the model's keyword inputs, and from tensors to rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from distcap.format.plan.data_plan import MediaPlan
+from distcap.format.plan.geometry import Geometry
+from distcap.format.plan.hooks import HookRecord
 from distcap.format.row_selection import Reduction, RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Group
@@ -90,6 +93,14 @@ class InputAdapter(ABC):
     @abstractmethod
     def hook_shape(self, name: str, hook: Hook, trace: Trace) -> tuple[int | None, int]:
         """Rows a sample, unless they follow from `rows`, and their width."""
+
+    def geometry(self, name: str, hook: Hook, media: MediaPlan | None) -> Geometry | None:
+        """For planning: where the hook's positions lie in an image or a clip."""
+        return None
+
+    def bind(self, hooks: Mapping[str, Hook], records: Mapping[str, HookRecord]) -> None:
+        """Before any batch."""
+        self.hook_rows = {name: hook.rows for name, hook in hooks.items()}
 
     @abstractmethod
     def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
