@@ -5,17 +5,22 @@ was traced without a hook would be reused for a block that has one. So a hooked 
 calls the compiler does not enter. Graphs are guarded by class: blocks that are hooked alike share theirs.
 """
 
+import os
+import platform
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
+import xxhash
 from torch import nn
 
 from distcap.errors import DistcapError
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.kernels.patching import forward_of, has_own_forward, loaded_blocks, patch, patch_forward
+from distcap.model.loading.cpu import instruction_sets
 
 _GRAPHS_A_FUNCTION = 64
 """One for each way in which blocks differ or are hooked. Past torch's 8, a function runs uncompiled."""
@@ -90,6 +95,19 @@ def _run_block(
     return compiled(*args, **kwargs)
 
 
+def use_this_cpus_cache() -> None:
+    """torch builds for the CPU at hand, but leaves that out of its cache's keys, and nodes share folders.
+
+    The variable stays set, as it does when torch chooses the folder: graphs compile all through a job.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    capability = torch.backends.cpu.get_cpu_capability().replace(" ", "")
+    name = f"{platform.machine()}-{capability}-{xxhash.xxh32_hexdigest(instruction_sets().encode())}"
+    if (folder := Path(cache_dir())).name != name:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / name)
+
+
 def compile_blocks(hooked: HookedModel, undo: ExitStack) -> bool:
     blocks = [block for _, block in loaded_blocks(hooked)]
     if not blocks:
@@ -99,6 +117,7 @@ def compile_blocks(hooked: HookedModel, undo: ExitStack) -> bool:
         raise DistcapError(
             "every block is offloaded or split, and only those that stay on one device compile"
         )
+    use_this_cpus_cache()
     # Imported here, as they take a second.
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes

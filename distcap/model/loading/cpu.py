@@ -32,8 +32,17 @@ def uses_onednn(dtype: torch.dtype) -> bool:
     return has_kernels(dtype)
 
 
-@cache
+def instruction_sets() -> str:
+    """As Linux lists them on x86 or on ARM."""
+    return _described("flags") or _described("Features")
+
+
 def _vendor() -> str:
+    return _described("vendor_id")
+
+
+@cache
+def _described(field: str) -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return next((line.split()[-1] for line in lines if line.startswith("vendor_id")), "")
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
     return ""

@@ -1,9 +1,14 @@
 """`run.compile`, with torch's own back end for a CPU."""
 
+import os
+import platform
+from pathlib import Path
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from distcap.model.kernels import compiling
 from distcap.model.sites.points import Point, attach
 from tests.support.models import job_for, members_from, plain_sites, started, token_sample, worst_error
 
@@ -50,6 +55,8 @@ def assert_compiled_once(folder, model, hooks, run):
 @pytest.mark.slow
 def test_compiled_blocks_give_the_models_rows_and_other_lengths_compile_nothing(family):
     assert_compiled_once(*family("Llama"), ["mlp_in.1", "mlp_gate.1", "attn_k.1"], {})
+    cache = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    assert cache.name.startswith(platform.machine()) and any(cache.glob("*/*.so"))
 
 
 @pytest.mark.slow
@@ -99,3 +106,20 @@ def test_a_job_whose_blocks_cannot_be_compiled_says_why_and_goes_on(family, capl
     with started(job_for(folder, ["resid_post.1"], run=run), SAMPLES) as (capturer, _):
         assert_plain_rows(capturer, model, SAMPLES, 1, ["resid_post.1"])
     assert "without compiled blocks" in caplog.text and "every block is offloaded" in caplog.text
+
+
+def test_cpus_with_other_instructions_have_caches_of_their_own(tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    def folder_of(flags, capability):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(compiling, "instruction_sets", lambda: flags)
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        compiling.use_this_cpus_cache()
+        compiling.use_this_cpus_cache()  # As a process's second job does.
+        return Path(cache_dir())
+
+    cpus = [("avx2", "AVX2"), ("avx2 avx512f", "AVX2"), ("avx2 avx512f", "AVX512"), ("avx2", "AVX2")]
+    folders = [folder_of(*cpu) for cpu in cpus]
+    assert len(set(folders)) == 3 and folders[0] == folders[-1]
+    assert {folder.parent for folder in folders} == {tmp_path}
