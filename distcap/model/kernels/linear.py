@@ -75,12 +75,17 @@ def _with_weight(product: Callable[..., Tensor], layer: Any, *rest: Any) -> Call
 def _plain_layers(hooked: HookedModel) -> list[Any]:
     """The linear layers that a pass runs, and whose weights stay on the CPU."""
     # Some, such as Mamba's dt_proj, are never called: the model multiplies by their weights itself.
-    called = hooked.structure.trace.calls_of if hooked.structure else {}
+    trace = hooked.structure.trace if hooked.structure else None
+    called = trace.calls_of if trace else {}
+    # An expert may just have had no token in the trace. LongCat's router has a layer that is only read.
+    traced = trace.calls[0].module.named_parameters() if trace else ()
+    read = {key.removesuffix(".weight") for key, w in traced if trace and trace.value_of(w) is not None}
     layers: list[Any] = [
         layer
         for block, module in loaded_blocks(hooked)
         for path, layer in module.named_modules(prefix=block.path)
-        if path.removesuffix(".base_layer") in called or isinstance(block.sites["router"], Point)
+        if (own := path.removesuffix(".base_layer")) in called
+        or (isinstance(block.sites["router"], Point) and own not in read)
     ]
     head = hooked.structure.head if hooked.structure else None
     if head and any(hook.site in HEAD_SITES for hook in hooked.hooks.values()):

@@ -265,3 +265,23 @@ def test_streams_lie_side_by_side_in_a_row(tmp_path, model_type, axis):
     model(input_ids=torch.tensor(SAMPLES[2].input).long()[None], use_cache=False)
     [rows] = captured(job_for(tmp_path, ["resid_post.1"]), SAMPLES[2:3])
     assert worst_error(rows["resid_post.1"], torch.cat(seen[0].unbind(axis), -1)[0]) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("latent", [None, 16])
+def test_an_mlp_that_is_alone_in_its_block_is_no_token_mixer(latent):
+    kinds = ["linear_attention", "mlp", "full_attention", "moe"]
+    structure, _ = checked(tiny_model_of("nemotron_h", layers_block_type=kinds, moe_latent_size=latent))
+    found = [
+        [site for site in ("attn_out", "mlp_in", "mlp_out") if isinstance(block.sites[site], Point)]
+        for block in structure.blocks
+    ]
+    assert found == [["attn_out"], ["mlp_in", "mlp_out"]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_router_that_reads_its_layers_weight_does_not_cost_the_packing(monkeypatch, caplog):
+    monkeypatch.setattr("distcap.model.kernels.linear.uses_onednn", lambda _: True)
+    _, description = checked(tiny_model_of("longcat_flash"))
+    assert "packed weights" in description and "Going on without" not in caplog.text
