@@ -142,6 +142,46 @@ def test_a_raised_budget_is_taken_over_too(cases, run_share, tmp_path):
         assert helped.files() == alone.files()
 
 
+def test_a_rank_that_others_have_overtaken_does_not_read_all_that_they_wrote(settings, tmp_path, monkeypatch):
+    job = settings(tmp_path, "shards.size=1", "data.lanes=1", "data.max_tokens=7680", TAKE_OVER)
+    job = {key: value for key, value in job.items() if key not in ("model", "capture")}
+    job["tokens"] |= {"tokenizer": str(settings(tmp_path)["model"]["name"])}
+    lane_shards, read = Feed.lane_shards, []
+
+    def overtaken(feed, *arguments):
+        with monkeypatch.context() as other:
+            other.setattr(Feed, "lane_shards", lane_shards)
+            other.setenv("WORLD_SIZE", "1")
+            assert distcap.run(job)
+        for work in lane_shards(feed, *arguments):
+            read.append(work.shard)
+            yield work
+
+    monkeypatch.setattr(passes, "_MOST_MISSES_IN_A_ROW", 4)
+    monkeypatch.setattr(Feed, "lane_shards", overtaken)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert distcap.run(job)
+    assert len(read) == 4 and len(list(tmp_path.glob("shards/*"))) > 20
+
+
+def test_a_waiting_rank_starts_on_a_claim_as_soon_as_it_is_given_up(on_disk, cases, run_share, monkeypatch):
+    case = cases("tokens")
+    assert not run_share(case, on_disk, 1, 2)
+    stopped, polls = ShardClaims(open_folder(on_disk.url)), []
+    assert stopped.take(SHARD)
+
+    def sleep(_):
+        polls.append(1)
+        assert len(polls) == 1, "it waits for a claim that is gone"
+        stopped.withdraw()
+
+    monkeypatch.setattr(claims, "_LEAST_SECONDS", 1000)
+    monkeypatch.setattr(passes, "time", type("Timer", (), {"sleep": sleep}))
+    assert run_share(case, on_disk, 1, 2, TAKE_OVER) and polls
+    on_disk.assert_holds(case)
+
+
 def test_a_claim_is_respected_twice_as_long_each_time_it_is_taken(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(claims, "time", type("Timer", (), {"monotonic": lambda: now[0]}))

@@ -70,6 +70,10 @@ class ShardClaims:
         claim = self._seen.get(shard)
         return claim is not None and time.monotonic() - claim.since < self.patience * 2**claim.attempt
 
+    def is_withdrawn(self, shard: ShardId) -> bool:
+        """Whether a claim that was seen has gone, as when its rank has been stopped."""
+        return not self._folder.exists(_path(shard, self._seen[shard].attempt))
+
     def take(self, shard: ShardId) -> bool:
         """Whether this rank should compute the shard. If so, it now has the claim."""
         if self.is_held(shard) or self._folder.exists(shard.path):

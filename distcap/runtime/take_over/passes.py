@@ -72,7 +72,7 @@ class TakeOver:
     def run(self, note: Callable[[str], None]) -> Manifest | None:
         """The manifest, unless other ranks are finishing the job or a new round has been opened."""
         folder, plan = self._folder, self._plan
-        self._write(self._feed.shards)
+        self._write(self._own_shards)
         manifest, previous = merge(folder, plan, self._feed.lanes), None
         while manifest is None and not is_superseded(folder, plan):
             lanes = self._unfinished_lanes()
@@ -110,6 +110,13 @@ class TakeOver:
             self._taken_over += 1
             self._progress.expected_tokens += sum(sample.length for sample in work.samples)
         return True
+
+    def _own_shards(self, check: Callable[[], None]) -> Iterator[ShardWork]:
+        """Until others are far ahead. A pass then skips what they wrote, where this would tokenise it all."""
+        for work in self._feed.shards(check):
+            yield work
+            if self._misses >= _MOST_MISSES_IN_A_ROW:
+                return
 
     def _unfinished_lanes(self) -> list[LaneId]:
         """This rank's own; then those that nobody has read to the end, as they have the most work left."""
@@ -157,4 +164,6 @@ class TakeOver:
                 if not self._claims.is_held(shard):
                     return False
                 time.sleep(self._claims.patience / _POLLS)
+                if self._claims.is_withdrawn(shard) and not self._folder.exists(shard.path):
+                    return False
         return True
