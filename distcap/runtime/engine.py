@@ -69,7 +69,8 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
         try:
             capturer.trial(trial_samples(plan, at_hand))
         except NotLayerwiseError as error:
-            if job.run.layerwise != "auto":
+            # Without a device map, nothing else keeps to run.max_memory.
+            if job.run.layerwise != "auto" or (job.run.max_memory and job.run.device_map is None):
                 raise
             _log.warning("Going on with run.layerwise=false: %s", error.problem)
         else:

@@ -43,7 +43,6 @@ class RankRecord(VersionedRecord):
     """None until a model is loaded, like `attention`."""
     attention: str | None = None
     """Ours, "tiled" or "variable-length", or else the model's own back end."""
-    """The model's back end, as transformers names it."""
     optimisations: list[str] = Field(default_factory=list)
     """Those that passed the trial. Some stand in for that back end."""
 

@@ -39,7 +39,9 @@ class PlainModel:
         """`mismatch` of each. A layer at a time, several share a trip through the weights."""
         runs = (partial(self.mismatch, *case) for case in cases)
         while some := list(islice(runs, _SAMPLES_A_SWEEP if self._hooked.streamed else 1)):
-            yield from self._hooked.together(some)
+            for run, problem in zip(some, self._hooked.together(some), strict=True):
+                # Blocks that keep state on the model mix up passes, so a mismatch must show alone too.
+                yield run() if problem and len(some) > 1 else problem
 
     def mismatch(self, sample: Sample, stored: Mapping[str, NDArray[Any]]) -> str | None:
         """None if the members equal the plain pass's rows, up to the rounding of the dtype and the store."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.llama import modeling_llama
 
 from distcap.model.capture.inputs.layout import PaddedLayout, UnpaddedLayout
 from distcap.model.kernels import attention, tiled_attention, varlen_attention
@@ -178,3 +179,29 @@ def test_a_job_takes_the_variable_length_kernels_where_there_are_any(
 def test_a_gpu_gives_textbook_attention(kind, scoring, dtype):
     for layout in layouts():
         assert_textbook(kind, layout, scoring, dtype, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("model", "run", "fails", "used"),
+    [
+        ({}, {"layerwise": True}, False, "tiled"),
+        ({}, {"optimize": False}, False, "sdpa"),
+        ({"attention": "eager"}, {}, False, "eager"),
+        pytest.param({}, {}, True, "sdpa", marks=pytest.mark.slow),
+    ],
+)
+def test_the_attention_on_record_is_the_one_that_runs(family, monkeypatch, model, run, fails, used):
+    calls, samples = set(), [token_sample(9)]
+
+    def watch(holder, name, label, wrong=False):
+        plain = getattr(holder, name)
+        spoilt = torch.neg if wrong else lambda result: result
+        monkeypatch.setattr(holder, name, lambda *a, **k: calls.add(label) or spoilt(plain(*a, **k)))
+
+    watch(TiledAttention, "__call__", "tiled", wrong=fails)
+    watch(modeling_llama, "eager_attention_forward", "eager")
+    job = job_for({"name": family("Llama")[0]} | model, ["resid_post.1"], run=run)
+    with started(job, samples) as (capturer, _):
+        calls.clear()
+        members_from(capturer, samples)
+        assert capturer.setup["attention"] == used and calls == {used} - {"sdpa"}

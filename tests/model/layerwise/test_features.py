@@ -11,6 +11,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 import distcap
 from distcap.errors import DistcapError
 from distcap.model.capturer import Capturer
+from distcap.model.checks.trial import NotLayerwiseError
 from distcap.model.sweeper import Sweeper
 from tests.model.layerwise.test_rows import assert_same_bytes
 from tests.support import commands
@@ -92,6 +93,9 @@ def test_auto_offloads_a_model_whose_blocks_cannot_take_turns(
     for sample in read_samples(tmp_path / "out"):
         expected = plain_sites(model, sample["tokens.npy"], 7)["resid_post.7"]
         assert worst_error(sample["resid_post.7.npy"], expected) < 1e-4
+    (tmp_path / "job.yaml").write_text(json.dumps(job, default=str))
+    verified = commands.distcap("verify", tmp_path / "job.yaml", "--recompute", 2)
+    assert verified.returncode == 0, "recomputing a layer at a time must not mix up its samples either"
 
 
 def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings, tmp_path, monkeypatch):
@@ -105,4 +109,20 @@ def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings
     monkeypatch.setattr("distcap.model.layerwise.rule.resident_capacity", lambda *_: 0)
     with pytest.raises(DistcapError, match="a hook is wrong"):
         distcap.run(settings(tmp_path))
+    assert streamed == [True]
+
+
+@pytest.mark.parametrize("run", [{"layerwise": True}, {"max_memory": {"cpu": "1GB"}}])
+def test_the_whole_model_is_not_loaded_against_the_jobs_word(settings, tmp_path, monkeypatch, run):
+    streamed = []
+
+    def refuse(capturer, _):
+        streamed.append(capturer.hooked.streamed is not None)
+        raise NotLayerwiseError("its blocks keep state")
+
+    monkeypatch.setattr(Capturer, "trial", refuse)
+    monkeypatch.setattr("distcap.model.layerwise.rule.resident_capacity", lambda *_: 0)
+    job = settings(tmp_path)
+    with pytest.raises(DistcapError, match="its blocks keep state"):
+        distcap.run(job | {"run": job["run"] | run})
     assert streamed == [True]
