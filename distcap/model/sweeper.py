@@ -1,12 +1,13 @@
 """The engine for a model that runs a layer at a time: the resident engine's batches, many in one sweep."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, FailureError
 from distcap.format.shard.sample import Sample
 from distcap.model.capture.batch import CapturedBatch
 from distcap.model.capture.stacks import unsent_elements
@@ -33,6 +34,7 @@ class Sweeper:
         self._budget = capturer.hooked.streamed.budget
         self._most = 1.0
         """Of the budget. Running out of memory lowers it."""
+        self._warned = False
         calls = sum(block.path in self._budget.footprint.blocks for block in capturer.hooked.structure.blocks)
         self._steps = calls * self._hooked.passes
 
@@ -54,7 +56,9 @@ class Sweeper:
         self, shards: Sequence[Sequence[Sample]], advanced: Callable[[float], None]
     ) -> Iterator[CapturedBatch]:
         """A shard that is too large for one sweep takes several. Its batches stay as they are."""
-        pending = deque(batch for samples in shards for batch in self._batches(samples))
+        by_shard = [list(self._batches(samples)) for samples in shards]
+        pending = deque(batch for batches in by_shard for batch in batches)
+        self._warn_of_large_shards(by_shard)
         while pending:
             taken, batches = pending[0].fraction, [pending.popleft()]
             while pending and taken + pending[0].fraction <= self._most:
@@ -68,14 +72,42 @@ class Sweeper:
                 _log.warning("Out of memory: going on with shorter sweeps. A lower run.max_memory avoids it.")
                 pending.extendleft(reversed(batches))
             else:
-                for part in self._capturer.capture(batches[0].samples):  # Which halves the batch.
-                    part.indices = [batches[0].indices[index] for index in part.indices]
-                    advanced(0)
-                    yield part
+                self._shrink(batches[0].samples)
+                pending = deque(part for batch in [*batches, *pending] for part in self._parts(batch))
 
     def close(self) -> None:
         del self._hooked
         self._capturer.close()
+
+    def _warn_of_large_shards(self, by_shard: list[list[_Batch]]) -> None:
+        fractions = (sum(batch.fraction for batch in batches) for batches in by_shard if len(batches) > 1)
+        if not self._warned and (sweeps := math.ceil(max(fractions, default=0) / self._most)) > 1:
+            self._warned = True
+            _log.warning(
+                "A shard takes %d sweeps here, and a kill costs all of them. Raise run.max_memory, or start "
+                "the job with a lower shards.size.",
+                sweeps,
+            )
+
+    def _shrink(self, samples: Sequence[Sample]) -> None:
+        """Halve batches until this one, which did not fit even alone, comes apart."""
+        if len(samples) == 1:
+            raise FailureError(
+                f"out of memory on the one sequence from {samples[0].origin()}, even a layer at a time. "
+                "Set a lower tokens.length, or use a larger device."
+            )
+        hooked = self._hooked
+        hooked.batch_tokens = min(hooked.batch_tokens, sum(self._capturer.size(s).tokens for s in samples))
+        while hooked.batch_tokens > 1:
+            hooked.batch_tokens //= 2
+            if len(list(self._capturer.batches(samples))) > 1:
+                break
+        _log.warning("Out of memory: going on with %d tokens a batch.", hooked.batch_tokens)
+        self._most = 1.0  # The batch was to blame, and short sweeps would move the weights far more often.
+
+    def _parts(self, batch: _Batch) -> Iterator[_Batch]:
+        for part in self._batches(batch.samples):
+            yield part._replace(indices=[batch.indices[index] for index in part.indices])
 
     def _attempt(self, batches: list[_Batch], advanced: Callable[[float], None]) -> list[CapturedBatch]:
         """Empty if they did not fit in memory."""

@@ -15,7 +15,7 @@ from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
 from distcap.runtime.sink import Sink
-from distcap.runtime.sweeps import SWEEP_TOKENS, sweeps
+from distcap.runtime.sweeps import SWEEP_TOKENS, Pace, sweeps
 from distcap.runtime.writing import Writing
 from distcap.storage.background import in_background
 
@@ -162,8 +162,9 @@ class Stages:
                 self._hand_on([work], engine.capture(work.samples))
             return
         self._shards.limit = _SWEEP_AHEAD_BYTES
+        pace = Pace(self._progress)
         for sweep in sweeps(self._with_pauses(shards), engine.fraction):
-            self._hand_on(sweep, self._swept(engine, sweep))
+            self._hand_on(sweep, self._swept(engine, sweep, pace))
 
     def _hand_on(self, shards: Sequence[ShardWork], batches: Iterator[PendingRows]) -> None:
         self._progress.turn_to("forward")
@@ -187,15 +188,23 @@ class Stages:
             if not self._shards.wait(_SECONDS_TO_FILL_A_SWEEP, self._check):
                 yield None
 
-    def _swept(self, engine: SweepingEngine, shards: Sequence[ShardWork]) -> Iterator[PendingRows]:
+    def _swept(
+        self, engine: SweepingEngine, shards: Sequence[ShardWork], pace: Pace
+    ) -> Iterator[PendingRows]:
         """The queue takes all that a sweep gives at once, so that it is written beside the next sweep."""
         burst = 0
+        pace.begin(shards)
 
         def advanced(tokens: float) -> None:
             nonlocal burst
             burst = 0
             self._progress.swept += tokens
             self._check()
+            while pace.is_ahead:
+                self._progress.turn_to("waiting_for_writer")
+                time.sleep(_POLL_SECONDS)
+                self._check()
+                self._progress.turn_to("forward")
 
         for batch in engine.sweep([work.samples for work in shards], advanced):
             burst += batch.nbytes

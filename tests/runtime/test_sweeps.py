@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from distcap.model.layerwise.blocks import StreamedBlocks
 from distcap.model.sweeper import Sweeper
 from distcap.runtime import stages, sweeps
 from distcap.runtime.progress import Progress
+from distcap.runtime.writing import Writing
 from tests.support import commands
 from tests.support.jobs import shard_bytes
 from tests.support.waiting import wait_until
@@ -63,6 +65,32 @@ def test_a_signal_costs_one_sweep_and_the_shards_are_the_resident_ones(
     assert shown[0] > 0, "progress moves before any row is written"
     assert distcap.run(job)
     assert shard_bytes(tmp_path / "out") == shard_bytes(reference)
+
+
+def test_a_slow_writer_never_leaves_two_sweeps_to_a_kill(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweeps, "SWEEP_TOKENS", 1000)
+    progress = Progress()
+    monkeypatch.setattr("distcap.runtime.rank.Progress", lambda: progress)
+    sweep, commit, sizes, at_risk = Sweeper.sweep, Writing._commit, [], []
+
+    def watched(sweeper, shards, advanced):
+        def step(tokens):
+            advanced(tokens)
+            at_risk.append(progress.swept - sum(count for count, _ in progress.published))
+
+        sizes.append(sum(sample.length for samples in shards for sample in samples))
+        return sweep(sweeper, shards, step)
+
+    def only_when_waited_for(writing, shard):
+        wait_until(lambda: progress._activity[0] == "waiting_for_writer")
+        time.sleep(0.05)
+        commit(writing, shard)
+
+    monkeypatch.setattr(Sweeper, "sweep", watched)
+    monkeypatch.setattr(Writing, "_commit", only_when_waited_for)
+    assert distcap.run(settings(tmp_path, LAYERWISE, "run.batch_tokens=64"))
+    assert len(sizes) > 2
+    assert max(sizes) < max(at_risk) <= 1.125 * max(sizes), "the next sweep starts, and then keeps step"
 
 
 def test_a_source_that_waits_for_earlier_shards_does_not_hold_up_a_sweep(settings, tmp_path, monkeypatch):
