@@ -1,20 +1,23 @@
 """Keeps one block's matrices on the device, and reads the next block's meanwhile."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from distcap.job.schema import Job
+from distcap.model.layerwise.adapting import Rewrite, showing_weights
 from distcap.model.layerwise.checkpoint import BlockReader
 from distcap.model.layerwise.passes import Attributes, in_step, pause
-from distcap.model.layerwise.rule import MemoryBudget
+from distcap.model.layerwise.quantised import forget_packed, is_packed
+from distcap.model.layerwise.rule import MemoryBudget, adapter_options
+from distcap.model.loading.adapters import add_adapter
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import TracedModel
 from distcap.model.loading.weights import load_model
@@ -42,8 +45,12 @@ class StreamedBlocks:
         self._absent = {weight: weight.data for block in self._weights for weight in block.values()}
         self._forms: dict[nn.Parameter, Callable[[], Tensor]] = {}
         self._formed: dict[nn.Parameter, Tensor] = {}
+        self._rewrites: dict[nn.Parameter, Rewrite] = {}
         self._loaded: int | None = None
         self._next: tuple[int, Future[dict[str, Tensor]], threading.Event] | None = None
+        if (adapter := traced.plan.adapter) is not None:
+            add_adapter(self.model, adapter, adapter_options(job), [*unneeded], budget.device, self._adapting)
+            self.model.requires_grad_(False)
         for number, path in enumerate(self._paths):
             block = self.model.get_submodule(path)
             vars(block)["_call_impl"] = partial(self._call, number, block._call_impl)
@@ -81,6 +88,24 @@ class StreamedBlocks:
         self._cancel()
         self._unload()
 
+    @contextmanager
+    def _adapting(self, config: Any) -> Iterator[None]:
+        def load(module: nn.Module) -> list[nn.Parameter]:
+            for number, path in enumerate(self._paths):
+                if places := [place for place in self.reader.places[path].values() if place[0] is module]:
+                    self._load(number, lambda _: None)
+                    return [getattr(*place) for place in places]
+            return []
+
+        try:
+            with showing_weights(config, load, self._rewrites):
+                yield
+        finally:
+            self.close()
+        for weight in self.model.parameters():
+            if 0 in weight.stride() and not self.streams(weight):  # A copy for `modules_to_save` to fill.
+                weight.data = weight.data.contiguous()
+
     def _call(self, number: int, block: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         """Not a hook: torch lists those first, and would go on to call the ones of passes that have ended."""
         pause(number)
@@ -97,7 +122,12 @@ class StreamedBlocks:
         self._next = None
         tensors = future.result()
         for key, weight in self._weights[number].items():
+            if is_packed(tensors[key]):
+                setattr(*self.reader.places[self._paths[number]][key], tensors.pop(key))
+                continue
             weight.data = tensors.pop(key)
+            if weight in self._rewrites:
+                weight.data = self._rewrites[weight](weight.data)
             if weight in self._forms:
                 self._formed[weight] = self._forms[weight]()
                 weight.data = self._absent[weight]
@@ -126,7 +156,11 @@ class StreamedBlocks:
         if self.budget.device.type == "cuda":
             # The reader's stream will be given this memory, and does not wait for the block's kernels.
             torch.cuda.current_stream(self.budget.device).synchronize()
-        for weight in self._weights[self._loaded].values():
+        for key, (module, name) in self.reader.places[self._paths[self._loaded]].items():
+            weight = self._weights[self._loaded][key]
             weight.data = self._absent[weight]
+            if is_packed(getattr(module, name)):
+                setattr(module, name, weight)
+                forget_packed(module)
         self._formed.clear()
         self._loaded = None

@@ -21,14 +21,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
 from distcap.errors import FailureError
+from distcap.model.layerwise.quantised import forget_packed, is_packed
 from distcap.model.loading.meta_model import quiet_transformers
 
 
 class _Deferred:
-    """Stands for a checkpoint's tensor, of which transformers only asks `tensor[...].to(device, dtype)`."""
+    """Stands for a checkpoint's tensor, which transformers reads with `tensor[...].to(device, dtype)`."""
 
-    def __init__(self, read: Callable[[torch.dtype | None], Tensor]) -> None:
-        self._read = read
+    def __init__(self, mapped: Tensor, read: Callable[[Tensor, torch.dtype | None], Tensor]) -> None:
+        self._read, self.is_floating_point = partial(read, mapped), mapped.is_floating_point
 
     def __getitem__(self, _: object) -> Self:
         return self
@@ -92,51 +93,66 @@ class BlockReader:
     def load_the_rest(self, model: Any, _: None, files: Sequence[str], config: Any) -> Any:
         """For transformers' `_load_pretrained_model`. The blocks' matrices are checked, but stay unread."""
         # Blocks load into a twin, so that the model itself never changes under a pass.
-        self._twin, self._config = copy.deepcopy(model), config
+        uncopyable = {id(weight): weight for weight in model.parameters() if is_packed(weight)}
+        self._twin, self._config = copy.deepcopy(model, uncopyable), config
         tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+        is_quantised = config.hf_quantizer is not None
         block_of = {
             key: block
             for block in self._blocks
             for key, weight in model.get_submodule(block).named_parameters(block)
             if is_streamed(weight) and key not in tied
+            if not (is_quantised and "scale" in key)  # The quantiser may recast those after loading.
         }
         rename, tensors = _renaming(model, config), dict[str, Any]()
         for file in files:
             self._versions[file] = _version(file)
             keys, mapped = _open(file)
             for key in keys:
-                tensors[key] = mapped(key)
-                if block := block_of.get(rename(key)):
-                    self._files[block][key] = file
-                    tensors[key] = _Deferred(partial(tensors[key].to, "meta"))
+                if (block := block_of.get(rename(key))) is None:
+                    tensors[key] = mapped(key)
+                    continue
+                self._files[block][key] = file
+                if not is_quantised:
+                    tensors[key] = _Deferred(mapped(key), lambda tensor, dtype: tensor.to("meta", dtype))
         result = _load(model, tensors, config)
         for block in self._blocks:
             self.places[block] = {
                 f"{path}.{name}": (module, name)
                 for path, module in model.get_submodule(block).named_modules(prefix=block)
                 for name, weight in module.named_parameters(recurse=False)
-                if weight.is_meta and f"{path}.{name}" not in tied
+                if weight.is_meta and f"{path}.{name}" in block_of
             }
+            if is_quantised:
+                self._take_shapes(block)
+                result[0].missing_keys.difference_update(self.places[block])
         return result
+
+    def _take_shapes(self, block: str) -> None:
+        """Quantisers do not work on the meta device, so the block is read to see what its matrices become."""
+        for key, weight in self.read(block, threading.Event()).items():
+            shape: Any = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+            shape = nn.Parameter(shape, requires_grad=False)
+            shape._is_hf_initialized = True
+            setattr(*self.places[block][key], shape)
+            forget_packed(self.places[block][key][0])
 
     def read(self, block: str, cancelled: threading.Event) -> dict[str, Tensor]:
         """On the device, by the keys of `places`. For one thread at a time, which may run beside a pass."""
         files = cache(self._reopen)
 
-        def fetch(key: str, dtype: torch.dtype | None) -> Tensor:
+        def fetch(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
             if cancelled.is_set():
                 raise CancelledError
-            tensor = files(self._files[block][key])(key)
             self.bytes_read += tensor.nbytes
             if self._device.type == "cpu":  # Or the pass would wait for the disk, page by page.
                 tensor.reshape(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
             with self._beside_the_pass():  # transformers calls this from threads of its own.
                 return tensor.to(self._device, dtype)
 
+        sources = {key: _Deferred(files(file)(key), fetch) for key, file in self._files[block].items()}
         with self._beside_the_pass():
-            weights = self._converted(
-                block, {key: _Deferred(partial(fetch, key)) for key in self._files[block]}
-            )
+            weights = self._converted(block, sources)
         if self._stream is not None:
             self._stream.synchronize()
         return weights
@@ -154,15 +170,20 @@ class BlockReader:
         return _open(file)[1]
 
     def _converted(self, block: str, sources: Mapping[str, Any]) -> dict[str, Tensor]:
-        weights = {}
+        weights: dict[str, Tensor] = {}
+        empty = {key: self._twin.get_parameter(key) for key in self.places[block]}
         try:
             with quiet_transformers():
                 report, _ = _load(self._twin, sources, self._config)
         finally:  # Or the twin would keep what a read had loaded when it was cancelled or ran out of memory.
             for key in self.places[block]:
                 path, _, name = key.rpartition(".")
-                weights[key] = self._twin.get_parameter(key).data
-                setattr(self._twin.get_submodule(path), name, nn.Parameter(weights[key].to("meta")))
-        if any(weight.is_meta for weight in weights.values()):  # It keeps a merge's errors for a report.
-            raise RuntimeError(f"{block} did not load: {next(iter(report.conversion_errors.values()), '')}")
+                weight, layer = self._twin.get_parameter(key), self._twin.get_submodule(path)
+                weights[key] = weight if is_packed(weight) else weight.data
+                setattr(layer, name, empty[key])
+                forget_packed(layer)
+        if lacking := [key for key, weight in weights.items() if weight.is_meta]:
+            errors = report.conversion_errors.values()  # It keeps a merge's errors for a report.
+            why = next(iter(errors), "the checkpoint has no such matrix, or one of another shape")
+            raise RuntimeError(f"{lacking[0]} did not load: {why}")
         return weights

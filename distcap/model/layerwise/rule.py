@@ -3,14 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from distcap.errors import DistcapError
 from distcap.job.quantities import format_size
 from distcap.job.schema import Job
+from distcap.model.layerwise.adapting import adapter_obstacle
 from distcap.model.layerwise.checkpoint import is_streamed
+from distcap.model.layerwise.quantised import bytes_an_element, method_of, quantiser_obstacle
 from distcap.model.loading.adapters import adapter_config
 from distcap.model.loading.devices import Placement, total_host_memory
 from distcap.model.loading.meta_model import DTYPES
@@ -25,7 +28,6 @@ _BLOCKS_AT_ONCE = 3
 """The one that runs, the next, and room to cast, merge or pack that."""
 _RESIDUALS_HELD = 3
 """A model's code keeps the embeddings, and often the positions' too, beside the residual."""
-_PLAIN_ADAPTER_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Footprint(NamedTuple):
@@ -62,16 +64,19 @@ class MemoryBudget(NamedTuple):
         return (held + rows) / spare if self.on_host is None else max(held / spare, rows / self.on_host)
 
 
-def footprint_of(traced: TracedModel, unneeded: Sequence[str], other_weights: int) -> Footprint:
+def footprint_of(
+    traced: TracedModel, unneeded: Sequence[str], other_weights: int, device: torch.device
+) -> Footprint:
     assert traced.structure is not None
     itemsize, (sequences, length) = DTYPES[traced.plan.dtype].itemsize, traced.structure.trace.rows
     blocks = _blocks(traced, unneeded)
     kept = (weight for key, weight in traced.module.named_parameters() if not is_within_any(key, unneeded))
-    weights = other_weights + itemsize * sum(weight.numel() for weight in kept)
-    sizes = sorted(
-        itemsize * sum(w.numel() for w in traced.module.get_submodule(path).parameters() if is_streamed(w))
-        for path in blocks
+    modules = [traced.module.get_submodule(path) for path in blocks]
+    sizes = sorted(_matrix_bytes(traced, module, device) for module in modules)
+    matrices = sum(
+        weight.numel() for block in modules for weight in block.parameters() if is_streamed(weight)
     )
+    weights = other_weights + itemsize * (sum(weight.numel() for weight in kept) - matrices) + sum(sizes)
     calls = [call for path in blocks for call in traced.structure.trace.calls_of[path]]
     shapes = [value.shape for value in {view.value for call in calls for view in call.inputs[1:]}]
     linear, square = (sum(math.prod(s) for s in shapes if s.count(length) == axes) for axes in (1, 2))
@@ -79,6 +84,21 @@ def footprint_of(traced: TracedModel, unneeded: Sequence[str], other_weights: in
     pair = math.ceil(square / (sequences * length**2))
     at_once = weights - sum(sizes[:-_BLOCKS_AT_ONCE])
     return Footprint(blocks, weights, at_once, token * itemsize, pair * itemsize)
+
+
+def _matrix_bytes(traced: TracedModel, block: nn.Module, device: torch.device) -> int:
+    itemsize = DTYPES[traced.plan.dtype].itemsize
+    sizes = {
+        weight: weight.numel() * (bytes_an_element(traced.module, holder, device) or itemsize)
+        for holder in block.modules()
+        for weight in holder.parameters(recurse=False)
+        if is_streamed(weight)
+    }
+    return math.ceil(sum(sizes.values()))
+
+
+def adapter_options(job: Job) -> dict[str, Any]:
+    return {key: value for key, value in hub_options(model_keys(job).kwargs).items() if key != "subfolder"}
 
 
 def _blocks(traced: TracedModel, unneeded: Sequence[str]) -> list[str]:
@@ -95,15 +115,12 @@ def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | No
         return "the module comes whole from a loader, and has no checkpoint to read blocks from"
     if not _blocks(traced, unneeded):
         return f"the job runs no transformer block of {traced.name}"
-    quantised = getattr(traced.module.config, "quantization_config", None)
-    if quantised or {"quantization_config", "gguf_file"} & keys.kwargs.keys():
-        return f"{traced.name} is quantised, and its quantiser loads the whole model at once"
-    if traced.plan.adapter is not None:
-        options = {key: value for key, value in hub_options(keys.kwargs).items() if key != "subfolder"}
-        start = getattr(adapter_config(traced.plan.adapter, options), "init_lora_weights", True)
-        if start not in _PLAIN_ADAPTER_STARTS:
-            return f"peft rewrites the model's own weights as it loads a {start} adapter"
-    return None
+    if why := quantiser_obstacle(traced.module, traced.name, keys.kwargs):
+        return why
+    if traced.plan.adapter is None:
+        return None
+    config = adapter_config(traced.plan.adapter, adapter_options(job))
+    return adapter_obstacle(config, method_of(traced.module))
 
 
 def refuse_obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> None:
@@ -148,7 +165,7 @@ def layerwise_budget(
             remedy = "Set run.device_map=auto, or leave it out."
             raise DistcapError(f"nothing can obey it, since {why}", key="run.max_memory", remedy=remedy)
         return None
-    footprint = footprint_of(traced, unneeded, other_weights)
+    footprint = footprint_of(traced, unneeded, other_weights, placement.device)
     if run.layerwise == "auto" and footprint.weights <= resident_capacity(job, placement):
         return None
     limits, gpus = _limits(job, placement)

@@ -1,6 +1,7 @@
 """Puts a PEFT adapter into a model that may be only partly loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,9 +33,17 @@ def adapter_config(adapter: Pinned, options: Mapping[str, Any]) -> Any:
 
 
 def add_adapter(
-    model: nn.Module, adapter: Pinned, options: Mapping[str, Any], unloaded: list[str], device: torch.device
+    model: nn.Module,
+    adapter: Pinned,
+    options: Mapping[str, Any],
+    unloaded: list[str],
+    device: torch.device,
+    injecting: Callable[[Any], AbstractContextManager[object]] = nullcontext,
 ) -> None:
-    """In place, so that modules keep their paths. It is not merged: bfloat16 would round much of it away."""
+    """In place, so that modules keep their paths. It is not merged: bfloat16 would round much of it away.
+
+    `injecting` gets the adapter's configuration, and lasts while PEFT makes its layers.
+    """
     config = adapter_config(adapter, options)
     import peft
 
@@ -45,9 +54,12 @@ def add_adapter(
         if saved and not weights:
             return  # It only changes what comes after the last hook.
         config.inference_mode = True
-        peft.inject_adapter_in_model(config, model)
+        with _seeded(device), injecting(config):
+            peft.inject_adapter_in_model(config, model)
         _make_room(model, device)
         report: Any = peft.set_peft_model_state_dict(model, weights)
+    except DistcapError:
+        raise
     except Exception as error:
         raise DistcapError(
             f"model.adapter: {adapter.name} does not fit the model ({one_line(error)})."
@@ -59,6 +71,16 @@ def add_adapter(
         problem = f"it has no weight for {missing[0]}" if missing else f"nothing takes its {unused[0]}"
         raise DistcapError(f"model.adapter: {adapter.name} does not fit the model: {problem}.")
     model.eval()
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """Fast PiSSA changes the model's weights by a randomised SVD, which must be the same on every rank."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(0)
+        yield
 
 
 def _renamed(saved: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:

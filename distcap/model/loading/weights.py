@@ -51,7 +51,7 @@ class Unloaded(nn.Module):
 
 def absent(weight: Tensor, device: torch.device) -> nn.Parameter:
     """Like the weight in all but memory. Code that computes with it meets NaN."""
-    nan = torch.full((), torch.nan, dtype=weight.dtype, device=device)
+    nan = torch.full((), torch.nan if weight.is_floating_point() else 0, dtype=weight.dtype, device=device)
     return nn.Parameter(nan.expand(weight.shape), requires_grad=False)
 
 
@@ -64,7 +64,8 @@ def load_model(
 ) -> nn.Module:
     """Untuned, in evaluation mode, with the job's adapter. With no `unneeded` paths it is the whole model.
 
-    `read` takes over from transformers once that has the files. The weights that it leaves out are `absent`.
+    `read` takes over from transformers once that has the files. The weights that it leaves out are `absent`,
+    so the adapter is left to the caller.
     """
     keys, plan = model_keys(job), traced.plan
     options = hub_options(keys.kwargs)
@@ -90,7 +91,7 @@ def load_model(
         raise
     if folder is not None:
         weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
-    if plan.adapter is not None:
+    if plan.adapter is not None and read is None:
         add_adapter(model, plan.adapter, options, list(unneeded), placement.device)
     warn_of_offload(model, placement)
     return model.eval().requires_grad_(False)

@@ -95,15 +95,6 @@ def test_a_splice_an_adapter_and_a_pickled_checkpoint(tmp_path):
     assert_same_bytes(keys | {"splice": splice}, hooks)
 
 
-def test_an_adapter_that_rewrites_the_weights_is_refused(tmp_path):
-    model = save_family("Llama", tmp_path / "base")
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="olora")
-    peft.get_peft_model(model, config).save_pretrained(tmp_path / "lora")
-    keys = {"name": tmp_path / "base", "adapter": tmp_path / "lora"}
-    with pytest.raises(DistcapError, match="rewrites the model's own weights"):
-        captured(job_for(keys, ["resid_post.1"], run=LAYERWISE), SAMPLES)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma4_text", "jamba"])
 def test_shared_keys_per_layer_inputs_and_recurrent_blocks(kind, tmp_path):
@@ -153,7 +144,7 @@ def loaded_blocks(model):
 
 
 @pytest.mark.parametrize(("spare", "sweeps"), [(10**6, 1), (1, 5)])
-def test_a_sweep_reads_each_block_once_and_holds_one(deep, spare, sweeps):
+def test_a_sweep_reads_each_block_once_and_holds_one(deep, spare, sweeps, caplog):
     folder, block = deep
     others = 4 * (97 * 24 + 8 * 2 * 24)
     run = LAYERWISE | {"max_memory": {"cpu": others + 3 * block + spare}, "optimize": False}
@@ -171,6 +162,7 @@ def test_a_sweep_reads_each_block_once_and_holds_one(deep, spare, sweeps):
         streamed.close()
         assert 0 <= streamed.reader.bytes_read - before - sweeps * 8 * block <= block
     assert max(held) == 1
+    assert ("a kill costs all of them" in caplog.text) == (sweeps > 1)
     assert [step for step in steps if step] == [64 / 8] * (5 * 8)
 
 
@@ -215,6 +207,29 @@ def test_out_of_memory_shortens_the_sweep_before_the_batch(deep, monkeypatch, ca
     assert ("tokens a batch" not in caplog.text) == same_batches
     for ours, theirs in zip(found, expected, strict=True):
         assert worst_error(*(m["resid_post.2.npy"] for m in (ours, theirs))) <= (0 if same_batches else 1e-5)
+
+
+def test_a_stop_is_obeyed_at_each_block_of_a_halved_batch_and_sweeps_grow_again(deep, monkeypatch, caplog):
+    forward = Capturer._forward
+
+    def limited(capturer, indices, samples):
+        if len(samples) > 1 or samples[0].length > 35:
+            raise torch.OutOfMemoryError
+        return forward(capturer, indices, samples)
+
+    samples, steps = [token_sample(35, ordinal) for ordinal in range(8)], []
+    with started(job_for(deep[0], ["resid_post.7"], run=LAYERWISE), samples) as (capturer, _):
+        monkeypatch.setattr(Capturer, "_forward", limited)
+        streamed = capturer.hooked.streamed
+        streamed.close()
+        before = streamed.reader.bytes_read
+        batches = list(Sweeper(capturer).sweep([samples[:4], samples[4:]], steps.append))
+        assert [batch.indices for batch in batches] == [[0], [1], [2], [3]] * 2
+        assert [step for step in steps if step] == [35 / 8] * (8 * 8)
+        assert streamed.reader.bytes_read - before <= 9 * deep[1], "all eight share one trip"
+        with pytest.raises(DistcapError, match=r"one sequence from .* even a layer at a time"):
+            members_from(Sweeper(capturer), [token_sample(36)])
+    assert caplog.text.count("tokens a batch") == 1
 
 
 def test_a_checkpoint_that_changes_under_a_running_job_stops_it(deep, tmp_path):

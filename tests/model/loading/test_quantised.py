@@ -58,7 +58,7 @@ def test_bitsandbytes_gives_the_rows_of_transformers_own_loading(tmp_path, bits,
     )
 
 
-def test_fp8_is_dequantised(tmp_path):
+def save_fp8(folder):
     def quantise(name, weight):
         if not name.endswith("_proj.weight"):
             return None
@@ -69,8 +69,12 @@ def test_fp8_is_dequantised(tmp_path):
         return {name: small, f"{name}_scale_inv": scales}
 
     model = tiny_model_of("qwen3")
-    save_as(model, tmp_path, {"quant_method": "fp8", "weight_block_size": [16, 16]}, quantise)
-    assert_rows_of(model, tmp_path, ["mlp_gate.0"])
+    save_as(model, folder, {"quant_method": "fp8", "weight_block_size": [16, 16]}, quantise)
+    return model
+
+
+def test_fp8_is_dequantised(tmp_path):
+    assert_rows_of(save_fp8(tmp_path), tmp_path, ["mlp_gate.0"])
 
 
 @pytest.fixture
