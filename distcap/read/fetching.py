@@ -16,7 +16,7 @@ from distcap.storage.local import LocalFolder
 from distcap.storage.memory import MemoryFolder
 from distcap.storage.s3.folder import S3Folder
 
-REQUEST_BYTES = 4_000_000
+REQUEST_BYTES = 8_000_000
 _LONG_COPY = 100_000
 
 ByteTarget = tuple[int, memoryview]

@@ -29,6 +29,7 @@ _GAP_FOR_TINY = 256_000
 _TINY_REMOTE, _TINY_LOCAL = 64_000, 8_000  # Members below these sizes are read in whole ranges of the tar.
 _LOCAL_THREADS = 4 if (os.cpu_count() or 1) > 2 else 2  # More than the cores only contend for the GIL.
 _TASK_BYTES = 8_000_000
+_REMOTE_STEP_BYTES = 128_000_000  # Each step's end cuts a request in two.
 _MANY_REQUESTS = 50_000
 
 _log = logging.getLogger(__name__)
@@ -207,7 +208,8 @@ class RowReader:
         return map_ahead(lambda part: (*part, self.index(part[0])), parts, ahead)
 
     def _tasks(self, rows: IntArray, into: MemberArrays) -> Iterator[Callable[[], None]]:
-        output, step = self.split.output, max(1, _TASK_BYTES // self.widest_row)
+        output = self.split.output
+        step = max(1, (_TASK_BYTES if self.split.is_local else _REMOTE_STEP_BYTES) // self.widest_row)
         for shard, which, index in self._by_shard(self.row_starts, rows):
             entry = self.split.entries[shard]
             member_bytes = self.widest_row * int(index.starts[-1]) // entry.sequences
