@@ -7,7 +7,12 @@ from tests.support.commands import skip_unless
 from tests.support.jobs import make_texts, save_tiny_model, write_jsonl
 from tests.support.minio import HOW_TO_GET, find_minio, running_minio
 
-pytest_plugins = ["tests.support.cluster_fixtures", "tests.support.job_fixtures", "tests.support.latents"]
+pytest_plugins = [
+    "tests.support.cluster_fixtures",
+    "tests.support.drafts",
+    "tests.support.job_fixtures",
+    "tests.support.latents",
+]
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, where torch's idle threads would spin on each other's cores.

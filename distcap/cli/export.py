@@ -13,7 +13,8 @@ from distcap.job.quantities import counted
 def export(
     arguments: OutputOrJob,
     format: Annotated[
-        Literal["saelens", "hdf5", "npz", "datasets", "tokens", "delphi"], typer.Option("--format")
+        Literal["saelens", "hdf5", "npz", "datasets", "tokens", "delphi", "speculators", "specforge"],
+        typer.Option("--format"),
     ],
     to: Annotated[str, typer.Option(metavar="DEST", help="A new folder or file on a local disk.")],
     hook: Annotated[list[str] | None, typer.Option(help="Only this hook. May be repeated.")] = None,

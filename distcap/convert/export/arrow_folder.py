@@ -23,7 +23,11 @@ BATCHES_A_FILE = 64
 
 
 def write_arrow_folder(
-    folder: Path, source: ExportSource, features: datasets.Features, records: Iterable[dict[str, Any]]
+    folder: Path,
+    source: ExportSource,
+    features: datasets.Features,
+    records: Iterable[dict[str, Any]],
+    format_type: str | None = None,
 ) -> None:
     schema = features.arrow_schema
     names = []
@@ -41,7 +45,7 @@ def write_arrow_folder(
         "_fingerprint": xxhash.xxh3_64_hexdigest(json.dumps([contents, features.to_dict()]).encode()),
         "_format_columns": None,
         "_format_kwargs": {},
-        "_format_type": None,
+        "_format_type": format_type,
         "_output_all_columns": False,
         "_split": None,
     }

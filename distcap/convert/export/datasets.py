@@ -20,7 +20,8 @@ def export(source: ExportSource, target: Path) -> Exported:
 
     def record(key: str, sample: StoredSample) -> dict[str, Any]:
         values: dict[str, Any] = {"__key__": key, "input_ids": sample.tokens, "positions": sample.positions}
-        values["json"] = json.dumps(sample.json)
+        values |= {"json": json.dumps(sample.json), "mask": sample.mask}
+        values |= {f"{name}.positions": positions for name, positions in sample.listed.items()}
         for name in source.hooks:
             if is_pair(hook := manifest.hooks[name]):
                 largest, indices = (sample.members[member] for member in hook.members)
@@ -44,15 +45,18 @@ def _features(source: ExportSource) -> datasets.Features:
         features["input_ids"] = datasets.List(datasets.Value("int32"))
     if stores_positions(manifest):
         features["positions"] = datasets.List(datasets.Value("int32"))
+    if manifest.mask is not None:
+        features["mask"] = datasets.List(datasets.Value("bool"))
     for name in source.hooks:
-        if name in ("__key__", "input_ids"):
+        hook, shape, dtype = manifest.hooks[name], (None, source.columns(name)), source.dtype_of(name).name
+        own: dict[str, Any] = {f"{name}.values" if is_pair(hook) else name: datasets.Array2D(shape, dtype)}
+        if is_pair(hook):
+            own[f"{name}.indices"] = datasets.Array2D(shape, "int32")
+        if hook.has_own_rows and source.split.positions_member(name):
+            own[f"{name}.positions"] = datasets.List(datasets.Value("int32"))
+        if own.keys() & {*features, "input_ids"}:
             raise DistcapError(
                 f"the hook {name} has the name of another column. Name the others with --hook."
             )
-        shape, dtype = (None, source.columns(name)), source.dtype_of(name).name
-        if is_pair(manifest.hooks[name]):
-            features[f"{name}.values"] = datasets.Array2D(shape, dtype)
-            features[f"{name}.indices"] = datasets.Array2D(shape, "int32")
-        else:
-            features[name] = datasets.Array2D(shape, dtype)
+        features |= own
     return datasets.Features(features)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from distcap.convert.export import npz
+from distcap.convert.export import drafts, npz
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
 from distcap.format.output.reader import OnProgress
@@ -40,6 +40,8 @@ def _hooks(split: StoredSplit, format: str, asked: Sequence[str]) -> list[str]:
         if asked:
             raise DistcapError("--hook is for activations, and --format tokens holds none. Leave it out.")
         return []
+    if format in drafts.FORMATS:
+        return drafts.draft_hooks(split, format, asked)
     if asked:
         return list(dict.fromkeys(map(split.hook_named, asked)))
     stored = split.hooks

@@ -71,6 +71,11 @@ def _array_names(source: ExportSource) -> dict[str, str]:
                     f"--format npz needs {site}.{record.layer} beside {name}. "
                     "Capture both, or choose with --hook the layers that have both."
                 )
+        if source.split.selection(name) != source.split.selection(first := source.hooks[0]):
+            raise DistcapError(
+                f"--format npz puts rows side by side, and {first} and {name} differ in their positions",
+                remedy="Choose hooks of one kind with --hook, or use --format datasets.",
+            )
         array = f"{_ARRAYS[record.site]}_layer_{record.layer}"
         if arrays.setdefault(array, name) != name:
             raise DistcapError(f"{name} and {arrays[array]} are the same site. Choose one with --hook.")
