@@ -66,6 +66,12 @@ class _PartReader:
         self._numbers = plan.part_lanes[number] if plan.parts else range(len(plan.lanes))
         self._budgets = [lane.budgets.get("train") for lane in plan.lanes]
         loads = lane_loads(plan, self._in_docs)
+        self._held_back = self._held_back_by_the_plan()
+        if self._held_back and world_size > 1 and sum(loads[n] for n in self._numbers) > _SLOW_TO_COUNT:
+            # Ending exactly would have every rank count every lane. Instead, each lane may pass its part.
+            earlier = [budget or 0 for budget in self._budgets]
+            self._budgets = [*lane_budgets(plan, self._total or 0, self._in_docs, earlier, at_once=True)]
+            self._held_back, loads = 0, lane_loads(plan.with_budgets("train", self._budgets), self._in_docs)
         self._loads = {lane: max(1, loads[lane]) for lane in self._numbers if self._budgets[lane] != 0}
         self._owners = lane_owners(self._loads, world_size)
         self.own_loads = {
@@ -75,6 +81,17 @@ class _PartReader:
         }
         self._counts: dict[int, LaneCounts] = {}
         self._ends: dict[int, Cursor | None] = {}
+
+    @property
+    def _share(self) -> int:
+        weights = [part.weight for part in self._plan.parts] or [1]
+        return part_budgets(weights, self._total or 0, unit_of(self._plan, self._in_docs))[self._number]
+
+    def _held_back_by_the_plan(self) -> int:
+        """Where sequences differ in length, it leaves room for each lane's last one."""
+        own = self._plan.parts[self._number].data if self._plan.parts else self._plan
+        budgets = [budget for lane in self._numbers if (budget := self._budgets[lane]) is not None]
+        return max(0, self._share - sum(budgets)) if budgets and not own.volumes["train"].exact else 0
 
     def samples(self) -> Iterator[Sample]:
         yield from self._read_lanes(self.own_loads, takes_turns=True)
@@ -95,6 +112,7 @@ class _PartReader:
     def _shortfalls(self) -> dict[int, int]:
         """By rank, what the lanes that were read lack of their budgets, times the number of ranks."""
         lacking: collections.Counter[int] = collections.Counter()
+        lacking.update(dict.fromkeys(range(self._world_size) if self._held_back else (), self._held_back))
         for lane, counts in self._counts.items():
             if counts.exhausted and (short := (self._budgets[lane] or 0) - counts.budget_used) > 0:
                 ranks = [self._owners[lane]] if lane in self._owners else range(self._world_size)
@@ -120,11 +138,8 @@ class _PartReader:
         return {lane: after[lane] - before[lane] for lane in self._numbers if after[lane] > before[lane]}
 
     def _warn_of_a_short_source(self) -> None:
-        assert self._total is not None
-        name, asked, parts = "data.source", self._total, self._plan.parts
-        if parts:
-            shares = part_budgets([part.weight for part in parts], asked, unit_of(self._plan, self._in_docs))
-            name, asked = f"data.mix: {parts[self._number].name!r}", shares[self._number]
+        parts, asked = self._plan.parts, self._share
+        name = f"data.mix: {parts[self._number].name!r}" if parts else "data.source"
         if (got := sum(counts.budget_used for counts in self._counts.values())) < asked:
             _log.warning("%s gave only %s of the budget of %s", name, f"{got:,}", f"{asked:,}")
 

@@ -13,12 +13,13 @@ from distcap.format.output.inventory import (
     LaneInventory,
     list_lane_records,
     list_tars,
+    read_lane_end,
     take_inventory,
 )
 from distcap.format.plan.data_plan import LaneCounts
-from distcap.format.plan.job_plan import Plan, ShardLimits, rounds_of
+from distcap.format.plan.job_plan import Plan, Round, rounds_of
 from distcap.format.records import REPAIR, DamageError
-from distcap.format.shard.receipt import Receipt, input_digest
+from distcap.format.shard.receipt import input_digest
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.fingerprint import with_budget_of
 from distcap.job.schema import Job
@@ -41,6 +42,13 @@ class ShardWork(NamedTuple):
     bytes: int
 
 
+class _Start(NamedTuple):
+    number: int = 0
+    cursor: Cursor | None = None
+    digest: str | None = None
+    """Of the inputs of that shard, if it is finished."""
+
+
 def own_lanes(plan: Plan, share: int, shares: int) -> list[LaneId]:
     """Validation first: it is small, and training can then start on a job that is still running."""
     slices = Slices(plan.loads, shares)
@@ -49,7 +57,10 @@ def own_lanes(plan: Plan, share: int, shares: int) -> list[LaneId]:
 
 
 class Feed:
-    def __init__(self, job: Job, folder: Folder, plan: Plan, share: int, shares: int) -> None:
+    def __init__(
+        self, job: Job, folder: Folder, plan: Plan, share: int, shares: int, earlier: "Feed | None" = None
+    ) -> None:
+        """What the feed of an `earlier` round has read of the source is not read again."""
         self._folder, self._plan, self._share = folder, plan, share
         self._slices, self._rounds = Slices(plan.loads, shares), plan.rounds
         self._sizes = SampleSizes(plan.selections)
@@ -58,13 +69,23 @@ class Feed:
         self._unfinished = [lane for lane in self.lanes if lane.summary_path not in records]
         # Earlier rounds count as the first job did, also where the budget has been removed since.
         self._job = with_budget_of(job, plan.first.job)
-        self._source = self._open_source() if self._unfinished else None
+        self._sources: dict[str | None, Lanes] = earlier._sources if earlier else {}
+        self._source_budgets: list[int | None] = self._rounds[-1].budgets
+        if earlier and self._sources:
+            self._source_budgets = earlier._source_budgets
+        if self._unfinished:
+            self._source_of(self._rounds[-1])
 
-    def _open_source(self) -> "Lanes":
+    def _source_of(self, stretch: Round) -> "Lanes":
+        """All rounds have the same one, unless it is another job's output and has grown."""
         from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
 
-        assert self._plan.data is not None
-        return Lanes(self._job, self._plan.data, upcoming=sorted({lane.number for lane in self._unfinished}))
+        if stretch.source not in self._sources:
+            assert self._plan.data is not None
+            data = self._plan.data.with_budgets("train", self._source_budgets).with_revision(stretch.source)
+            upcoming = sorted({lane.number for lane in self._unfinished})
+            self._sources[stretch.source] = Lanes(self._job, data, upcoming=upcoming)
+        return self._sources[stretch.source]
 
     def is_mine(self, shard: ShardId) -> bool:
         return self._slices.share_of(shard) == self._share
@@ -100,7 +121,7 @@ class Feed:
                 if stream is None or (before and before[0] - passed >= _WORTH_SKIPPING):
                     if stream is not None:
                         stream.close()
-                    stream = self._read(inventory, inventory.receipt(before[0]) if before else None, check)
+                    stream = self._read(inventory, self._start(inventory, wanted, before), check)
                 work = next((work for work in stream if work.shard.number == wanted), None)
                 if work is None:
                     return
@@ -110,38 +131,45 @@ class Feed:
             if stream is not None:
                 stream.close()
 
-    def _read(
-        self, inventory: LaneInventory, start: Receipt | None, check: Callable[[], None]
-    ) -> Generator[ShardWork, None, None]:
-        """Every shard from a finished one on, which is read again to see that the lane still gives it."""
+    def _start(self, inventory: LaneInventory, wanted: int, before: list[int]) -> _Start:
+        """A finished shard is read again, to see that the lane still gives it. Making up spares that work."""
         lane = inventory.lane
-        cursor: Cursor | None = start.cursor if start else None
-        number = start.shard.shard.number if start else 0
+        if self._plan.makes_up(lane.round) and (earlier := rounds_of(self._rounds, lane.number)[:-1]):
+            end = read_lane_end(self._folder, LaneId(lane.split, lane.number, earlier[-1]))
+            if end is not None and end.cursor is not None and end.shards == wanted:
+                return _Start(wanted, end.cursor)
+        if not before:
+            return _Start()
+        receipt = inventory.receipt(before[0])
+        return _Start(before[0], receipt.cursor, receipt.input_digest)
+
+    def _read(
+        self, inventory: LaneInventory, start: _Start, check: Callable[[], None]
+    ) -> Generator[ShardWork, None, None]:
+        lane, (number, cursor, digest) = inventory.lane, start
         counts = LaneCounts()
-        self._source = self._source or self._open_source()
-        for budget, limits in self._stretches(lane):
-            with closing(self._source.open(lane.split, lane.number, cursor, budget)) as reader:
-                for cut in cut_shards(_checked(reader, check), self._sizes.cost, limits):
-                    if start and input_digest(sample.input for sample in cut.samples) != start.input_digest:
+        for budget, stretch in self._stretches(lane):
+            with closing(self._source_of(stretch).open(lane.split, lane.number, cursor, budget)) as reader:
+                for cut in cut_shards(_checked(reader, check), self._sizes.cost, stretch.limits):
+                    if digest and input_digest(sample.input for sample in cut.samples) != digest:
                         raise self._changed(lane)
                     yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
-                    start, cursor, number = None, cut.samples[-1].cursor, number + 1
+                    digest, cursor, number = None, cut.samples[-1].cursor, number + 1
             cursor, counts = reader.end, reader.counts
-        if start or (inventory.end and inventory.end.shards != number):
+        if digest or (inventory.end and inventory.end.shards != number):
             raise self._changed(lane)
-        end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=counts)
+        goes_on = self._plan.algorithm > 1 and lane.split == "train" and not counts.exhausted
+        cursor = cursor if goes_on else None
+        end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=counts, cursor=cursor)
         self._folder.create(lane.end_path, end.to_bytes())
 
-    def _stretches(self, lane: LaneId) -> list[tuple[int | None, ShardLimits]]:
-        """Each round's budget and limits, so that a lane is always cut alike. None is the plan's budget."""
-        numbers = rounds_of(self._rounds, lane.number) if lane.split == "train" else [0]
-        return [
-            (
-                None if number == numbers[-1] else self._rounds[number].budgets[lane.number],
-                self._rounds[number].limits,
-            )
-            for number in numbers
-        ]
+    def _stretches(self, lane: LaneId) -> list[tuple[int | None, Round]]:
+        """The lane's rounds, so that it is always cut alike, each after its budget. None is the source's."""
+        if lane.split != "train":
+            return [(None, self._rounds[0])]
+        rounds = [self._rounds[number] for number in rounds_of(self._rounds, lane.number)]
+        own = self._source_budgets[lane.number]
+        return [(None if (budget := r.budgets[lane.number]) == own else budget, r) for r in rounds]
 
     def _changed(self, lane: LaneId) -> DistcapError:
         return DistcapError(

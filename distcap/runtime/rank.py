@@ -13,15 +13,17 @@ from distcap.format.output.growth import is_superseded
 from distcap.format.output.losses import lost_among, reopen
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.merge import manifest_of, merge
+from distcap.format.output.rank_record import read_rank_records
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.format.shard.sample import Sample
+from distcap.job.quantities import counted
 from distcap.job.schema import Job, parse_job
 from distcap.runtime.engine import Engine, load_engine
 from distcap.runtime.feed import Feed, own_lanes
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.journal import Journal
 from distcap.runtime.plan import claim
-from distcap.runtime.plan.inputs import relocated, require_same_inputs
+from distcap.runtime.plan.inputs import relocated, require_same_inputs, warn_of_a_grown_source
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
 from distcap.runtime.sink import folder_sink
@@ -32,7 +34,9 @@ from distcap.storage.folder import UploadConflictError
 _log = logging.getLogger(__name__)
 
 _CROWDED_LANE = 8
+_LARGE_FILE = 64_000_000
 _NEW_UPLOADS = 8
+_LONG_MAKE_UP = 2**22
 
 
 def run(job: Job | Mapping[str, Any]) -> bool:
@@ -45,6 +49,12 @@ def run(job: Job | Mapping[str, Any]) -> bool:
         return Rank(parse_job(job), identify(os.environ), stop).run() is not None
 
 
+def _has_large_files_as_lanes(plan: Plan) -> bool:
+    lanes = [lane.pieces for lane in plan.data.lanes] if plan.data else []
+    are_files = all(len(pieces) == 1 and (pieces[0].start, pieces[0].end) == (0, None) for pieces in lanes)
+    return are_files and any(pieces[0].size >= _LARGE_FILE for pieces in lanes)
+
+
 class Rank:
     def __init__(self, job: Job, identity: Identity, stop: StopSignal, arguments: Sequence[str] = ()) -> None:
         """`arguments` are kept in the output, so that `distcap status` can give the command that goes on."""
@@ -53,6 +63,7 @@ class Rank:
         self.progress = Progress()
         self._journal = Journal(identity, arguments, self.progress)
         self._engine: Engine | None = None
+        self._feed: Feed | None = None
 
     def run(self, announce: Callable[[Plan], None] = lambda plan: None) -> Manifest | None:
         """The manifest, if the whole job is complete. `announce` gets the plan before any weights load."""
@@ -63,6 +74,8 @@ class Rank:
             manifest = manifest_of(folder, found)
             thorough = manifest is not None or self._identity.share == 0
             require_same_inputs(folder, found, self._job, thorough=thorough)
+            if self._identity.share == 0:
+                warn_of_a_grown_source(found, self._job)
             if manifest is not None and not lost_among(folder, manifest.shards):
                 return manifest
         with self._journal.listening(), ExitStack() as on_exit:
@@ -123,6 +136,15 @@ class Rank:
             _log.warning(
                 "there are %d shares for about %d shards, so some will be idle", shares, plan.estimate.shards
             )
+        elif self._identity.share == 0 and shares >= 2 * lanes and _has_large_files_as_lanes(plan):
+            _log.warning(
+                "there are %d ranks for %s that cannot be read from the middle, so the text is tokenised "
+                "about %d times. Convert it to Parquet or uncompressed JSONL. For a local source of up to 1 "
+                "GiB, a data.max_tokens above its size also spreads the work, in another order",
+                shares,
+                counted(lanes, "file"),
+                shares // lanes,
+            )
         elif self._identity.share == 0 and shares >= _CROWDED_LANE * lanes:
             _log.warning(
                 "there are %d ranks for %d lanes, and each reads a whole lane. If they wait for data, "
@@ -135,6 +157,8 @@ class Rank:
     def _write_share(self, plan: Plan) -> Manifest | None:
         share, shares = self._identity.share, self._identity.shares
         manifest = self._write(plan, share, shares)
+        if manifest is None and shares > 1 and plan.makes_up() and not self._others_run():
+            manifest = self._make_up(plan)  # This rank was the last one before, and has been started again.
         while manifest is None and is_superseded(self.folder, plan):
             later = read_plan(self.folder)
             if later.latest_fingerprint != plan.latest_fingerprint:
@@ -142,15 +166,29 @@ class Rank:
                     "another launch has raised the budget of %s, and finishes the job", self.folder.name
                 )
                 return None
-            # Lanes ran dry. Ranks that finished earlier have left, so this one makes up for all of them.
             plan = later
-            self._journal.note(f"round {len(plan.rounds) - 1} makes up for lanes that ran dry")
-            manifest = self._write(plan, share, shares)
-            if manifest is None and shares > 1 and not self._job.run.take_over:
-                manifest = self._write(plan, 0, 1)
+            manifest = self._make_up(plan)
         if manifest is None and shares == 1:
             raise FailureError(f"{self.folder.name} lost shards while the job ran", remedy="Run it again.")
         return manifest
+
+    def _others_run(self) -> bool:
+        launches = read_rank_records(self.folder)
+        return any(launch.running and launch.share != self._identity.share for launch in launches)
+
+    def _make_up(self, plan: Plan) -> Manifest | None:
+        """Ranks that finished earlier have left, so this one sees to the whole round."""
+        share, shares, tokens = self._identity.share, self._identity.shares, sum(plan.loads)
+        self._journal.note(f"round {len(plan.rounds) - 1} makes up what the budget still lacks")
+        if self._job.run.take_over:
+            return self._write(plan, share, shares)
+        if tokens > max(_LONG_MAKE_UP, plan.estimate.tokens / shares):
+            _log.warning(
+                "lanes ran dry, and this rank alone makes up about %s for them. To share that work, stop it "
+                "and launch the job again on all ranks",
+                counted(tokens, "token"),
+            )
+        return self._write(plan, 0, 1)
 
     def _write(self, plan: Plan, share: int, shares: int) -> Manifest | None:
         for _ in range(_NEW_UPLOADS):
@@ -162,7 +200,9 @@ class Rank:
         return self._write_missing(plan, share, shares)
 
     def _write_missing(self, plan: Plan, share: int, shares: int) -> Manifest | None:
-        feed = Feed(self._job, self.folder, relocated(self._job, plan), share, shares)
+        self._feed = feed = Feed(
+            self._job, self.folder, relocated(self._job, plan), share, shares, self._feed
+        )
         left = 1 / shares - feed.bytes_finished() / max(plan.estimate.bytes, 1)
         self.progress.expected_tokens = self.progress.tokens + max(0, round(left * plan.estimate.tokens))
         load = partial(self._load, plan)

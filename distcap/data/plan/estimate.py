@@ -108,19 +108,6 @@ class SourceProfile:
             total += scale * part.piece.size / part.covered * amount(part) if part.covered else 0
         return total
 
-    @property
-    def poorest(self) -> float:
-        """How much the poorest piece gives for its bytes, where the mean one gives 1."""
-        amounts = [(sum(doc.size for doc in part.docs), part.covered) for part in self.pieces if part.covered]
-        total = sum(amount for amount, _ in amounts)
-        if not total:
-            return 0
-        return (
-            min(amount / covered for amount, covered in amounts)
-            * sum(covered for _, covered in amounts)
-            / total
-        )
-
 
 class Amounts(NamedTuple):
     docs: float = 0

@@ -83,7 +83,8 @@ def for_a_first_look(plan: DataPlan) -> DataPlan:
     if plan.shuffle != "records":
         return plan
     lane = Lane(pieces=[Piece(index, file.size) for index, file in enumerate(plan.source.files)])
-    return plan.model_copy(update={"shuffle": "growing_windows", "window": partition.WINDOW, "lanes": [lane]})
+    fields = {"shuffle": "growing_windows", "window": partition.WINDOW, "carries_over": False}
+    return plan.model_copy(update=fields | {"lanes": [lane]})
 
 
 def warn_of_a_narrow_sample(job: Job, plan: DataPlan, total: int | None) -> None:

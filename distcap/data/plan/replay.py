@@ -8,13 +8,14 @@ from distcap.data.plan.conflicts import given_keys
 from distcap.data.plan.estimate import Amounts, measure
 from distcap.data.plan.tokens import choose_tokenizer, fit_to_model
 from distcap.data.sources.names import extension
-from distcap.data.stream.replay import Replay, open_source, sequences_digest, source_splits
+from distcap.data.stream.replay import Replay, open_source, source_splits
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.job_rows import JobRows
 from distcap.format.names import PLAN_PATH
 from distcap.format.output.manifest import Manifest
 from distcap.format.output.reader import Output
+from distcap.format.output.revisions import sequences_digest
 from distcap.format.plan.budgets import lane_budgets
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, Source, TokenPlan, Volume
 from distcap.format.plan.job_plan import read_plan
@@ -144,13 +145,18 @@ def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split:
     totals = manifest.totals[source_splits(job, manifest)[split]]
     samples = itertools.chain.from_iterable(replay.read(split, lane, None) for lane in range(len(plan.lanes)))
     part = measure(itertools.islice(samples, _MEASURED_SAMPLES), JobRows.of(job).main)
-    if part.sequences < _MEASURED_SAMPLES:
-        if split == "train" and not part.sequences:
-            raise DistcapError(
-                f"data.source: {plan.source.folders[0]} yields no sequence. Check capture.positions."
-            )
+    is_limited = any(split in lane.budgets for lane in plan.lanes)
+    budget = (job.data.budget or 0) if is_limited else 0
+    if split == "train" and not part.sequences:
+        raise DistcapError(
+            f"data.source: {plan.source.folders[0]} yields no sequence. Check capture.positions."
+        )
+    # What the lanes' budgets hold back, later rounds give.
+    if (
+        part.sequences < _MEASURED_SAMPLES
+        and sum(lane.budgets.get(split, 0) for lane in plan.lanes) >= budget
+    ):
         return part.volume(exact=True)
-    budget = sum(lane.budgets.get(split, 0) for lane in plan.lanes)
     fraction = min(1.0, budget / (totals.docs if job.data.max_docs else totals.tokens)) if budget else 1.0
     sequences, tokens = totals.sequences * fraction, totals.tokens * fraction
     selection = JobRows.of(job).main

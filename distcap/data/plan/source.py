@@ -11,21 +11,21 @@ from distcap.data.plan.detection import find_column
 from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, SourceProfile, estimate_source, measure
 from distcap.data.plan.layout import lay_out, warn_of_a_narrow_sample
 from distcap.data.plan.tokens import plan_tokens, suited_to, warn_of_padding
+from distcap.data.plan.validation import lanes_have_their_parts
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.shuffle import INTERLEAVE
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
-from distcap.format.plan.budgets import lane_budgets, lane_loads, lane_sizes
+from distcap.format.plan.budgets import lane_budgets, lane_loads, overrun_of
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, SourceSize
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
 from distcap.job.schema import Job
 
-_SAFE_MARGIN = 8
-_FEW_DOCS = 100
 _NEARLY_ALL = 0.7
 _ESTIMATES_ERR_BY = 3
 _TOO_SHORT = "Data is never repeated: lower its weight or the budget, or give it more data."
@@ -66,9 +66,7 @@ class SourcePlanner:
     def plan(self, budget: int | None, validation_tokens: int) -> DataPlan:
         job, plan, profile = self._job, self.layout, self.profile
         if validation_tokens:
-            plan = plan.with_budgets("validation", lane_budgets(plan, validation_tokens, in_docs=False))
-            if self._may_run_dry(plan):
-                plan, _, _ = self._read(plan, "validation", validation_tokens)
+            plan = self._with_validation(plan, validation_tokens)
         if budget is not None:
             plan = plan.with_budgets("train", lane_budgets(plan, budget, self._in_docs))
         fractions = self._fractions(budget, validation_tokens)
@@ -123,20 +121,17 @@ class SourcePlanner:
             raise DistcapError(problem, remedy=_TOO_SHORT)
         _log.warning("data.mix: a part may fall short: %s. %s", problem, _TOO_SHORT)
 
-    def _may_run_dry(self, plan: DataPlan) -> bool:
-        """Training starts where validation ends, so no rank can make up later for what validation lacks."""
-        if len(plan.lanes) == 1:
-            return False
-        if plan.shuffle != "records" and self._job.data.where:
-            return True
-        sizes, evenness = lane_sizes(plan), 1 if plan.shuffle == "records" else self.profile.poorest
-        per_size = evenness / sum(sizes)
-        return any(
-            budget * _SAFE_MARGIN > size * per_size * plan.whole.tokens
-            or size * per_size * plan.whole.docs < _FEW_DOCS
-            for lane, size in zip(plan.lanes, sizes, strict=True)
-            if (budget := lane.budgets["validation"])
-        )
+    def _with_validation(self, plan: DataPlan, total: int) -> DataPlan:
+        """Its budgets are final, since training starts where validation ends."""
+        budgets = lane_budgets(plan, total, in_docs=False, at_once=True)
+        count, guessed = sum(map(bool, budgets)), plan.with_budgets("validation", budgets)
+        carries_over = count > 1 and overrun_of(plan, in_docs=False) > 0
+        # To carry over, a rank reads the earlier lanes' parts too, which is cheap only if they are few.
+        is_cheap = not carries_over or count <= INTERLEAVE
+        if len(plan.lanes) == 1 or (is_cheap and lanes_have_their_parts(self._job, guessed, self._tokenizer)):
+            return guessed.model_copy(update={"carries_over": carries_over})
+        plan = plan.with_budgets("validation", lane_budgets(plan, total, in_docs=False))
+        return self._read(plan, "validation", total)[0]
 
     def _read(
         self, plan: DataPlan, split: Split, total: int | None

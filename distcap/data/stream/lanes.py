@@ -107,7 +107,10 @@ class _Documents:
     ) -> None:
         self._job, self._plan, self._tokenizer = job, plan, tokenizer
         self._files = SourceFiles(job, plan.source)
+        if plan.carries_over and (own := [n for n in upcoming if plan.lanes[n].budgets["validation"]]):
+            upcoming = sorted({*upcoming, *self._carrying_over_to(max(own))})
         self._scanner = SourceScanner(job, plan, self._files, upcoming)
+        self._held_out: dict[int, int] = {}
         self._training_starts: dict[int, LanePosition] = {}
         self._idle: dict[int, LaneShuffler] = {}
 
@@ -118,6 +121,8 @@ class _Documents:
         budget, counts = Budget.of(job, plan, split, lane, limit), RunningCounts.from_cursor(cursor)
         if budget.limit == 0 or (split == "validation" and budget.limit is None):
             return LaneEnding(LaneCounts(), None)
+        if split == "validation" and plan.carries_over:
+            budget = Budget(self._validation_limit(lane))
         starts_training = split == "train" and not cursor
         start = self._training_start(lane) if starts_training else LanePosition.from_cursor(cursor)
         builder = SequenceBuilder(job, budget, start, counts)
@@ -125,11 +130,23 @@ class _Documents:
             yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
         end = builder.position
         if split == "validation" and limit is None:
+            self._held_out[lane] = counts.tokens
             # The rest of a document that validation began is used by neither split.
             self._training_starts[lane] = LanePosition(
                 end.window, end.entry + (end.offset > 0), at_end=end.at_end
             )
         return LaneEnding(counts.final(budget, end.at_end, plan.seven_bit), counts.cursor(end))
+
+    def _carrying_over_to(self, lane: int) -> list[int]:
+        return [number for number in range(lane) if self._plan.lanes[number].budgets["validation"]]
+
+    def _validation_limit(self, lane: int) -> int:
+        """So that the whole split, and not each lane, ends with the sequence that reaches its budget."""
+        earlier = self._carrying_over_to(lane)
+        for number in earlier:
+            self._training_start(number)
+        due = sum(self._plan.lanes[number].budgets["validation"] for number in (*earlier, lane))
+        return max(0, due - sum(self._held_out[number] for number in earlier))
 
     def _training_start(self, lane: int) -> LanePosition:
         if lane not in self._training_starts:

@@ -19,7 +19,7 @@ import numpy as np
 
 from distcap.data.formats.registry import open_piece
 from distcap.data.sources.opening import SourceFiles
-from distcap.data.stream.documents import Document, LaneEntry, RecordParser
+from distcap.data.stream.documents import Document, DropReason, LaneEntry, RecordParser
 from distcap.data.stream.state import LanePosition
 from distcap.errors import FailureError
 from distcap.format.plan.data_plan import DataPlan, Piece
@@ -52,8 +52,7 @@ class SourceScanner:
             return
         if self._pass is None or lane not in self._pass.places:
             self._pass = None
-            lanes = self._upcoming[self._upcoming.index(lane) :] if lane in self._upcoming else [lane]
-            self._pass = self._scan(lanes[: max(1, _PASS_BYTES // self._plan.window)])
+            self._pass = self._scan(self._likely_after(lane)[: max(1, _PASS_BYTES // self._plan.window)])
         held = self._pass
         places = np.frombuffer(held.places[lane], np.uint64).reshape(-1, 3)
         order = np.argsort(places[:, 0])
@@ -63,26 +62,33 @@ class SourceScanner:
             item = item if isinstance(item, str) else Document(*item)
             yield LaneEntry(start.window, number, number == len(order) - 1, item)
 
+    def in_source_order(self, lanes: Sequence[int]) -> Iterator[tuple[int, int, Document | DropReason]]:
+        """These lanes' records, each after its lane and its hash."""
+        plan, wanted, count = self._plan, set(lanes), len(self._plan.lanes)
+        parser = RecordParser(self._job, plan.kind, plan.column, plan.tokens)
+        for index, file in enumerate(plan.source.files):
+            reader = open_piece(self._files, Piece(index, file.size), parser.options)
+            with contextlib.closing(reader.file):
+                for (fields, size), key in zip(reader.records(), self._hashes(index), strict=False):
+                    if (lane := key % count) in wanted:
+                        yield lane, key, parser.parse(fields, size, reader)
+
+    def _likely_after(self, lane: int) -> Sequence[int]:
+        """A lane that was not expected is making up for others, as the rest of its wave may have to."""
+        lanes, upcoming = self._plan.lanes, self._upcoming
+        expected = upcoming[upcoming.index(lane) :] if lane in upcoming else []
+        return expected or [
+            lane,
+            *(n for n, of in enumerate(lanes) if of.wave == lanes[lane].wave and n != lane),
+        ]
+
     def _scan(self, lanes: Sequence[int]) -> _Pass:
-        plan = self._plan
-        parser, count, offset = (
-            RecordParser(self._job, plan.kind, plan.column, plan.tokens),
-            len(plan.lanes),
-            0,
-        )
         try:
-            found = _Pass(lanes)
-            for index, file in enumerate(plan.source.files):
-                reader = open_piece(self._files, Piece(index, file.size), parser.options)
-                with contextlib.closing(reader.file):
-                    for (fields, size), key in zip(reader.records(), self._hashes(index), strict=False):
-                        if (places := found.places.get(key % count)) is not None:
-                            item = parser.parse(fields, size, reader)
-                            size = found.file.write(
-                                pickle.dumps(item if isinstance(item, str) else _fields(item))
-                            )
-                            places.extend((key, offset, size))
-                            offset += size
+            found, offset = _Pass(lanes), 0
+            for lane, key, item in self.in_source_order(lanes):
+                size = found.file.write(pickle.dumps(item if isinstance(item, str) else _fields(item)))
+                found.places[lane].extend((key, offset, size))
+                offset += size
             found.file.flush()
         except OSError as error:
             raise FailureError(

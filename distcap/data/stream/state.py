@@ -103,6 +103,9 @@ class RunningCounts:
         """The next sequence repeats tokens that are counted already."""
         self.tokens -= count
 
+    def recount_bytes(self, source_bytes: int) -> None:
+        self.source_bytes = source_bytes
+
     def add_sample(self, spans: Sequence[DocSpan], source_bytes: int) -> None:
         self.source_bytes += source_bytes
         if spans:

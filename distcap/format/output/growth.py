@@ -1,4 +1,4 @@
-"""Opens a new round of an output: for a larger budget, or to make up for lanes that ran dry."""
+"""Opens a new round of an output: for a larger budget, or to make up what the last round left short."""
 
 from collections.abc import Mapping
 
@@ -18,24 +18,39 @@ def is_superseded(folder: Folder, plan: Plan) -> bool:
 
 def grow(folder: Folder, plan: Plan, larger: Plan) -> None:
     """Take on the budget of a plan of the same job. If another process opens the round first, its stands."""
-    lanes = [lane for lane in plan.lanes if lane.split == "train"]
-    ends = map_ahead(lambda lane: read_lane_end(folder, lane), lanes, folder.requests_at_once)
-    counts = {lane.number: end.counts for lane, end in zip(lanes, ends, strict=True) if end}
+    wanted, ends = larger.rounds[0], _ends(folder, plan)
     if plan.algorithm == 1:
         # The first release knows no rounds, and would take the new shards for damage.
         folder.replace(PLAN_PATH, plan.first.model_copy(update={"algorithm": 2}).to_bytes(indent=1))
-    _open(folder, plan, larger.rounds[0], _budgets(plan, larger.rounds[0], counts))
+    if takes_a_grown_source(plan, larger):
+        done = [ends[lane].budget_used if lane in ends else 0 for lane in range(plan.lane_count)]
+        loads = [max(1, load - used) for load, used in zip(wanted.loads, done, strict=True)]
+        folder.create(round_path(len(plan.rounds)), wanted.model_copy(update={"loads": loads}).to_bytes())
+    else:
+        _open(folder, plan, wanted, _budgets(plan, wanted, ends))
 
 
-def top_up(folder: Folder, plan: Plan, ends: Mapping[int, LaneCounts]) -> bool:
-    """Given what every training lane came to, open a round if some owe what others can give. Says if so."""
+def takes_a_grown_source(plan: Plan, larger: Plan) -> bool:
+    """Only all of it: a part of a larger output is divided among its lanes in another way."""
+    wanted = larger.rounds[0]
+    return wanted.source != plan.rounds[-1].source and set(wanted.budgets) == {None}
+
+
+def top_up(folder: Folder, plan: Plan) -> bool:
+    """Once every lane has ended, open a round if the budget lacks what some can give. Says if so."""
     latest = plan.rounds[-1]
-    if plan.algorithm == 1 or not any(counts.exhausted for counts in ends.values()):
+    if plan.algorithm == 1 or None in latest.budgets:
         return False
-    budgets = _budgets(plan, latest, ends)
+    budgets = _budgets(plan, latest, _ends(folder, plan))
     if budgets != latest.budgets:
         _open(folder, plan, latest, budgets)
     return budgets != latest.budgets
+
+
+def _ends(folder: Folder, plan: Plan) -> dict[int, LaneCounts]:
+    lanes = [lane for lane in plan.lanes if lane.split == "train"]
+    ends = map_ahead(lambda lane: read_lane_end(folder, lane), lanes, folder.requests_at_once)
+    return {lane.number: end.counts for lane, end in zip(lanes, ends, strict=True) if end}
 
 
 def _budgets(plan: Plan, wanted: Round, ends: Mapping[int, LaneCounts]) -> list[int | None]:
@@ -53,5 +68,5 @@ def _open(folder: Folder, plan: Plan, wanted: Round, budgets: list[int | None]) 
     loads = lane_loads(plan.data.with_budgets("train", budgets), latest.in_docs)
     for lane in set(range(plan.lane_count)) - unfinished:
         loads[lane] = 0 if budgets[lane] == latest.budgets[lane] else max(1, loads[lane] - before[lane])
-    record = wanted.model_copy(update={"budgets": budgets, "loads": loads})
+    record = wanted.model_copy(update={"budgets": budgets, "loads": loads, "source": latest.source})
     folder.create(round_path(len(plan.rounds)), record.to_bytes())

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import xxhash
+from pydantic import Field
 
 from distcap.format.names import LANE_RECORDS, SHARDS, LaneId, ShardId, parse_receipt_name, parse_shard_name
 from distcap.format.plan.data_plan import LaneCounts
@@ -27,6 +29,8 @@ class LaneEnd(VersionedRecord):
     fingerprint: str
     shards: Natural
     counts: LaneCounts
+    cursor: dict[str, Any] | None = Field(default=None, exclude_if=lambda cursor: cursor is None)
+    """Where a round that makes up for others goes on."""
 
 
 @dataclass(frozen=True)

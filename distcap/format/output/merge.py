@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import median, stdev
 
 from distcap.errors import DistcapError
@@ -21,7 +22,6 @@ from distcap.format.output.summary import (
     write_summary,
 )
 from distcap.format.output.totals import parts_of, shortfall_of, totals_of
-from distcap.format.plan.data_plan import LaneCounts
 from distcap.format.plan.job_plan import Plan, read_plan
 from distcap.format.records import DamageError, Split, damaged
 from distcap.format.shard.statistics import (
@@ -56,7 +56,7 @@ def is_outgrown(manifest: Manifest, plan: Plan) -> bool:
 def merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None = None) -> Manifest | None:
     """Summarise those of `lanes` (default: all) that are complete, and write the manifest if all are.
 
-    If dry lanes leave the budget short, it opens a round that makes up for them instead.
+    If the lanes leave the budget short and some have more, it opens a round that makes up for it instead.
     """
     try:
         manifest = None if is_superseded(folder, plan) else _merge(folder, plan, lanes)
@@ -87,22 +87,15 @@ def _merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None) -> Manife
     records = list_lane_records(folder)
     if any(lane.summary_path not in records for lane in plan.lanes):
         return None
-    ends: dict[int, LaneCounts] = {}
-
-    def read(lane: LaneId) -> SummarisedLane:
-        summarised = read_summary(folder, plan, lane)
-        if lane.split == "train":
-            ends[lane.number] = summarised.summary.counts
-        return summarised
-
+    if top_up(folder, plan):
+        return None
     try:
-        manifest, statistics = assemble(plan, map_ahead(read, plan.lanes, folder.requests_at_once))
+        summaries = map_ahead(partial(read_summary, folder, plan), plan.lanes, folder.requests_at_once)
+        manifest, statistics = assemble(plan, summaries)
     except DamageError:
         if records <= list_lane_records(folder):
             raise
         return None  # Another rank has just reopened a lane, and will merge.
-    if top_up(folder, plan, ends):
-        return None
     if not manifest.shards:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
         raise DistcapError(

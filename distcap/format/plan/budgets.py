@@ -1,7 +1,8 @@
 """Divides a budget among lanes, so that a larger budget gives no lane less.
 
-A plan puts the sequences of all its lanes in one order, and a budget is the start of that order, less what
-lanes turn out not to have. So raising a budget and making up for a dry lane are the same step.
+A plan puts the sequences of all its lanes in one order, and a sample is the shortest start of that order that
+meets the budget. Only reading a lane tells whether it runs dry, and where its sequences end. So each round
+goes as far as cannot be too far, and raising a budget and making up are the same step.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +11,20 @@ from distcap.format.plan.data_plan import DataPlan, LaneCounts
 
 _WHOLE = 10**15  # Fractions are in integers, so that every machine rounds alike.
 _MOST_LOAD = 2**61
+_STEP_BITS = 5
+
+_Order = Callable[[int], list[int]]
+"""Every lane's amount at a time. None ever falls."""
 
 
 def unit_of(plan: DataPlan, in_docs: bool) -> int:
     """Budgets are handed out a document or a full sequence at a time."""
     return 1 if in_docs or plan.tokens is None else plan.tokens.length
+
+
+def overrun_of(plan: DataPlan, in_docs: bool) -> int:
+    """How far a lane can pass a budget of whole units, since it ends with the sequence that reaches it."""
+    return 0 if plan.tokens is None or plan.tokens.mode == "pack" else unit_of(plan, in_docs) - 1
 
 
 def lane_budgets(
@@ -23,33 +33,61 @@ def lane_budgets(
     in_docs: bool,
     earlier: Sequence[int] | None = None,
     ends: Mapping[int, LaneCounts] | None = None,
+    *,
+    at_once: bool = False,
 ) -> list[int]:
-    """`earlier` are budgets that lanes keep at least, and `ends` what some lanes came to under those."""
+    """`earlier` are budgets that lanes keep at least, and `ends` what some lanes came to under those.
+
+    `at_once` is for a caller that can have no further round: it risks too much, and not too little.
+    """
     earlier, ends = earlier or [0] * len(plan.lanes), ends or {}
-    unit = unit_of(plan, in_docs)
     if plan.parts:
-        shares, budgets = part_budgets([part.weight for part in plan.parts], total, unit), []
+        weights, budgets = [part.weight for part in plan.parts], []
+        shares = part_budgets(weights, total, unit_of(plan, in_docs))
         for part, lanes, share in zip(plan.parts, plan.part_lanes, shares, strict=True):
             own = {lane - lanes.start: counts for lane, counts in ends.items() if lane in lanes}
-            budgets += lane_budgets(part.data, share, in_docs, earlier[lanes.start : lanes.stop], own)
+            least = earlier[lanes.start : lanes.stop]
+            budgets += lane_budgets(part.data, share, in_docs, least, own, at_once=at_once)
         return budgets
-    dry = {lane: counts.budget_used for lane, counts in ends.items() if counts.exhausted}
-    if len(dry) == len(plan.lanes):
+    if sum(counts.exhausted for counts in ends.values()) == len(plan.lanes):
         return list(earlier)
+
+    def is_known(lane: int, budget: int) -> bool:
+        """Whether the lane gives under this budget what it has given."""
+        return (ends[lane].exhausted or budget <= ends[lane].budget_used) if lane in ends else not budget
+
+    def settled(overrun: int) -> list[int]:
+        def most(lane: int, budget: int) -> int:
+            if not is_known(lane, budget):
+                return budget + overrun
+            return ends[lane].budget_used if lane in ends else 0
+
+        found = _first(total, _order(plan, in_docs, earlier), most)
+        return [earlier[lane] if is_known(lane, budget) else budget for lane, budget in enumerate(found)]
+
+    budgets, overrun = settled(0), overrun_of(plan, in_docs)
+    doubtful = sum(not is_known(lane, budget) for lane, budget in enumerate(budgets))
+    return settled(overrun) if overrun and doubtful > 1 and not at_once else budgets
+
+
+def _order(plan: DataPlan, in_docs: bool, earlier: Sequence[int]) -> _Order:
+    """Each wave of lanes in turn goes to the wave's depth. Then all go on together."""
+    unit, is_uneven = unit_of(plan, in_docs), overrun_of(plan, in_docs) > 0
     sizes, expected = lane_sizes(plan), max(1, plan.whole.docs if in_docs else plan.whole.tokens)
     depth, divisor = plan.wave_depth * _WHOLE // 10**6, _WHOLE * sum(sizes) * unit
     all_open = depth * (1 + max(lane.wave for lane in plan.lanes))
 
     def amounts(time: int) -> list[int]:
-        """Each wave of lanes in turn goes to the wave's depth. Then all go on together."""
         found = []
-        for number, (lane, size, least) in enumerate(zip(plan.lanes, sizes, earlier, strict=True)):
+        for lane, size, least in zip(plan.lanes, sizes, earlier, strict=True):
             fraction = min(max(0, time - lane.wave * depth), depth) + max(0, time - all_open)
-            amount = max(least, unit * _rounded(fraction * expected * size, divisor))
-            found.append(min(amount, dry.get(number, amount)))
+            units = _rounded(fraction * expected * size, divisor)
+            # Steps of up to a sixteenth of a lane's part let a few lanes give what a round held back for all.
+            shift = max(0, units.bit_length() - _STEP_BITS) if is_uneven else 0
+            found.append(max(least, unit * (units >> shift << shift)))
         return found
 
-    return [earlier[lane] if lane in dry else amount for lane, amount in enumerate(_first(total, amounts))]
+    return amounts
 
 
 def part_budgets(weights: Sequence[float], total: int, unit: int) -> list[int]:
@@ -85,17 +123,25 @@ def _rounded(dividend: int, divisor: int) -> int:
     return (2 * dividend + divisor) // (2 * divisor)
 
 
-def _first(total: int, amounts: Callable[[int], list[int]]) -> list[int]:
-    """Amounts that grow with time, at the moment when they add up to the total. A tie goes to the first."""
+def _first(
+    total: int, order: _Order, most: Callable[[int, int], int] = lambda index, amount: amount
+) -> list[int]:
+    """The amounts at the moment when the most that they can come to is the total. A tie goes to the first."""
+
+    def reach(time: int) -> list[int]:
+        return [most(index, amount) for index, amount in enumerate(order(time))]
+
     early, late = 0, 1
-    while sum(amounts(late)) < total:
+    while sum(reach(late)) < total:
         early, late = late, late * 1024
     while late - early > 1:
         middle = (early + late) // 2
-        early, late = (middle, late) if sum(amounts(middle)) < total else (early, middle)
-    taken = amounts(early)
-    owed = max(0, total - sum(taken))
-    for index, amount in enumerate(amounts(late)):
-        step = min(owed, amount - taken[index])
-        taken[index], owed = taken[index] + step, owed - step
+        early, late = (middle, late) if sum(reach(middle)) < total else (early, middle)
+    taken, reached = order(early), reach(early)
+    owed = total - sum(reached)
+    for index, amount in enumerate(order(late)):
+        if owed > 0:
+            # The last to move needs no reserve: its final sequence is then the one that meets the total.
+            taken[index] = max(taken[index], min(amount, reached[index] + owed))
+            owed -= most(index, taken[index]) - reached[index]
     return taken

@@ -187,6 +187,8 @@ class DataPlan(OutputRecord):
     whole: SourceSize = Field(default_factory=SourceSize)
     wave_depth: Natural = 0
     """The millionths of their lanes that a wave gives before the next one begins."""
+    carries_over: bool = False
+    """A lane's validation budget is less by what the lanes before it took beyond theirs."""
     parts: list[Part] = Field(default_factory=list)
     """Of a mixture, whose lanes are theirs, one part after another."""
     tokens: TokenPlan | None
@@ -218,6 +220,10 @@ class DataPlan(OutputRecord):
     def with_loads(self, loads: Sequence[int]) -> "DataPlan":
         lanes = [lane.model_copy(update={"load": load}) for lane, load in zip(self.lanes, loads, strict=True)]
         return self.model_copy(update={"lanes": lanes})
+
+    def with_revision(self, revision: str | None) -> "DataPlan":
+        source = self.source.model_copy(update={"revision": revision or self.source.revision})
+        return self.model_copy(update={"source": source})
 
     def with_budgets(self, split: Split, budgets: Sequence[int | None]) -> "DataPlan":
         lanes = []

@@ -98,6 +98,8 @@ class Round(VersionedRecord):
     limits: ShardLimits
     """Of the shards that this round adds."""
     estimate: Estimate
+    source: str | None = Field(default=None, exclude_if=lambda source: source is None)
+    """The revision of the output that is the source, which can grow too."""
 
     @property
     def in_docs(self) -> bool:
@@ -195,6 +197,7 @@ class Plan(VersionedRecord):
             loads=plan.loads,
             limits=plan.limits,
             estimate=plan.estimate,
+            source=plan.data.source.revision if plan.data and plan.data.kind == "sequences" else None,
         )
         return [own, *self._later]
 
@@ -203,9 +206,16 @@ class Plan(VersionedRecord):
         """Of the job that the output is now of. The manifest carries it."""
         return self._later[-1].fingerprint if self._later else self.fingerprint
 
+    def makes_up(self, number: int = -1) -> bool:
+        """Whether a round only finishes the budget of the one before it."""
+        fingerprints = [each.fingerprint for each in self.rounds]
+        number %= len(fingerprints)
+        return number > 0 and fingerprints[number] == fingerprints[number - 1]
+
     def after(self, rounds: Sequence[Round]) -> "Plan":
         assert self.data is not None
         data = self.data.with_budgets("train", rounds[-1].budgets).with_loads(rounds[-1].loads)
+        data = data.with_revision(rounds[-1].source)
         plan = self.model_copy(update={"job": rounds[-1].job, "estimate": rounds[-1].estimate, "data": data})
         plan._first, plan._later = self, tuple(rounds)
         return plan
@@ -218,9 +228,9 @@ def needed_format(plan: Plan) -> Literal[1, 2]:
 
 
 def rounds_of(rounds: Sequence[Round], lane: int) -> list[int]:
-    """The numbers of those that raised a lane's budget."""
-    budgets = [0, *(each.budgets[lane] for each in rounds)]
-    return [number for number in range(len(rounds)) if budgets[number + 1] != budgets[number]]
+    """The numbers of those that raised a lane's budget, or gave it a larger source."""
+    extents = [(0, rounds[0].source), *((each.budgets[lane], each.source) for each in rounds)]
+    return [number for number in range(len(rounds)) if extents[number + 1] != extents[number]]
 
 
 def _with_rounds(folder: Folder, plan: Plan) -> Plan:

@@ -1,10 +1,10 @@
 """What an adapt job stores: its plan, its training state, and its results."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from distcap.format.plan.data_plan import DataPlan
+from distcap.format.plan.data_plan import DataPlan, LaneCounts
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Natural, OutputRecord, VersionedRecord
 
@@ -18,6 +18,8 @@ class AdaptPlan(VersionedRecord):
     model: ModelPlan
     data: DataPlan
     tokenizer_files: dict[str, str] = Field(default_factory=dict)
+    algorithm: Literal[1, 2] = 1
+    """From 2, lanes make up what others leave the budget short of."""
 
 
 class Evaluation(OutputRecord):
@@ -37,6 +39,10 @@ class DataPosition(OutputRecord):
 
     lane: Natural = 0
     cursor: dict[str, Any] | None = None
+    budgets: list[Natural] | None = None
+    """The lanes' own, once they make up for others."""
+    ends: dict[int, tuple[LaneCounts, dict[str, Any] | None]] = Field(default_factory=dict)
+    """What each lane has come to, and its cursor there."""
 
 
 class TrainingState(VersionedRecord):

@@ -92,4 +92,5 @@ def _make_plan(job: Job) -> AdaptPlan:
         model=model,
         data=data,
         tokenizer_files=tokenizer_files(data),
+        algorithm=2,
     )

@@ -40,7 +40,7 @@ class Sweep:
         self._device, self._head = placement.device, traced.structure.head
         self._threads = threads_asked(job.run) or usable_cores(local)
         self._targets = choose_targets(job.adapt, traced)
-        self._batches = TrainingBatches(job, plan.data)
+        self._batches = TrainingBatches(job, plan.data, makes_up=plan.algorithm > 1)
         self._batches.require_sequences("validation")
         self._batches.require_sequences("train")
         self.splice = Splice(job, traced, self._device)

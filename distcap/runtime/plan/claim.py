@@ -7,9 +7,11 @@ from typing import Any
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import DATASETS_PATH, LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.output.datasets_config import mark_unfinished
-from distcap.format.output.growth import grow
+from distcap.format.output.growth import grow, takes_a_grown_source
 from distcap.format.output.inventory import list_tars
 from distcap.format.output.rank_record import SILENCE_SECONDS, read_rank_records
+from distcap.format.plan.budgets import lane_sizes
+from distcap.format.plan.data_plan import DataPlan
 from distcap.format.plan.job_plan import Plan, find_plan, read_plan
 from distcap.format.records import DamageError, find_record
 from distcap.job.fingerprint import differences, is_job_of, stored_settings, with_budget_of
@@ -72,15 +74,19 @@ def raises_the_budget(plan: Plan, job: Job) -> bool:
 def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
     """The folder's plan, grown if the job has a larger budget. Any other job is refused."""
     larger = None
-    while raises_the_budget(plan, job):
+    while raises_the_budget(plan, job) or _may_take_more(plan, job):
         if larger is None:
             from distcap.runtime.plan.planner import make_plan  # Slow to import.
 
             # In full on every rank, since a round cannot be taken back.
             require_same_inputs(folder, plan, with_budget_of(job, plan.job))
             larger, _ = make_plan(job)
+            if plan.rounds[-1].budget is None and not takes_a_grown_source(plan, larger):
+                break
             _require_every_file(folder, plan, larger)
+            _require_the_sequences(folder, plan, larger)
             require_room(folder, larger)
+            _warn_of_other_lanes(folder, plan, larger)
         else:
             folder.remove(MANIFEST_PATH)
             mark_unfinished(folder, again=True)
@@ -88,6 +94,38 @@ def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
         plan = read_plan(folder)
     require_job(folder, plan, job)
     return plan
+
+
+def _may_take_more(plan: Plan, job: Job) -> bool:
+    """A job that took all of another's output names a budget to take all of it again, once that has grown."""
+    latest = plan.rounds[-1]
+    same_unit = job.data.max_docs if plan.rounds[0].in_docs else job.data.max_tokens
+    return bool(latest.source and latest.budget is None and same_unit) and _differs_only_in_budget(plan, job)
+
+
+def _require_the_sequences(folder: Folder, plan: Plan, larger: Plan) -> None:
+    """A part of a source that has grown is drawn from the sequences that the job was planned with."""
+    latest, wanted = plan.rounds[-1], larger.rounds[0]
+    if wanted.source == latest.source or takes_a_grown_source(plan, larger):
+        return
+    assert plan.data is not None
+    if None in latest.budgets or (wanted.budget or 0) > sum(lane_sizes(plan.data)):
+        raise DistcapError(
+            f"{folder.name} cannot take just a part of what its source has gained",
+            remedy="Remove the budget to take all of it, or choose a new output.",
+        )
+
+
+def _warn_of_other_lanes(folder: Folder, plan: Plan, larger: Plan) -> None:
+    def layout(data: DataPlan | None) -> object:
+        return data and (data.shuffle, [lane.pieces for lane in data.lanes])
+
+    if larger.rounds[0].budget is None and layout(plan.data) != layout(larger.data):
+        _log.warning(
+            "%s will hold every document once, but in the order of the sample that it began as. A new job "
+            "with no budget has other keys, and in pack mode other sequences: for those, choose a new output",
+            folder.name,
+        )
 
 
 def _require_every_file(folder: Folder, plan: Plan, larger: Plan) -> None:

@@ -1,5 +1,6 @@
 """Finds a plan's inputs where the job names them today, and says which are no longer what was planned."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,8 @@ from distcap.data.sources.changes import changed_files, warn_of_new_files
 from distcap.errors import DistcapError
 from distcap.format.names import ADAPT_PLAN_PATH, PLAN_PATH
 from distcap.format.output.manifest import find_manifest
-from distcap.format.plan.data_plan import DataPlan
+from distcap.format.output.revisions import manifest_at, sequences_digest
+from distcap.format.plan.data_plan import DataPlan, Source
 from distcap.format.plan.job_plan import Plan
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.job.fingerprint import is_job_of
@@ -148,16 +150,35 @@ def _changed_source(plan: PlannedInputs, job: Job, *, is_given: bool, thorough: 
             if thorough:
                 warn_of_new_files(own, files)
     elif thorough or "://" not in source.folders[0]:
-        from distcap.data.stream.replay import sequences_digest  # Slow to import.
-
-        url = job.data.source[0] if "://" in source.folders[0] else source.folders[0]
         try:
-            manifest = find_manifest(open_folder(url, job.run.source_options, 0))
+            folder = _source_folder(job, source)
+            latest = find_manifest(folder)
+            if latest is not None and manifest_at(folder, latest, source.revision) is None:
+                yield "data.source", source.folders[0], ["it holds other sequences now"]
         except DistcapError as error:
             _log.warning("data.source was not checked for changes: %s", error)
-            return
-        if manifest is not None and sequences_digest(manifest) != source.revision:
-            yield "data.source", source.folders[0], ["it holds other sequences now"]
+
+
+def _source_folder(job: Job, source: Source) -> Folder:
+    url = job.data.source[0] if "://" in source.folders[0] else source.folders[0]
+    return open_folder(url, job.run.source_options, 0)
+
+
+def warn_of_a_grown_source(plan: Plan, job: Job) -> None:
+    """For a plan whose inputs have been checked, so that another revision is a later one."""
+    data = relocated(job, plan).data
+    if data is None or data.kind != "sequences" or job.data.split != "train":
+        return
+    with contextlib.suppress(DistcapError):  # The check has warned of that.
+        latest = find_manifest(_source_folder(job, data.source))
+        if latest is not None and sequences_digest(latest) != data.source.revision:
+            totals, in_docs = latest.totals["train"], plan.rounds[0].in_docs
+            _log.warning(
+                "%s has grown since this job was planned, and the job keeps to the sequences that it had "
+                "then. To take all of today's, run it with %s",
+                data.source.folders[0],
+                f"data.max_docs={totals.docs}" if in_docs else f"data.max_tokens={totals.tokens}",
+            )
 
 
 def _changed_folders(folder: Folder, plan: PlannedInputs, job: Job, *, warn: bool) -> Iterator[_Changed]:

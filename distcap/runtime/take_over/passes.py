@@ -84,6 +84,9 @@ class TakeOver:
             manifest = merge(folder, plan, self._opened)
             if manifest is None and not self._claimed:
                 if self._left_to_others and self._others_finish():
+                    # If those were the last shards, this rank stays for any round that follows.
+                    waited_for = list(dict.fromkeys(shard.lane for shard in self._left_to_others))
+                    manifest = merge(folder, plan, waited_for)
                     break
                 if not self._left_to_others and set(lanes) == previous:
                     break  # Nothing to write, yet no manifest: NFS may be listing from its cache.

@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from distcap.data.plan import partition
+from distcap.data.plan import estimate, partition
 from distcap.errors import DistcapError
 from distcap.runtime import rank
 from tests.data.conftest import BOS
@@ -63,7 +63,7 @@ def test_budgets_nest_are_exact_and_grow_into_a_new_jobs_samples(seed, run, save
     keys, is_cut = {"mode": mode}, (mode, key) == ("pack", "max_docs")
     whole = run("whole", data, keys)
     everything, validation = samples(whole), samples(whole, "validation")
-    assert sum(len(tokens) for tokens, _ in validation.values()) >= 200
+    assert 200 <= sum(len(tokens) for tokens, _ in validation.values()) < 200 + LENGTH
     assert not documents(everything) & documents(validation)
     assert len(documents(everything) | documents(validation)) == len(texts)
 
@@ -94,8 +94,7 @@ def test_budgets_nest_are_exact_and_grow_into_a_new_jobs_samples(seed, run, save
         if key == "max_docs":
             assert len(documents(found)) == manifest["totals"]["train"]["docs"] == wanted
         else:
-            lanes = 1 if mode == "pack" else len({name[:11] for name in found})
-            assert wanted <= sum(len(tokens) for tokens, _ in found.values()) < wanted + lanes * LENGTH
+            assert wanted <= sum(len(tokens) for tokens, _ in found.values()) < wanted + LENGTH
         assert commands.distcap("verify", grown).returncode == 0
 
 
@@ -118,6 +117,68 @@ def test_dry_lanes_are_made_up_for_in_the_same_shards_at_any_world_size(run, une
     assert list(alone.glob("receipts/lanes/round-*.json"))
     assert (len(samples(alone)), read_manifest(alone)["shortfall"]) == (400, {})
     assert shard_bytes(together) == shard_bytes(alone)
+
+
+@pytest.mark.parametrize("mode", ["truncate", "chunk"])
+def test_uneven_sequences_meet_both_budgets_in_the_same_shards_at_any_world_size(run, save, mode):
+    data = {"source": save("a.jsonl", make_texts(900, longest=12)), "lanes": 6}
+    data |= {"max_tokens": 3000, "validation_tokens": 1000}
+    alone, together = (
+        run("alone", data, {"mode": mode}),
+        run("together", data, {"mode": mode}, 4, [3, 0, 2, 1]),
+    )
+    for split, budget in (("train", 3000), ("validation", 1000)):
+        found = samples(alone, split)
+        assert budget <= sum(len(tokens) for tokens, _ in found.values()) < budget + LENGTH
+        assert len({key.split("-")[1] for key in found}) == 6
+    assert shard_bytes(together) == shard_bytes(alone)
+
+
+def test_the_last_rank_alone_finishes_a_round_that_it_was_stopped_in(run, uneven, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rank.Rank, "_make_up", stop)
+        run("out", uneven, world=4)
+    assert read_manifest(run("out", uneven, world=4, ranks=[3]))["totals"]["train"]["docs"] == 400
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("mode", ["pack", "truncate"])
+def test_validation_is_met_though_planning_saw_only_the_rich_starts_of_files(
+    run, save, monkeypatch, mode, scanned
+):
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", 10**9 * scanned)
+    monkeypatch.setattr(estimate, "_READ_WHOLE_LOCALLY", 0)
+    monkeypatch.setattr(estimate, "_SMALLEST_SAMPLE", 1000)
+    blank = [{"text": "", "padding": "x" * 500}] * 100
+    rows = [make_texts(1 if number else 60, number, longest=20) + blank for number in range(4)]
+    files = [
+        save(f"{n}.jsonl.gz", gzip.compress(Path(save("a", own)).read_bytes(), 0))
+        for n, own in enumerate(rows)
+    ]
+    output = run("out", {"source": files, "lanes": 4, "validation_tokens": 2000}, {"mode": mode})
+    validation, train = samples(output, "validation"), samples(output)
+    assert 2000 <= sum(len(tokens) for tokens, _ in validation.values()) < 2000 + LENGTH
+    assert len(documents(validation)) + len(documents(train)) == len(documents(validation | train)) == 63
+
+
+def test_removing_a_budget_warns_only_if_a_new_job_has_other_sequences(run, save, caplog):
+    for name, count, warns in (("small", 5, False), ("large", 200, True)):
+        data = {"source": save(f"{name}.jsonl", make_texts(count, longest=9))}
+        run(name, data | {"max_tokens": LENGTH})
+        assert (samples(run(name, data)) != samples(run(f"new-{name}", data))) == warns
+        assert ("in the order of the sample" in caplog.text) == warns
+
+
+def test_ranks_that_would_all_tokenise_one_file_are_told_what_to_do(run, save, caplog, monkeypatch):
+    monkeypatch.setattr(rank, "_LARGE_FILE", 4000)
+    data = {"source": save("a.csv", "text\n" + "a model reads its rows\n" * 600)}
+    run("budgeted", data | {"max_tokens": 10**6}, world=2, ranks=[0])
+    assert "tokenised about" not in caplog.text
+    run("whole", data, {"mode": "truncate"}, world=2, ranks=[0])
+    assert "tokenised about 2 times. Convert it" in caplog.text
 
 
 def test_lost_shards_of_any_round_are_written_again_as_they_were(run, uneven):
@@ -204,6 +265,48 @@ def test_a_job_on_another_jobs_output_grows(run, corpus):
     large = samples(run("out", data | {"max_tokens": 50 * LENGTH}))
     assert (len(small), len(large)) == (10, 50)
     assert large == samples(run("new", data | {"max_tokens": 50 * LENGTH}))
+
+
+def test_a_job_keeps_to_its_source_while_that_grows_and_after(run, corpus, caplog):
+    text = {"source": str(corpus), "validation_tokens": 200}
+    data = {"source": str(run("tokens", text | {"max_tokens": 2000}, {"mode": "chunk"}))}
+    expected = shard_bytes(run("before", data))
+    run("during", data, world=2, ranks=[0])
+    run("after", data, world=2, ranks=[0])
+    run("part", data | {"max_tokens": 500})
+    run("tokens", text | {"max_tokens": 5000}, {"mode": "chunk"}, world=2, ranks=[0])
+    assert shard_bytes(run("during", data)) == expected
+    run("tokens", text | {"max_tokens": 7000}, {"mode": "chunk"})
+    assert "has grown" not in caplog.text
+    assert shard_bytes(output := run("after", data)) == expected
+    assert "has grown since this job was planned" in caplog.text
+    assert commands.distcap("verify", output).returncode == 0
+    assert samples(run("part", data | {"max_tokens": 1500})).items() < samples(output).items()
+    with pytest.raises(DistcapError, match="cannot take just a part of what its source has gained"):
+        run("part", data | {"max_tokens": 4000})
+    with pytest.raises(DistcapError, match="can only be raised or removed"):
+        run("after", data | {"max_tokens": 4000})
+
+
+@pytest.mark.parametrize(
+    ("key", "budgets", "first"),
+    [("max_tokens", [900, 3000, 7000], None), ("max_docs", [5, 30, 60], 5), ("max_tokens", [900, 3000], 300)],
+)
+def test_a_job_grows_with_its_source(run, corpus, key, budgets, first):
+    before = {}
+    for budget in budgets:
+        source = run("tokens", {"source": str(corpus), key: budget})
+        data = {"source": str(source), key: budget if before else first}
+        output = run("out", data, world=2)
+        assert before.items() < shard_bytes(output).items()
+        before = shard_bytes(output)
+    assert samples(output) == samples(source)
+    ours, theirs = (read_manifest(each)["totals"]["train"] for each in (output, source))
+    assert ours | {"bytes": 0} == theirs | {"bytes": 0}
+    for name in sorted(before)[::2]:
+        (output / "shards" / name).unlink()
+    assert shard_bytes(run("out", data)) == before
+    assert commands.distcap("verify", output).returncode == 0
 
 
 def test_an_outputs_validation_split_is_a_source_of_its_own(run, corpus):

@@ -121,6 +121,35 @@ def test_a_stream_is_in_proportion_all_along(parts, byte_tokenizer, tokenizers_l
         }
 
 
+@pytest.mark.parametrize(("world", "is_large"), [(1, True), (2, False), (2, True)])
+def test_a_stream_of_uneven_sequences_meets_its_budget(
+    save, planned, small_scale, monkeypatch, world, is_large
+):
+    monkeypatch.setattr("distcap.live.lanes._SLOW_TO_COUNT", 0 if is_large else 10**6)
+    monkeypatch.setattr("distcap.data.plan.source.TOKENISED_BYTES", 0)  # As if too large to count.
+    source, tokens = save("a.jsonl", make_texts(900, longest=6)), {"mode": "truncate", "length": LENGTH}
+    job = planned(source, tokens, shuffle=True, lanes=8, max_tokens=80 * LENGTH)
+    got = sum(
+        sample.length for rank in range(world) for sample in rank_samples(job.job, job.plan, rank, world)
+    )
+    assert 0 <= got - 80 * LENGTH < LENGTH * (8 if world > 1 and is_large else 1)
+
+
+def test_uneven_parts_each_end_with_the_sequence_that_meets_their_share(run, save):
+    sources = [save(f"{number}.jsonl", make_texts(400, number, longest=9)) for number in (1, 3)]
+    mix = [
+        {"name": f"p{n}", "weight": n, "source": s, "lanes": 5} for n, s in zip((1, 3), sources, strict=True)
+    ]
+    for steps in (12, 30):
+        data = {"mix": mix, "max_tokens": 4 * steps * LENGTH, "validation_tokens": 4 * 4 * LENGTH}
+        output = run("out", data, {"mode": "truncate"}, world=2)
+        for split, step in (("train", steps * LENGTH), ("validation", 4 * LENGTH)):
+            found = samples(output, split).values()
+            for weight in (1, 3):
+                got = sum(len(tokens) for tokens, docs in found if docs[0]["source"] == f"p{weight}")
+                assert 0 <= got - weight * step < LENGTH
+
+
 PART = {"name": "a", "weight": 1, "source": "demo"}
 
 

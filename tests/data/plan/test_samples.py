@@ -3,8 +3,11 @@
 import collections
 import gzip
 import json
+import re
 
+import h5py
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +19,7 @@ from distcap.errors import FailureError
 from tests.support.jobs import make_texts
 
 WHOLE = {"mode": "truncate"}
-LABELS, EACH = 14, 200
+LABELS, EACH, WIDEST = 14, 200, 96
 CHI_SQUARED_LIMIT = 34.53  # One fair sample in a thousand is beyond it, with 13 degrees of freedom.
 
 
@@ -29,7 +32,23 @@ def write_sorted(path):
     if path.suffix == ".arrow":
         with pa.ipc.new_stream(path, table.schema) as writer:
             return writer.write_table(table)
+    if path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for cells in [("text", "label"), *(row.values() for row in rows)]:
+            book.active.append(list(cells))
+        return book.save(path)
+    ids = [np.frombuffer(row["text"].encode(), np.uint8).astype(np.uint16) for row in rows]
+    # Arrays have rows of one length, and a flat file has no documents but its sequences.
+    padded = np.stack([np.pad(row, (0, WIDEST - len(row)), constant_values=ord(" ")) for row in ids])
+    if path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            return file.create_dataset("ids", data=padded)
+    if path.suffix == ".npy":
+        return np.save(path, padded)
     contents = {
+        ".bin": padded.tobytes(),
+        ".fasta": "".join(f">{n}\n{row['text'].replace(' ', 'x')}\n" for n, row in enumerate(rows)).encode(),
+        ".tsv": "\n".join(["text\tlabel", *(f"{row['text']}\t{row['label']}" for row in rows)]).encode(),
         ".jsonl": lines,
         ".gz": gzip.compress(lines),
         ".json": json.dumps(rows).encode(),
@@ -40,17 +59,36 @@ def write_sorted(path):
 
 
 def chi_squared(job):
-    labels = collections.Counter(int(text.split()[0]) // EACH for text in job.texts())
+    labels = collections.Counter(int(re.match(r"\d+", text)[0]) // EACH for text in job.texts())
     expected = labels.total() / LABELS
     return sum((labels[label] - expected) ** 2 / expected for label in range(LABELS))
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.txt", "a.csv", "a.parquet", "a.arrow"]
+    "ending",
+    [
+        "jsonl",
+        "jsonl.gz",
+        "json",
+        "txt",
+        "csv",
+        "tsv",
+        "parquet",
+        "arrow",
+        "xlsx",
+        "fasta",
+        "h5",
+        "npy",
+        "bin",
+    ],
 )
-def test_a_budget_is_a_uniform_sample_of_a_sorted_source(planned, tmp_path, small_scale, name):
-    write_sorted(tmp_path / name)
-    job = planned(tmp_path / name, WHOLE, shuffle=True, max_docs=280)
+def test_a_budget_is_a_uniform_sample_of_a_sorted_source(planned, tmp_path, small_scale, ending):
+    write_sorted(path := tmp_path / f"a.{ending}")
+    tokens, data = (
+        ({"length": WIDEST, "bos": False}, {"format": "uint16"}) if ending == "bin" else (WHOLE, {})
+    )
+    job = planned(path, tokens, shuffle=True, max_docs=280, **data)
+    assert job.plan.shuffle == "records"
     assert len(job.samples()) == 280
     assert chi_squared(job) < CHI_SQUARED_LIMIT
     job.assert_resumes(places=1)
