@@ -92,11 +92,11 @@ class SourceKeys(Section):
     """A Hub dataset's branch, tag or commit. The plan pins its commit."""
     format: Literal[
         "auto", "csv", "tsv", "json", "text", "parquet", "arrow", "npy", "hdf5", "xlsx", "fasta",
-        "uint16", "uint32",
+        "webdataset", "uint16", "uint32",
     ] = "auto"  # fmt: skip
     """`auto` goes by each file's name, or else its content. `uint16` and `uint32` are flat token ids."""
-    kind: Literal["auto", "ids", "bytes", "arrays"] = "auto"
-    """`auto` takes text, chats or lists of token ids, as the column holds them."""
+    kind: Literal["auto", "ids", "bytes", "arrays", "images", "audio"] = "auto"
+    """`auto` takes images or sound for a model of those, and else text, chats or ids, as the column has."""
     column: str | None = None
     """The column, or HDF5 dataset, to read. Default: the one obvious column."""
     keep: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
@@ -187,9 +187,9 @@ class ChatKeys(Section):
 
 class TokenKeys(Section):
     tokenizer: Location | None = None
-    """A Hub id or folder. Default: the model's."""
+    """A Hub id or folder; for images or sound, that of a processor. Default: the model's."""
     length: PositiveCount | None = None
-    """Tokens a sequence. Default: the model's context, at most 1024."""
+    """Tokens a sequence. Default: the model's context, at most 1024. Of sound, steps of 20 ms."""
     mode: Literal["pack", "truncate", "chunk"] | None = None
     """Default: `pack`, but `truncate` for chats, non-causal models, and rows that stand for a document."""
     min_length: PositiveCount = 1

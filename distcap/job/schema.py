@@ -101,6 +101,10 @@ def is_lent(job: Job) -> bool:
     return job._lent is not None
 
 
+def with_kind(job: Job, kind: str) -> Job:
+    return job.model_copy(update={"data": job.data.model_copy(update={"kind": kind})})
+
+
 def lent_to(job: Job) -> Lent:
     """For any other job an empty one, which remembers nothing."""
     return job._lent or Lent()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from distcap.data.stream.decoding import decoded
 from distcap.errors import DistcapError
 from distcap.format.names import LaneId, ShardId
 from distcap.format.plan.job_plan import Plan, ShardLimits
@@ -20,7 +21,7 @@ from distcap.read.rows import unaligned
 from distcap.read.split import IntArray
 from distcap.runtime.engine import Engine, SweepingEngine, load_engine
 from distcap.runtime.feed import ShardWork
-from distcap.runtime.plan.cuts import cut_shards
+from distcap.runtime.plan.cuts import cut_shards, within_memory
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
 from distcap.runtime.sink import Sink
@@ -107,7 +108,9 @@ class Filler:
         limits = ShardLimits(
             bytes=rows + len(tar.END_OF_ARCHIVE), tokens=_MOST_TOKENS, sequences=_MOST_SEQUENCES
         )
-        cuts = prefetched(cut.samples for cut in cut_shards(samples, self._rows.expected, limits))
+        limits = within_memory(limits, self._plan.data and self._plan.data.media)
+        portions = (decoded(cut.samples) for cut in cut_shards(samples, self._rows.expected, limits))
+        cuts = prefetched(filter(None, portions))
         for portion in cuts if skipped_rows else ():
             served = sum(len(self._rows.among(sample, self._rows.expected(sample))) for sample in portion)
             if self._buffer.arrived + served > skipped_rows:

@@ -33,7 +33,7 @@ from distcap.model.loading.traced_model import TracedModel, loaders_module, mode
 from distcap.model.sae.encoders import encoder_bytes, latents_layout, load_encoders, pin_hook_saes
 from distcap.model.sae.splice import Splice, pin_splice
 from distcap.model.sites.choosing import Hook, choose_hooks, refuse
-from distcap.model.sites.modalities import modality_of
+from distcap.model.sites.modalities import modality_of, tower_of
 from distcap.model.sites.points import is_within_any
 from distcap.model.sites.quantised import refuse_bypassed
 from distcap.model.sites.structure import SPLICE_SITES, is_causal
@@ -71,6 +71,8 @@ def pin_model(job: Job) -> ModelPlan:
     limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
     limits["blocks"] = blocks_of(module)
     limits["takes"] = modality_of(module)
+    patch = getattr(getattr(tower_of(module), "config", None), "patch_size", None)
+    limits["patch"] = patch if limits["takes"] == "images" and isinstance(patch, int) else None
     limits["bidirectional"] = limits["takes"] != "tokens" or _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
     saes = pin_hook_saes(job)

@@ -82,7 +82,7 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
 
 
 @dataclass(frozen=True)
-class _NoRows:
+class NoRows:
     indices: list[int]
     nbytes: int = 0
     padding: int = 0
@@ -99,7 +99,7 @@ class TokensOnly:
         return {}
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
-        yield _NoRows(list(range(len(samples))))
+        yield NoRows(list(range(len(samples))))
 
     def close(self) -> None:
         pass

@@ -2,10 +2,11 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
+from distcap.data.stream.decoding import decoded
 from distcap.errors import DistcapError
 from distcap.format.names import LaneId, ShardId
 from distcap.format.output.inventory import (
@@ -19,7 +20,7 @@ from distcap.format.output.inventory import (
 from distcap.format.plan.data_plan import LaneCounts
 from distcap.format.plan.job_plan import Plan, Round, rounds_of
 from distcap.format.records import REPAIR, DamageError
-from distcap.format.shard.receipt import input_digest
+from distcap.format.shard.receipt import Receipt, input_digest
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.fingerprint import with_budget_of
 from distcap.job.schema import Job
@@ -40,13 +41,21 @@ class ShardWork(NamedTuple):
     cursor: Cursor | None
     samples: list[Sample]
     bytes: int
+    skipped: Sequence[Sample] = ()
+    """Those that were cut into this shard, and then did not decode."""
+
+    def decoded(self, check: Callable[[], None]) -> "ShardWork":
+        samples = decoded(self.samples, check)
+        kept = {sample.ordinal for sample in samples} if len(samples) < len(self.samples) else None
+        skipped = [] if kept is None else [sample for sample in self.samples if sample.ordinal not in kept]
+        return self._replace(samples=samples, skipped=skipped)
 
 
 class _Start(NamedTuple):
     number: int = 0
     cursor: Cursor | None = None
-    digest: str | None = None
-    """Of the inputs of that shard, if it is finished."""
+    receipt: Receipt | None = None
+    """That shard's, if it is finished."""
 
 
 def own_lanes(plan: Plan, share: int, shares: int) -> list[LaneId]:
@@ -141,22 +150,22 @@ class Feed:
         if not before:
             return _Start()
         receipt = inventory.receipt(before[0])
-        return _Start(before[0], receipt.cursor, receipt.input_digest)
+        return _Start(before[0], receipt.cursor, receipt)
 
     def _read(
         self, inventory: LaneInventory, start: _Start, check: Callable[[], None]
     ) -> Generator[ShardWork, None, None]:
-        lane, (number, cursor, digest) = inventory.lane, start
+        lane, (number, cursor, receipt) = inventory.lane, start
         counts = LaneCounts()
         for budget, stretch in self._stretches(lane):
             with closing(self._source_of(stretch).open(lane.split, lane.number, cursor, budget)) as reader:
                 for cut in cut_shards(_checked(reader, check), self._sizes.cost, stretch.limits):
-                    if digest and input_digest(sample.input for sample in cut.samples) != digest:
+                    if receipt and not _are_those_of(receipt, cut.samples):
                         raise self._changed(lane)
                     yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
-                    digest, cursor, number = None, cut.samples[-1].cursor, number + 1
+                    receipt, cursor, number = None, cut.samples[-1].cursor, number + 1
             cursor, counts = reader.end, reader.counts
-        if digest or (inventory.end and inventory.end.shards != number):
+        if receipt or (inventory.end and inventory.end.shards != number):
             raise self._changed(lane)
         goes_on = self._plan.algorithm > 1 and lane.split == "train" and not counts.exhausted
         cursor = cursor if goes_on else None
@@ -176,6 +185,15 @@ class Feed:
             f"lane {lane} no longer gives the tokens that are stored in {self._folder.name}: the source, the "
             "tokenizer or a library has changed. Restore it, or choose a new output."
         )
+
+
+def _are_those_of(receipt: Receipt, samples: Sequence[Sample]) -> bool:
+    stored = set(receipt.ordinals) if receipt.undecoded else None
+    kept = [sample for sample in samples if stored is None or sample.ordinal in stored]
+    skipped = receipt.undecoded.samples if receipt.undecoded else 0
+    return (
+        len(samples) == len(kept) + skipped and input_digest(s.identity for s in kept) == receipt.input_digest
+    )
 
 
 def _checked(samples: Iterator[Sample], check: Callable[[], None]) -> Iterator[Sample]:

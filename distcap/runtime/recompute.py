@@ -5,13 +5,15 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distcap.data.stream.decoding import decoded
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.rereading import is_local
 from distcap.errors import DistcapError
 from distcap.format.output.merge import assemble
 from distcap.format.output.reader import Output, StoredSample
@@ -70,7 +72,8 @@ def _stored_job(plan: Plan, output: str) -> Job:
     if (model.loader or "").startswith(LENT_PREFIX):
         raise DistcapError(f"--recompute: the {model.loader} of distcap.capture cannot be loaded again.")
     names_code = model.loader or model.trust_remote_code or model.kwargs or "/" in (model.attention or "")
-    if names_code or (model.splice and model.splice.loader) or job.data.kind == "arrays":
+    names_servers = plan.data is not None and plan.data.media is not None and not is_local(plan.data)
+    if names_code or names_servers or (model.splice and model.splice.loader) or job.data.kind == "arrays":
         raise DistcapError(
             f"--recompute: the job in {output} may name code or files to load, and an output is not trusted "
             "with that. Give its job file and overrides in place of the output."
@@ -84,7 +87,12 @@ def _input_of(stored: StoredSample, receipt: Receipt, plan: Plan, job: Job) -> S
         special = np.isin(stored.tokens, plan.data.tokens.special_ids)
         positions = None if stored.positions is None else stored.positions.copy()
         return Sample(stored.ordinal, stored.tokens.copy(), stored.json, special, positions)
-    # Arrays are not stored, so they are read from the source again.
+    # Arrays, images and sound are not stored, so they are read from the source again.
     lane = receipt.shard.shard.lane
     with closing(Lanes(job, plan.data).open(lane.split, lane.number, receipt.cursor)) as reader:
-        return next(sample for sample in reader if sample.ordinal == stored.ordinal)
+        found = decoded(list(islice((s for s in reader if s.ordinal == stored.ordinal), 1)))
+    if not found:
+        raise DistcapError(
+            f"--recompute: data.source no longer gives {lane.key(stored.ordinal)}. Restore it."
+        )
+    return found[0]

@@ -29,5 +29,6 @@ class Sink(NamedTuple):
 
 def folder_sink(folder: Folder, plan: Plan) -> Sink:
     return Sink(
-        lambda work: ShardWriter(folder, plan, work.shard, work.cursor, work.bytes), folder.commits_at_once
+        lambda work: ShardWriter(folder, plan, work.shard, work.cursor, work.bytes, work.skipped),
+        folder.commits_at_once,
     )

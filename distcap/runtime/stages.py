@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 from distcap.format.shard.sample import Sample
-from distcap.runtime.engine import Engine, PendingRows, SweepingEngine
+from distcap.runtime.engine import Engine, NoRows, PendingRows, SweepingEngine
 from distcap.runtime.feed import ShardWork
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
@@ -218,6 +218,12 @@ class Stages:
                 self._check_halted()
                 if not self._admit(work):
                     continue
+            work = work.decoded(self._check_halted)
+            if (
+                not work.samples
+            ):  # None decoded. The shard is stored empty, since the later ones keep their numbers.
+                self._writing.write([(work, NoRows([]))])
+                continue
             self._shards.put(work, _held_bytes(work.samples), self._check_halted)
         self._shards.close()
 

@@ -16,6 +16,8 @@ from distcap.job.quantities import format_size
 
 PLAIN_COLUMN = "text"
 """The column of a format that has none."""
+MEDIA_COLUMNS = {"images": "image", "audio": "audio"}
+"""Likewise, by `data.kind`."""
 
 Fields = dict[str, Any]
 RawRecord = tuple[Fields | str, int]

@@ -18,6 +18,8 @@ _READERS = {
     "arrow": ("tables", "ArrowReader"),
     "npy": ("arrays", "NpyReader"),
     "hdf5": ("arrays", "Hdf5Reader"),
+    "webdataset": ("tars", "WebDatasetReader"),
+    "files": ("listed", "ListedReader"),
     "bytes": ("chunks", "ChunkReader"),
     "wrapped": ("text.json_objects", "WrappedJsonReader"),
     "table": ("text.json_objects", "TableJsonReader"),

@@ -15,7 +15,8 @@ from distcap.data.formats.text.json_objects import object_layout
 from distcap.data.formats.text.json_values import JsonReader
 from distcap.data.formats.text.lines import not_text, other_format
 from distcap.data.sources.files import RangeFile
-from distcap.data.sources.names import JSON_LINES, extension, format_of
+from distcap.data.sources.listed_files import is_listed
+from distcap.data.sources.names import JSON_LINES, extension, format_of, media_kind_of, other_media
 from distcap.data.sources.opening import SourceFiles
 from distcap.encoding import binary_type, detect_encoding
 from distcap.errors import DistcapError
@@ -53,7 +54,7 @@ def detect_formats(files: SourceFiles, options: ReadOptions) -> Source:
     have a layout that has to be recorded.
     """
     data, settled = options.data, list(files.source.files)
-    if data.kind == "bytes" or data.text_unit == "file":
+    if data.kind == "bytes" or data.text_unit == "file" or is_listed(files.source):
         return files.source
     is_remote = files.source.repository or any("://" in folder for folder in files.source.folders)
     is_large = sum(file.size for file in settled) > _LARGE_SOURCE
@@ -73,6 +74,8 @@ def detect_formats(files: SourceFiles, options: ReadOptions) -> Source:
 
 def _settled(planned: SourceFile, file: RangeFile, options: ReadOptions) -> SourceFile:
     named = format_of(file.name, options.data)
+    if not named and (kind := media_kind_of(file.name)):
+        raise other_media(file.location, kind)
     format_ = named or _binary_format(file)
     if format_ is None or format_ in TEXT_FORMATS:
         format_ = _text_format(file, named, options)

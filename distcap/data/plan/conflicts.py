@@ -48,7 +48,7 @@ def check_keys(job: Job) -> None:
 
 
 def check_source(job: Job, source: Source) -> None:
-    formats = {file.format for file in source.files}
+    formats = {file.format for file in (*source.files, *source.metadata)}
     if not formats & {"csv", "tsv"}:
         refuse_given(job.data, "data", ["delimiter"], "the source has no .csv or .tsv file")
     if not formats & TEXT_FORMATS:

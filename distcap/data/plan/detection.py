@@ -20,9 +20,11 @@ from distcap.data.formats.columns import (
     template_inputs,
     value_of,
 )
-from distcap.data.formats.reader import PLAIN_COLUMN, Fields, Malformed, ReadOptions, warn_once
+from distcap.data.formats.reader import MEDIA_COLUMNS, PLAIN_COLUMN, Fields, Malformed, ReadOptions, warn_once
 from distcap.data.formats.registry import open_piece
 from distcap.data.plan.conflicts import given_keys
+from distcap.data.plan.media import media_column
+from distcap.data.sources.listed_files import ListedFile
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.chat.messages import is_chat
@@ -177,10 +179,13 @@ def _default_column(names: list[str], records: list[Fields], job: Job) -> str:
             _kind(value) and not (isinstance(value, str) and _NUMBER.fullmatch(value)) for value in values
         )
 
-    labels = {matching(name, names) for name in (*job.data.labels, *JobRows.of(job).columns)}
+    labels = {matching(name, names) for name in (*job.data.labels, *JobRows.of(job).columns)} | {"__key__"}
     usual = [name for usual in USUAL_NAMES if (name := matching(usual, names))]
-    if made := _template_column(job, usual):
+    is_listed = any(isinstance(value, ListedFile) for value in records[0].values())
+    if not is_listed and (made := _template_column(job, usual)):
         return made
+    if job.data.kind in MEDIA_COLUMNS:
+        return media_column(job, names, records)
     if job.data.kind == "ids":
         usual = [name for name in usual if matching(name, _ID_NAMES)] or usual
     if job.data.kind != "arrays" and usual and (len(usual) == 1 or matching(usual[0], ["text"])):

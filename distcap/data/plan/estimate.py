@@ -11,9 +11,11 @@ from distcap.data.formats.columns import MISSING, as_text, no_such_column, value
 from distcap.data.formats.reader import Fields
 from distcap.data.formats.registry import open_piece, split_files
 from distcap.data.plan.partition import stratified_order
+from distcap.data.sources.listed_files import is_listed
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, LaneEntry, RecordParser
+from distcap.data.stream.media import MediaBuilder, MediaDecoder
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
@@ -46,6 +48,7 @@ class PieceProfile:
     """The bytes of the file that it took."""
     read: int = 0
     """What they weigh in a shuffle window."""
+    records: int = 0
     docs: list[Document] = field(default_factory=list)
     is_whole: bool = False
 
@@ -86,7 +89,7 @@ class SourceProfile:
                     part.docs.append(item)
                 if not isinstance(fields, str):
                     self._note_values(fields)
-                part.read += size + RECORD_BYTES
+                part.records, part.read = part.records + 1, part.read + size + RECORD_BYTES
                 if part.read >= limit:
                     part.covered = piece.size * min(1.0, reader.progress())
                     return part
@@ -155,6 +158,25 @@ def estimate_source(
         rows=some.rows * (by_size if selection.grows_with_length else by_sequence),
         json_bytes=some.json_bytes * by_sequence,
     )
+
+
+def estimate_media(profile: SourceProfile, decoder: MediaDecoder) -> Amounts:
+    """From the headers of a few sound files. Images are all alike, and none is opened."""
+    if not profile.docs:
+        return Amounts()
+    docs = sorted(profile.docs, key=lambda doc: doc.content.size)
+    count = min(len(docs), _FEWEST_DOCS)
+    chosen = [docs[(2 * number + 1) * len(docs) // (2 * count)] for number in range(count)]
+    start, counts = LanePosition(), RunningCounts()
+    entries = (LaneEntry(start.window, number, False, doc) for number, doc in enumerate(chosen))
+    samples = MediaBuilder(decoder, Budget(), start, counts).media(entries)
+    some = measure(samples, decoder.job.capture.positions)._replace(docs=counts.finished_docs)
+    if is_listed(source := decoder.files.source):
+        seen = sum(part.records for part in profile.pieces)
+        total = sum(file.count for file in source.files) * len(docs) / seen
+    else:
+        total = profile.extrapolate(lambda part: len(part.docs))
+    return Amounts(*(amount * total / count for amount in some))
 
 
 def _representatives(docs: list[Document], shorten: bool) -> list[Document]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from distcap.data.plan.replay import output_location
 from distcap.data.plan.source import SourcePlanner
+from distcap.data.sources.listed_files import every_file
 from distcap.errors import DistcapError
 from distcap.format.plan.budgets import part_budgets, unit_of
 from distcap.format.plan.data_plan import DataPlan, Lane, Part, TokenPlan, Volume
@@ -41,7 +42,9 @@ def plan_mixture(job: Job, model: ModelPlan | None) -> DataPlan:
             for lane in part.data.lanes
         ],
         parts=parts,
-        tokens=_tokens([layout.tokens for layout in layouts if layout.tokens]),
+        kind=layouts[0].kind if layouts[0].media else "text",
+        media=layouts[0].media,
+        tokens=None if layouts[0].media else _tokens([layout.tokens for layout in layouts if layout.tokens]),
         volumes={
             split: _sum([part.data.volumes[split] for part in parts if split in part.data.volumes])
             for split in sorted(splits)
@@ -60,7 +63,7 @@ def _about(name: str) -> Iterator[None]:
 def _refuse_repeats(job: Job, jobs: Sequence[Job], plans: Sequence[DataPlan]) -> None:
     """Parts may share a file if they read different columns of it, or filters keep their rows apart."""
     files = [
-        {(p.source.repository, p.source.folders[file.folder] + file.name) for file in p.source.files}
+        {(p.source.repository, p.source.folders[file.folder] + file.name) for file in every_file(p.source)}
         for p in plans
     ]
     for one, other in itertools.combinations(range(len(plans)), 2):

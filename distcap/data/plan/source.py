@@ -8,14 +8,25 @@ from distcap.data.formats.sniffing import detect_formats
 from distcap.data.plan import partition
 from distcap.data.plan.conflicts import check_kind, check_source
 from distcap.data.plan.detection import find_column
-from distcap.data.plan.estimate import TOKENISED_BYTES, Amounts, SourceProfile, estimate_source, measure
+from distcap.data.plan.estimate import (
+    TOKENISED_BYTES,
+    Amounts,
+    SourceProfile,
+    estimate_media,
+    estimate_source,
+    measure,
+)
 from distcap.data.plan.layout import lay_out, warn_of_a_narrow_sample
+from distcap.data.plan.listing import find_media_source, lay_out_listings
+from distcap.data.plan.media import media_kind, plan_media
 from distcap.data.plan.tokens import plan_tokens, suited_to, warn_of_padding
 from distcap.data.plan.validation import lanes_have_their_parts
+from distcap.data.sources.listed_files import is_listed
 from distcap.data.sources.listing import find_source, shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.media import MediaDecoder
 from distcap.data.stream.shuffle import INTERLEAVE
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
@@ -24,7 +35,7 @@ from distcap.format.plan.budgets import lane_budgets, lane_loads, overrun_of
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, SourceSize
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
-from distcap.job.schema import Job
+from distcap.job.schema import Job, with_kind
 
 _NEARLY_ALL = 0.7
 _ESTIMATES_ERR_BY = 3
@@ -37,20 +48,27 @@ class SourcePlanner:
     """Looks at one source, and lays out its lanes. Only then does it hear of the budgets."""
 
     def __init__(self, job: Job, model: ModelPlan | None) -> None:
+        media = None
+        if model and (settled := media_kind(job, model)):
+            job, media = with_kind(job, settled), plan_media(job, model, settled)
         self._job, self._in_docs = job, job.data.max_docs is not None
-        source = detect_formats(SourceFiles(job, find_source(job)), read_options(job, job.data.column))
+        found = find_media_source(job) if media else find_source(job)
+        source = detect_formats(SourceFiles(job, found), read_options(job, job.data.column))
         check_source(job, source)
         files = SourceFiles(job, source)
         column, kind = find_column(job, files)
         check_kind(job, kind, column)
         self._tokenizer: Tokenizer | None
         self._tokenizer, tokens = (
-            (None, None) if kind == "arrays" else plan_tokens(suited_to(source, job), model, kind)
+            (None, None) if kind == "arrays" or media else plan_tokens(suited_to(source, job), model, kind)
         )
         self.profile = SourceProfile(job, files, RecordParser(job, kind, column, tokens))
         if kind == "ids":
             warn_of_padding(self.profile.docs, self._tokenizer)
-        self._whole = whole = estimate_source(job, self.profile, kind, tokens, self._tokenizer)
+        if media:
+            self._whole = whole = estimate_media(self.profile, MediaDecoder(job, media, files))
+        else:
+            self._whole = whole = estimate_source(job, self.profile, kind, tokens, self._tokenizer)
         plan = DataPlan(
             source=source,
             kind=kind,
@@ -59,9 +77,12 @@ class SourcePlanner:
             lanes=[Lane()],
             whole=SourceSize(tokens=round(whole.tokens), docs=round(whole.docs)),
             tokens=tokens,
+            media=media,
             volumes={},
         )
-        self.layout = lay_out(job, plan, files, self.profile)
+        self.layout = (
+            lay_out_listings(job, plan) if is_listed(source) else lay_out(job, plan, files, self.profile)
+        )
 
     def plan(self, budget: int | None, validation_tokens: int) -> DataPlan:
         job, plan, profile = self._job, self.layout, self.profile

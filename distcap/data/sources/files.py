@@ -21,7 +21,7 @@ class RangeFile(ABC):
     def __init__(self, location: str, file: SourceFile, retry_seconds: float) -> None:
         self.location = location
         """For messages: it holds no credentials."""
-        self._planned = file
+        self.planned = file
         self.name, self.format, self.size = file.name, file.format, file.size
         self.layout = file.layout
         self.bytes_read = 0
@@ -63,8 +63,8 @@ class RangeFile(ABC):
             raise self.changed(f"{self.size:,} bytes then, {size:,} now")
         if (
             version
-            and self._planned.version
-            and version != self._planned.version
+            and self.planned.version
+            and version != self.planned.version
             and not self._is_a_copy(version)
         ):
             raise self.changed("it was modified")
@@ -104,8 +104,8 @@ class LocalFile(RangeFile):
         return raw
 
     def _is_a_copy(self, version: str) -> bool:
-        if self._planned.digest and version != self._copy_version:
-            self._copy_version = version if content_digest(self.location) == self._planned.digest else None
+        if self.planned.digest and version != self._copy_version:
+            self._copy_version = version if content_digest(self.location) == self.planned.digest else None
         return version == self._copy_version
 
 

@@ -11,8 +11,8 @@ from fsspec.utils import glob_translate
 from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from distcap.data.sources.names import format_of
-from distcap.data.sources.web import WebFile
+from distcap.data.sources.names import METADATA_NAMES, format_of
+from distcap.data.sources.web import WebFile, describe_url
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.job.run_keys import RunKeys
@@ -58,6 +58,15 @@ class HubFile(WebFile):
         ):  # The Hub explains its own refusals.
             return ConnectionError(f"the Hub's file server answered {error.status} to a signed request")
         return _gated(self._repository)
+
+
+def open_hub_file(source: Source, name: str, run: RunKeys) -> HubFile | None:
+    """One that the plan does not list. None if the repository has no such file."""
+    assert source.repository is not None
+    url = hf_hub_url(source.repository, name, repo_type="dataset", revision=source.revision)
+    headers = build_hf_headers(token=_token(run), library_name="distcap")
+    found = describe_url(url, run.model_copy(update={"source_options": {"headers": headers}}))
+    return found and HubFile(source, SourceFile(name=name, format="bytes", size=found[0]), run)
 
 
 class _Repository:
@@ -139,12 +148,15 @@ def hub_source(job: Job) -> Source:
     if patterns and (data.config or data.split != "train"):
         raise DistcapError("data.files names the files itself. Remove data.config and data.split.")
     repository = _Repository(name, revision, job.run)
-    return repository.source(
-        [
-            SourceFile(name=path, format=format_of(path, data) or "text", size=repository.sizes[path])
-            for path in _paths(repository, patterns, job)
-        ]
-    )
+
+    def pinned(path: str) -> SourceFile:
+        return SourceFile(name=path, format=format_of(path, data) or "text", size=repository.sizes[path])
+
+    source = repository.source([pinned(path) for path in _paths(repository, patterns, job)])
+    if data.kind not in ("images", "audio") or data.format != "auto":
+        return source
+    tables = [pinned(path) for path in sorted(repository.sizes) if path.rpartition("/")[2] in METADATA_NAMES]
+    return source.model_copy(update={"metadata": tables})
 
 
 def _paths(repository: _Repository, patterns: list[str], job: Job) -> list[str]:

@@ -3,12 +3,13 @@
 import glob
 import os
 import re
+import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from distcap.data.sources.demo import DEMO, demo_source
 from distcap.data.sources.files import content_digest, unreadable
-from distcap.data.sources.names import data_files, extension, format_of, refuse_receipts
+from distcap.data.sources.names import data_files, extension, format_of, media_kind_of, refuse_receipts
 from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.data_plan import Source, SourceFile
@@ -19,7 +20,7 @@ from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 from distcap.storage.globs import local_matches
 
-_DIGESTED_BYTES = 256_000_000
+DIGESTED_BYTES = 256_000_000
 
 
 class FoundFile(NamedTuple):
@@ -31,14 +32,12 @@ class FoundFile(NamedTuple):
 def find_source(job: Job) -> Source:
     """Each entry's files are sorted by name, and entries keep the order in which they were given."""
     data = job.data
-    if len(data.source) == 1 and _is_on_the_hub(data.source[0], data):
+    if len(data.source) == 1 and is_on_the_hub(data.source[0], data):
         from distcap.data.sources.hub import hub_source
 
         source = hub_source(job)
     else:
-        for key in ("config", "files", "revision"):
-            if getattr(data, key):
-                raise DistcapError(f"data.{key} is for Hub datasets, and data.source is not one. Remove it.")
+        refuse_hub_keys(data)
         source = demo_source() if data.source == [DEMO] else _files_source(job)
     files = _sampled(source.files, job)
     source = source.model_copy(
@@ -49,16 +48,26 @@ def find_source(job: Job) -> Source:
     return source
 
 
+def refuse_hub_keys(data: DataKeys) -> None:
+    for key in ("config", "files", "revision"):
+        if getattr(data, key):
+            raise DistcapError(f"data.{key} is for Hub datasets, and data.source is not one. Remove it.")
+
+
+def twice(location: str) -> DistcapError:
+    return DistcapError(f"data.source names {location} twice. Data is never repeated: name it once.")
+
+
 def shown(data: DataKeys) -> str:
     return redacted(first_few(data.source, 1))
 
 
-def _is_on_the_hub(given: str, data: DataKeys) -> bool:
+def is_on_the_hub(given: str, data: DataKeys) -> bool:
     if given.startswith("hf://datasets/"):
         return True
     is_an_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", given) and given != DEMO
     is_a_file = format_of(given, DataKeys(source=[given])) or extension(given) in ("safetensors", "pt", "bin")
-    if not is_an_id or is_a_file or os.path.exists(given):
+    if not is_an_id or is_a_file or media_kind_of(given) or os.path.exists(given):
         return False
     return bool(data.config or data.files or data.revision) or not os.path.isdir(os.path.dirname(given))
 
@@ -69,16 +78,14 @@ def _files_source(job: Job) -> Source:
     hosts: dict[str, list[str]] = {}
     for file in found:
         if file.location in seen:
-            raise DistcapError(
-                f"data.source names {file.location} twice. Data is never repeated: name it once."
-            )
+            raise twice(file.location)
         seen.add(file.location)
-        hosts.setdefault(_host(file.location), []).append(file.location.partition("?")[0])
+        hosts.setdefault(host_of(file.location), []).append(file.location.partition("?")[0])
     folders = {host: _common_folder(group) for host, group in hosts.items()}
-    is_small = sum(file.size for file in found) <= _DIGESTED_BYTES
+    is_small = sum(file.size for file in found) <= DIGESTED_BYTES
     files = []
     for file in found:
-        host = _host(file.location)
+        host = host_of(file.location)
         files.append(
             SourceFile(
                 name=file.location.removeprefix(folders[host]),
@@ -86,7 +93,7 @@ def _files_source(job: Job) -> Source:
                 format=format_of(file.location, job.data) or "text",
                 size=file.size,
                 version=file.version,
-                digest=_digest(file.location) if is_small and not host else None,
+                digest=digest_of(file.location) if is_small and not host else None,
             )
         )
     return Source(folders=list(folders.values()), files=files)
@@ -97,11 +104,11 @@ def _common_folder(locations: list[str]) -> str:
     return prefix[: prefix.rfind("/") + 1]
 
 
-def _host(location: str) -> str:
+def host_of(location: str) -> str:
     return "/".join(location.split("/")[:3]) if "://" in location else ""
 
 
-def _digest(path: str) -> str:
+def digest_of(path: str) -> str:
     try:
         return content_digest(path)
     except OSError as error:
@@ -112,7 +119,7 @@ def list_entry(given: str, job: Job) -> list[FoundFile]:
     given = given.removeprefix("file://")
     is_local = "://" not in given
     root = os.path.abspath(os.path.expanduser(given)) if is_local else redacted(given).rstrip("/")
-    found = sorted(_local(root) if is_local else _remote(given, job))
+    found = sorted(_local(root) if is_local else remote_files(given, job))
     if not found:
         raise _missing(given, root)
     if all(file.location.startswith(root + "/") for file in found):
@@ -143,18 +150,23 @@ def _local(root: str) -> Iterator[FoundFile]:
     else:
         paths = local_matches(root)
     for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise unreadable(path, error) from None
-        if path.encode(errors="replace").decode() != path:
-            raise DistcapError(
-                f"data.source: the name {path!a} is not UTF-8, so it cannot be recorded. Rename it."
-            )
-        if os.path.isfile(path):
-            yield FoundFile(path, status.st_size, str(status.st_mtime_ns))
+        if file := local_file(path):
+            yield file
         elif path == root:
             raise DistcapError(f"data.source: {path} is not a regular file. Save its content to one first.")
+
+
+def local_file(path: str) -> FoundFile | None:
+    """None for a folder, a pipe or a device."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if path.encode(errors="replace").decode() != path:
+        raise DistcapError(
+            f"data.source: the name {path!a} is not UTF-8, so it cannot be recorded. Rename it."
+        )
+    return FoundFile(path, status.st_size, str(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
 
 
 def _walk(root: str) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -170,7 +182,7 @@ def _walk(root: str) -> Iterator[tuple[str, list[str], list[str]]]:
             yield folder, below, names
 
 
-def _remote(url: str, job: Job) -> Iterator[FoundFile]:
+def remote_files(url: str, job: Job) -> Iterator[FoundFile]:
     if is_web(url):
         from distcap.data.sources.web import describe_url
 

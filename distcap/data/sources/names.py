@@ -1,18 +1,20 @@
 """What a file's name says: its format, its split, and whether it is data at all."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from posixpath import splitext
 
 from distcap.errors import DistcapError
 from distcap.format.names import LOGS, PLAN_PATH, RECEIPTS, SHARDS
-from distcap.format.plan.data_plan import Format
+from distcap.format.plan.data_plan import Format, MediaKind
 from distcap.job.data_keys import DataKeys
 
 _log = logging.getLogger(__name__)
 
 JSON_LINES = ("jsonl", "ndjson", "jsonlines")
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.I)
 _RECEIPT = re.compile(rf"(.*)/{RECEIPTS}/(lanes/)?(train|validation)-\d{{5,9}}[/.]")
@@ -27,7 +29,13 @@ _EXTENSIONS: dict[Format, str] = {
     "hdf5": "h5 hdf5",
     "xlsx": "xlsx xlsm",
     "fasta": "fasta fa faa fna ffn fas",
+    "webdataset": "tar tgz",
 }
+_MEDIA_EXTENSIONS: dict[MediaKind, str] = {
+    "images": "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2",
+    "audio": "wav wave flac mp3 ogg oga opus aif aiff au",
+}
+_MEDIA_KINDS = {extension: kind for kind, names in _MEDIA_EXTENSIONS.items() for extension in names.split()}
 _FORMATS = {extension: format_ for format_, names in _EXTENSIONS.items() for extension in names.split()}
 _METADATA_FILES = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(state|config|dataset_info|dataset_infos|dataset_dict)\.json|cache-\w+\.arrow",
@@ -49,6 +57,28 @@ def extension(name: str) -> str:
     base = re.sub(r"\?[^/]*=.*", "", name).rpartition("/")[2].lower()
     base = _COMPRESSION.sub("", base)
     return base.rpartition(".")[2] if "." in base else ""
+
+
+def media_kind_of(name: str) -> MediaKind | None:
+    return _MEDIA_KINDS.get(
+        (extension(name) if "?" in name else name.rpartition(".")[2].lower()) if "." in name else ""
+    )
+
+
+def other_media(where: str, kind: MediaKind) -> DistcapError:
+    what, model = (
+        ("an image", "facebook/dinov2-small") if kind == "images" else ("a sound file", "openai/whisper-tiny")
+    )
+    return DistcapError(
+        f"{where} is {what}, which this job's model does not take",
+        key="data.source",
+        remedy=f"Name a model such as {model}. data.kind=bytes reads it as raw bytes.",
+    )
+
+
+def is_beside_the_data(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    return base.lower() in ("thumbs.db", "desktop.ini") or bool(_METADATA_FILES.fullmatch(base))
 
 
 def format_of(name: str, data: DataKeys) -> Format | None:
@@ -98,6 +128,8 @@ def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str
     known = candidates if takes_any_file(data) else _of_a_known_format(candidates, data)
     if not known and outputs and not candidates:
         raise _an_output(f"{where.rstrip('/')}/{outputs[0].rstrip('/')}")
+    if not known and (media := next(filter(media_kind_of, candidates), None)):
+        raise other_media(f"{where.rstrip('/')}/{media}", media_kind_of(media) or "images")
     if not known:
         others = f", only such as {candidates[0]}" if candidates else ""
         raise DistcapError(
@@ -115,19 +147,45 @@ def _of_a_known_format(names: list[str], data: DataKeys) -> list[str]:
         endings = _EXTENSIONS.get(data.format, "bin").split()
         return [name for name in names if extension(name) in endings] or names
     known = [name for name in names if format_of(name, data)]
-    # A table is often made from the workbook or the FASTA file that lies beside it.
-    return [name for name in known if format_of(name, data) not in ("xlsx", "fasta")] or known
+    if data.kind in _MEDIA_EXTENSIONS:
+        known = [
+            name
+            for name in names
+            if format_of(name, data) not in (None, "text") or media_kind_of(name) == data.kind
+        ]
+        packed = [name for name in known if format_of(name, data) in (None, "parquet", "arrow", "webdataset")]
+        return [name for name in packed if name.rpartition("/")[2] not in METADATA_NAMES] or known
+    # A table is often made from the workbook, the FASTA file or the archive that lies beside it.
+    for made_from in (("xlsx", "fasta", "webdataset"), ("webdataset",)):
+        if chosen := [name for name in known if format_of(name, data) not in made_from]:
+            return chosen
+    return known
 
 
 def warn_of_left_out(candidates: Sequence[str], chosen: Sequence[str], where: str) -> None:
     if left_out := sorted(set(candidates) - set(chosen)):
-        _log.warning(
-            "%s: leaving out files of another split or format (%s of them, such as %s). "
-            "A glob reads exactly the files that it matches.",
-            where,
-            f"{len(left_out):,}",
-            left_out[0],
+        warn_of_left_out_files(
+            len(left_out), left_out[0], where, " A glob reads exactly the files that it matches."
         )
+
+
+def warn_of_left_out_files(count: int, example: str, where: str, advice: str = "") -> None:
+    _log.warning(
+        "%s: leaving out files of another split or format (%s of them, such as %s).%s",
+        *(where, f"{count:,}", example, advice),
+    )
+
+
+def folders_of_split(folders: list[str], split: str, where: str) -> list[str]:
+    """Of images or sound. Only the first folders to differ count: `train` beside `car` is a label."""
+    start = os.path.commonprefix(folders).rfind("/") + 1  # noqa: RUF071
+    tops = {folder: folder[: folder.find("/", start) + 1] for folder in folders}
+    names = sorted(set(tops.values()))
+    by_split = [named for usual in _SPLIT_WORDS if (named := _named(names, usual))]
+    if split == "train" and len(by_split) < 2 and by_split != [names]:
+        return folders
+    chosen = set(_of_split(names, split, where))
+    return [folder for folder in folders if tops[folder] in chosen]
 
 
 def _mentions(path: str, split: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from distcap.data.sources.demo import DEMO, DemoFile
 from distcap.data.sources.files import LocalFile, RangeFile
-from distcap.format.plan.data_plan import Source
+from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 
@@ -54,18 +54,20 @@ def _roots(entries: tuple[str, ...], here: str, home: str) -> dict[Path, str]:
 class SourceFiles:
     def __init__(self, job: Job, source: Source) -> None:
         self.source = source
-        self._job = job
+        self.job = job
         self._live = {redacted(given): given for given in job.data.source if "://" in given}
         self._caches: Callable[[int], dict[str, Any]] = functools.lru_cache(_CACHED_FILES)(lambda index: {})
 
     def open(self, index: int) -> RangeFile:
-        file = self._open(index)
+        file = self.open_file(self.source.files[index])
         file.cache = self._caches(index)
         return file
 
-    def _open(self, index: int) -> RangeFile:
-        file, run = self.source.files[index], self._job.run
-        location = self.source.folders[file.folder] + file.name
+    def open_file(self, file: SourceFile) -> RangeFile:
+        return self.open_at(self.source.folders[file.folder] + file.name, file)
+
+    def open_at(self, location: str, file: SourceFile) -> RangeFile:
+        run = self.job.run
         # aiohttp and the Hub's client take time to import, and most sources need neither.
         if self.source.repository:
             from distcap.data.sources.hub import HubFile
@@ -74,16 +76,16 @@ class SourceFiles:
         if location == DEMO:
             return DemoFile(file)
         if "://" not in location:
-            return LocalFile(local_path(location, self._job.data.source), file, run.retry_seconds)
+            return LocalFile(local_path(location, self.job.data.source), file, run.retry_seconds)
         if is_web(location):
             from distcap.data.sources.web import WebFile
 
-            return WebFile(self._with_credentials(location), file, run)
+            return WebFile(self.with_credentials(location), file, run)
         from distcap.data.sources.remote import RemoteFile
 
-        return RemoteFile(self._with_credentials(location), file, run)
+        return RemoteFile(self.with_credentials(location), file, run)
 
-    def _with_credentials(self, location: str) -> str:
+    def with_credentials(self, location: str) -> str:
         if location in self._live:
             return self._live[location]
         for given in self._live.values():

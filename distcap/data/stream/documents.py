@@ -20,9 +20,10 @@ from distcap.data.formats.columns import (
     value_of,
     without_columns,
 )
-from distcap.data.formats.reader import Fields, Malformed, PieceReader, ReadOptions, warn_once
+from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, Malformed, PieceReader, ReadOptions, warn_once
 from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in
 from distcap.data.stream.marks import target_of
+from distcap.data.stream.media_cells import holds_bytes, media_file
 from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
@@ -37,6 +38,8 @@ DropReason = str
 RECORD_BYTES = 200
 """What a record weighs beyond its own bytes, so that a window or a batch of tiny ones is bounded too."""
 
+_UNREAD_BYTES = 4096
+"""What a file that is only named counts as, in windows and estimates."""
 _TOOLS = "tools"
 _IDS_IN_A_NAME = re.compile(r"(input_|token_)?ids|tokens")
 _OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "mask", "attention_masks")
@@ -45,7 +48,7 @@ _OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "ma
 @dataclass(slots=True)
 class Document:
     content: Any
-    """Text, a `Chat`, token ids or an array."""
+    """Text, a `Chat`, token ids, an array or a `MediaFile`."""
     size: int
     """The bytes that the content stands for."""
     columns: dict[str, Any]
@@ -151,6 +154,8 @@ class RecordParser:
         self._marking = {mark: rows.columns for mark, rows in JobRows.of(job).marks.items() if rows.columns}
         self._limit = job.data.max_doc_bytes
         contents = {"text": self._text, "chat": self._chat, "ids": self._ids, "bytes": self._chunk}
+        contents |= dict.fromkeys(MEDIA_COLUMNS, self._media)
+        self._is_media = kind in MEDIA_COLUMNS
         self._content: Callable[[Any, Fields, int], tuple[Any, int]] = contents.get(kind, self._array)
 
     def parse(self, fields: Fields | str, size: int, reader: PieceReader) -> Document | DropReason:
@@ -186,6 +191,8 @@ class RecordParser:
 
     def _kept(self, fields: Fields) -> dict[str, Any]:
         values = without_columns(fields, (*self._columns, *self._masks[:1])) if self._keeps_all else {}
+        if self._is_media:  # A mask or a second image is no label.
+            values = {name: value for name, value in values.items() if not holds_bytes(value)}
         for name in self._keep:
             values[name] = value_of(fields, name)
         if not self._verbatim:
@@ -210,6 +217,12 @@ class RecordParser:
             return text, len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError:
             raise Malformed("the text holds half of a surrogate pair, which is no character") from None
+
+    def _media(self, value: Any, fields: Fields, size: int) -> tuple[Any, int]:
+        file = media_file(value, self._location)
+        if file is None or isinstance(file.content, bytes):
+            return file, file.size if file else 0
+        return file, min(_UNREAD_BYTES, self._limit)
 
     def _chunk(self, value: Any, fields: Fields, size: int) -> tuple[str, int]:
         return value, size

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import LaneEntry
+from distcap.data.stream.media import MediaBuilder, MediaDecoder, Place
 from distcap.data.stream.replay import Replay
 from distcap.data.stream.scan import SourceScanner
 from distcap.data.stream.sequences import SequenceBuilder
@@ -51,18 +52,19 @@ class Lanes:
         plan: DataPlan,
         tokenizer: Tokenizer | None = None,
         upcoming: Sequence[int] | None = None,
+        place: Place | None = None,
     ) -> None:
         """`upcoming` is a hint: the lanes that the caller means to open, by default all that have work."""
         if upcoming is None:
             upcoming = [number for number, lane in enumerate(plan.lanes) if lane.load]
         self._source: Replay | _Documents | _Mixture
         if plan.parts:
-            self._source = _Mixture(job, plan, upcoming)
+            self._source = _Mixture(job, plan, upcoming, place)
         elif plan.kind == "sequences":
             self._source = Replay(job, plan)
         else:
             tokenizer = tokenizer or (_planned_tokenizer(plan.tokens, job) if plan.tokens else None)
-            self._source = _Documents(job, plan, tokenizer, upcoming)
+            self._source = _Documents(job, plan, tokenizer, upcoming, place)
 
     def open(
         self, split: Split, lane: int, cursor: Cursor | None = None, limit: int | None = None
@@ -77,9 +79,9 @@ class Lanes:
 class _Mixture:
     """The lanes of the parts, one part after another. A part is opened when its first lane is."""
 
-    def __init__(self, job: Job, plan: DataPlan, upcoming: Sequence[int]) -> None:
+    def __init__(self, job: Job, plan: DataPlan, upcoming: Sequence[int], place: Place | None) -> None:
         self._parts = list(zip(plan.parts, plan.part_lanes, part_jobs(job), plan.part_plans, strict=True))
-        self._upcoming = upcoming
+        self._upcoming, self._place = upcoming, place
         self._opened: dict[str, Lanes] = {}
 
     def read(
@@ -88,7 +90,7 @@ class _Mixture:
         part, numbers, job, plan = next(each for each in self._parts if lane in each[1])
         if part.name not in self._opened:
             upcoming = [number - numbers.start for number in self._upcoming if number in numbers]
-            self._opened[part.name] = Lanes(job, plan, upcoming=upcoming)
+            self._opened[part.name] = Lanes(job, plan, upcoming=upcoming, place=self._place)
         with contextlib.closing(
             self._opened[part.name].open(split, lane - numbers.start, cursor, limit)
         ) as reader:
@@ -103,12 +105,18 @@ class _Documents:
     """The lanes of one source of documents."""
 
     def __init__(
-        self, job: Job, plan: DataPlan, tokenizer: Tokenizer | None, upcoming: Sequence[int]
+        self,
+        job: Job,
+        plan: DataPlan,
+        tokenizer: Tokenizer | None,
+        upcoming: Sequence[int],
+        place: Place | None,
     ) -> None:
-        self._job, self._plan, self._tokenizer = job, plan, tokenizer
+        self._job, self._plan, self._tokenizer, self._place = job, plan, tokenizer, place
         self._files = SourceFiles(job, plan.source)
         if plan.carries_over and (own := [n for n in upcoming if plan.lanes[n].budgets["validation"]]):
             upcoming = sorted({*upcoming, *self._carrying_over_to(max(own))})
+        self._decoder = MediaDecoder(job, plan.media, self._files) if plan.media else None
         self._scanner = SourceScanner(job, plan, self._files, upcoming)
         self._held_out: dict[int, int] = {}
         self._training_starts: dict[int, LanePosition] = {}
@@ -125,9 +133,13 @@ class _Documents:
             budget = Budget(self._validation_limit(lane))
         starts_training = split == "train" and not cursor
         start = self._training_start(lane) if starts_training else LanePosition.from_cursor(cursor)
-        builder = SequenceBuilder(job, budget, start, counts)
+        media = self._decoder and MediaBuilder(self._decoder, budget, start, counts, self._place)
+        builder = media or SequenceBuilder(job, budget, start, counts)
         with self._entries(lane, start, goes_on=split == "validation" or limit is not None) as entries:
-            yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
+            if media:
+                yield from media.media(entries)
+            else:
+                yield from builder.samples(tokenised(entries, job, plan.kind, self._tokenizer), plan.tokens)
         end = builder.position
         if split == "validation" and limit is None:
             self._held_out[lane] = counts.tokens

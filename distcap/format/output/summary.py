@@ -15,7 +15,7 @@ from distcap.format.records import (
     read_record,
     when_set,
 )
-from distcap.format.shard.receipt import Receipt, ShardEntry
+from distcap.format.shard.receipt import Receipt, ShardEntry, Undecoded
 from distcap.format.shard.statistics import Statistics, combined, pack_statistics, read_statistics
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import Folder
@@ -42,6 +42,7 @@ def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
     shards: list[ShardEntry] = []
     gzip_ratios: list[float] = []
     first_rows, own_first_rows = 0, Counter[str]()
+    counts = inventory.end.counts if inventory.end else LaneCounts()
 
     def read(number: int) -> tuple[Receipt, Statistics]:
         receipt, shard = inventory.receipt(number), ShardId(lane, number)
@@ -50,24 +51,36 @@ def summarise_lane(plan: Plan, inventory: LaneInventory) -> SummarisedLane:
         return receipt, read_statistics(folder, path) if plan.hooks else {}
 
     def parts() -> Iterator[Statistics]:
-        nonlocal first_rows
+        nonlocal first_rows, counts
         for receipt, statistics in map_ahead(read, inventory.finished, folder.requests_at_once):
             shards.append(receipt.shard)
             gzip_ratios.extend(receipt.gzip_ratios)
             first_rows += receipt.first_rows
             own_first_rows.update(receipt.own_first_rows or {})
+            counts = _without(counts, receipt.undecoded) if receipt.undecoded else counts
             yield statistics
 
     statistics = combined(parts())
     summary = LaneSummary(
         fingerprint=plan.fingerprint,
-        counts=inventory.end.counts if inventory.end else LaneCounts(),
+        counts=counts,
         shards=shards,
         first_rows=first_rows,
         gzip_ratios=gzip_ratios,
         own_first_rows=dict(own_first_rows) or None,
     )
     return SummarisedLane(lane, summary, statistics)
+
+
+def _without(counts: LaneCounts, undecoded: Undecoded) -> LaneCounts:
+    """They keep their part of the budget, which other ranks have counted on."""
+    return counts.model_copy(
+        update={
+            "docs": max(0, counts.docs - undecoded.docs),
+            "source_bytes": max(0, counts.source_bytes - undecoded.source_bytes),
+            "dropped": counts.dropped | {"malformed": counts.dropped.get("malformed", 0) + undecoded.samples},
+        }
+    )
 
 
 def write_summary(plan: Plan, inventory: LaneInventory) -> None:

@@ -19,6 +19,8 @@ _Order = Callable[[int], list[int]]
 
 def unit_of(plan: DataPlan, in_docs: bool) -> int:
     """Budgets are handed out a document or a full sequence at a time."""
+    if plan.media and not in_docs:
+        return plan.media.length
     return 1 if in_docs or plan.tokens is None else plan.tokens.length
 
 

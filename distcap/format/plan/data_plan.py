@@ -69,8 +69,8 @@ class MediaPlan(OutputRecord):
     """The model's samples a second."""
     window: Natural | None = None
     """The samples that the processor pads every clip to."""
-    bytes_a_token: Natural = 0
-    """Of the model's input, in the worst case."""
+    input_bytes: Natural = 0
+    """Of the model's input for a sample of full length."""
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
@@ -106,6 +106,8 @@ class SourceFile(OutputRecord):
     """Of a small local file's content, by which a copy with another modification time is recognised."""
     listing: str | None = Field(default=None, exclude_if=lambda listing: listing is None, repr=False)
     """Of the format `files`: their names, pins and kept columns, compressed. `name` is the first one's."""
+    count: Natural = Field(default=1, exclude_if=lambda count: count == 1)
+    """How many the listing has."""
 
     @model_serializer(mode="wrap")
     def _for_released_readers(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

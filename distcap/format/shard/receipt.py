@@ -61,6 +61,20 @@ class MemberIndex(OutputRecord):
     sizes: list[Natural]
 
 
+class Undecoded(OutputRecord):
+    """What its lane counted into a shard, and the rank that wrote it had to skip."""
+
+    samples: Natural
+    docs: Natural
+    source_bytes: Natural
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> Self | None:
+        media = [sample.media for sample in samples if sample.media]
+        docs, size = sum(each.begins_a_document for each in media), sum(each.source_bytes for each in media)
+        return cls(samples=len(media), docs=docs, source_bytes=size) if media else None
+
+
 class Receipt(VersionedRecord):
     fingerprint: str
     shard: ShardEntry
@@ -74,6 +88,7 @@ class Receipt(VersionedRecord):
     first_rows: Natural
     """How many rows are of position 0, which no loss scores."""
     gzip_ratios: list[float]
+    undecoded: Undecoded | None = when_set()
     own_special_rows: dict[str, list[Natural]] | None = when_set()
     own_first_rows: dict[str, Natural] | None = when_set()
     """In place of those two, for each hook that has rows of its own."""

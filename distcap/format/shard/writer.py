@@ -13,7 +13,7 @@ from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER, ShardId
 from distcap.format.plan.job_plan import Plan
 from distcap.format.plan.selections import Selections
 from distcap.format.shard import tar
-from distcap.format.shard.receipt import MemberIndex, Receipt, ShardEntry, input_digest, sample_sum
+from distcap.format.shard.receipt import MemberIndex, Receipt, ShardEntry, Undecoded, input_digest, sample_sum
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.format.shard.statistics import Statistics, pack_statistics
 from distcap.storage.folder import Buffer, Folder
@@ -32,8 +32,15 @@ class ShardWriter:
     """`add` each sample in order, then `commit`. Whatever happens, end with `discard`."""
 
     def __init__(
-        self, folder: Folder, plan: Plan, shard: ShardId, cursor: Cursor | None, expected_bytes: int
+        self,
+        folder: Folder,
+        plan: Plan,
+        shard: ShardId,
+        cursor: Cursor | None,
+        expected_bytes: int,
+        skipped: Sequence[Sample] = (),
     ) -> None:
+        self._undecoded = Undecoded.of(skipped)
         self._folder, self._plan, self._shard, self._cursor = folder, plan, shard, cursor
         self._staged = folder.stage(shard.path, expected_bytes)
         self._checksum = xxhash.xxh3_128()
@@ -98,12 +105,14 @@ class ShardWriter:
 
     def _receipt(self) -> Receipt:
         samples = self._samples
+        for name in () if samples else (JSON_MEMBER, *self._layout):
+            self._offsets[name] = []
         rows = {
             name: sum(self._sizes[hook.members[0]]) // hook.layout[0].row_bytes
             for name, hook in self._plan.hooks.items()
         }
         special_rows, first_rows, own_special, own_first = [], 0, {}, {}
-        for _, names in self._selections.alike:
+        for _, names in self._selections.alike if samples else ():
             special, first = _special_and_first_rows(self._selections, names[0], samples)
             if self._plan.hooks[names[0]].has_own_rows:
                 own_special |= dict.fromkeys(names, special)
@@ -135,6 +144,7 @@ class ShardWriter:
             first_rows=first_rows,
             own_special_rows=own_special or None,
             own_first_rows=own_first or None,
+            undecoded=self._undecoded,
             gzip_ratios=[sample.json["gzip_ratio"] for sample in samples if "gzip_ratio" in sample.json],
         )
 

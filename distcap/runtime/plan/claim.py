@@ -4,6 +4,7 @@ import logging
 from os.path import basename
 from typing import Any
 
+from distcap.data.sources.listed_files import every_file
 from distcap.errors import DistcapError, FailureError
 from distcap.format.names import DATASETS_PATH, LOGS, MANIFEST_PATH, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.output.datasets_config import mark_unfinished
@@ -134,8 +135,8 @@ def _require_every_file(folder: Folder, plan: Plan, larger: Plan) -> None:
     pairs = zip(plan.data.part_plans or [plan.data], larger.data.part_plans or [larger.data], strict=True)
     for planned, today in pairs:
         # Names are relative to the files' common folder, which a new file can change.
-        names = {basename(file.name) for file in today.source.files}
-        gone = [file.name for file in planned.source.files if basename(file.name) not in names]
+        names = {basename(file.name) for file in every_file(today.source)}
+        gone = [file.name for file in every_file(planned.source) if basename(file.name) not in names]
         # A Hub commit keeps its files, and a sample of files is drawn anew from today's.
         if gone and not planned.source.repository and planned.kind != "bytes":
             raise DistcapError(

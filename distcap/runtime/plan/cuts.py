@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from distcap.format.names import JSON_MEMBER
+from distcap.format.plan.data_plan import MediaPlan
 from distcap.format.plan.job_plan import ShardLimits
 from distcap.format.plan.selections import Selections
 from distcap.format.shard import tar
@@ -18,6 +19,7 @@ _MOST_TOKENS = 2**21
 _FEWEST_TOKENS = 2**11
 _MOST_SEQUENCES = 2**15
 _TOKENISING_IS_CHEAPER = 16
+_DECODED_BYTES = 2**27
 
 
 def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
@@ -26,6 +28,16 @@ def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
     return ShardLimits(
         bytes=size, tokens=tokens if has_model else tokens * _TOKENISING_IS_CHEAPER, sequences=_MOST_SEQUENCES
     )
+
+
+def within_memory(limits: ShardLimits, media: MediaPlan | None) -> ShardLimits:
+    """A shard's images or clips wait in memory once they are decoded, and several shards are under way."""
+    if media is None:
+        return limits
+    count = max(1, _DECODED_BYTES // max(1, media.input_bytes))
+    if media.rate and not media.window:
+        return limits.model_copy(update={"tokens": min(limits.tokens, count * media.length)})
+    return limits.model_copy(update={"sequences": min(limits.sequences, count)})
 
 
 class SampleSizes:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from distcap.data.sources.changes import changed_files, warn_of_new_files
+from distcap.data.sources.changes import changed_files, processor_digests, warn_of_new_files
 from distcap.errors import DistcapError
 from distcap.format.names import ADAPT_PLAN_PATH, PLAN_PATH
 from distcap.format.output.manifest import find_manifest
@@ -219,6 +219,13 @@ def _folders(
         for key, sae in saes:
             if sae is not None:
                 yield key, sae.name, sae.files, partial(digests.of_files, names=sae.files)
+    if plan.data is not None and plan.data.media is not None and (origin := plan.data.media.origin):
+        yield (
+            "tokens.tokenizer" if job.tokens.tokenizer else "model.name",
+            origin.name,
+            origin.files,
+            processor_digests,
+        )
     if plan.tokenizer_files and plan.data is not None and plan.data.tokens is not None:
         yield "tokens.tokenizer", plan.data.tokens.tokenizer, plan.tokenizer_files, digests.of_tokenizer
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from distcap.data.plan.layout import for_a_first_look
 from distcap.data.plan.planner import plan_data
+from distcap.data.stream.decoding import decoded
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
@@ -26,7 +27,7 @@ from distcap.format.shard.sample import Sample
 from distcap.format.shard.writer import sample_json
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.schema import Job, part_jobs
-from distcap.runtime.plan.cuts import SampleSizes, shard_limits
+from distcap.runtime.plan.cuts import SampleSizes, shard_limits, within_memory
 from distcap.runtime.plan.inputs import tokenizer_files
 
 _ESTIMATE_SAMPLES = 64
@@ -50,6 +51,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         hooks, weight_bytes = plan_hooks(job, model, first[0], data.media)
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
+    limits = within_memory(limits, data.media)
     rows = JobRows.of(job)
     positions, pool = rows.default.keys
     plan = Plan(
@@ -75,7 +77,11 @@ def _algorithm(job: Job, data: DataPlan) -> Literal[1, 2]:
     """The first wherever the first release would run the plan to the same end."""
     divides_a_budget = len(data.lanes) > 1 and any(lane.budgets for lane in data.lanes)
     takes_one_split = data.kind == "sequences" and job.data.split != "train"
-    return 2 if divides_a_budget or takes_one_split or data.parts or data.shuffle != "windows" else 1
+    return (
+        2
+        if data.media or divides_a_budget or takes_one_split or data.parts or data.shuffle != "windows"
+        else 1
+    )
 
 
 def _pin_model(job: Job) -> ModelPlan | None:
@@ -97,8 +103,11 @@ def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
     for split in sorted(data.volumes):
         for lane in range(len(data.lanes)):
             with closing(lanes.open(split, lane)) as reader:
-                if first := list(islice(reader, _ESTIMATE_SAMPLES)):
+                samples = (one for sample in reader for one in decoded([sample]))
+                if first := list(islice(samples, _TRIAL_SAMPLES if data.media else _ESTIMATE_SAMPLES)):
                     return first
+    if data.media and job.data.on_bad_row == "skip":
+        raise DistcapError("no file of data.source decodes. Run without data.on_bad_row=skip to see why.")
     raise DistcapError("the job yields no sequence. Check data.source, data.where and tokens.min_length.")
 
 

@@ -1,0 +1,58 @@
+"""Decodes an image with Pillow, as upright 8-bit RGB."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from distcap.data.formats.reader import Malformed, warn_once
+
+MOST_PIXELS = 80_000_000
+LONGEST_ASPECT = 200
+"""A processor scales the shorter side, so a thin image would grow without bound."""
+
+Image.init()
+# Not every format that Pillow knows: some of those start other programs.
+_FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+    if name in Image.OPEN
+]
+
+
+def decode_image(raw: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(raw), formats=_FORMATS)
+        _check_size(*image.size)
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            warn_once("an image has several frames or pages. Only the first of each is used.")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return as_rgb(image)
+    except (Malformed, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise Malformed("not an image that can be decoded" if raw else "the file is empty") from None
+    except Image.DecompressionBombError:
+        raise Malformed(f"the image is past the limit of {MOST_PIXELS:,} pixels") from None
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        raise Malformed(f"the image does not decode ({str(error)[:200] or type(error).__name__})") from None
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise Malformed(f"{width:,} by {height:,} is past the limit of {MOST_PIXELS:,} pixels")
+    if max(width, height) > LONGEST_ASPECT * min(width, height):
+        raise Malformed(f"{width:,} by {height:,} pixels is past the limit of {LONGEST_ASPECT} to 1")
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Alpha is dropped, as transformers' processors do."""
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, which leaves a white image.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if not 0 <= values.min() <= values.max() <= white:
+            raise Malformed(f"its values are not between 0 and {white:,}, so white is unknown")
+        image = Image.fromarray((np.rint(values * 255) if white == 1 else values >> 8).astype(np.uint8))
+    elif image.mode in ("P", "PA", "La", "RGBa"):
+        image = image.convert("LA" if image.mode == "La" else "RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

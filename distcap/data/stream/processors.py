@@ -1,0 +1,36 @@
+"""Runs a model's own image processor or feature extractor, built from the settings in the plan."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distcap.errors import DistcapError
+from distcap.format.plan.data_plan import MediaPlan
+
+STEPS_A_SECOND = 50
+"""Sound's tokens, as Whisper and wav2vec2 have them."""
+
+
+def processor_class(name: str) -> Any:
+    """None unless it is one of transformers' own processors, since a plan is not trusted to name code."""
+    import transformers
+
+    found = getattr(transformers, name, None) if name.endswith(("ProcessorPil", "FeatureExtractor")) else None
+    return found if isinstance(found, type) and not getattr(found, "is_dummy", False) else None
+
+
+class Processor:
+    def __init__(self, plan: MediaPlan) -> None:
+        if (kind := processor_class(plan.processor)) is None:
+            raise DistcapError(
+                f"this transformers has no {plan.processor}, which the job was planned with",
+                remedy="Install the version that planned it, or choose a new output.",
+            )
+        self.loaded = kind.from_dict(dict(plan.settings))
+        self._options = {"sampling_rate": plan.rate} if plan.rate else {}
+
+    def __call__(self, item: Any, **options: Any) -> NDArray[np.float32]:
+        """An image or a clip, always alone, so that nothing is padded to fit another."""
+        output = self.loaded(item, return_tensors="np", **self._options, **options)
+        return np.ascontiguousarray(output[self.loaded.model_input_names[0]][0], np.float32)
