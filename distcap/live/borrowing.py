@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from distcap.data.stream.tokenizer import load_tokenizer
 from distcap.errors import DistcapError
 from distcap.job.schema import Job, Lent, with_lent
+from distcap.live.media import is_a_processor
 from distcap.live.remembering import remembering
 from distcap.model.loading.loader import snapshot
 
@@ -84,7 +85,7 @@ def borrowed(job: Job, module: nn.Module | None, tokenizer: Any) -> Iterator[Job
     """The job with these attached."""
     lent = Lent(module, tokenizer)
     with ExitStack() as stack:
-        if tokenizer is not None:
+        if tokenizer is not None and not is_a_processor(tokenizer):
             stack.enter_context(_restoring_settings(tokenizer))
         if module is not None:
             stack.enter_context(remembering(job, lent))

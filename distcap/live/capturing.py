@@ -19,8 +19,10 @@ from distcap.job.schema import LENT_PREFIX, Job, lent_to, parse_job
 from distcap.live.bar import progress_bar
 from distcap.live.borrowing import apart_from_the_caller, borrowed, home_of, name_of, own_tokenizer, unwrapped
 from distcap.live.documents import as_source, names_a_source, require_every_document
+from distcap.live.media import is_a_processor, name_of_processor
 from distcap.model.loading.devices import free_host_memory
 from distcap.model.loading.loader import weights_digest
+from distcap.model.sites.modalities import modality_of
 from distcap.read.activations import Activations, load
 from distcap.read.split import StoredSplit
 from distcap.runtime.identity import Identity, identify
@@ -49,8 +51,8 @@ def capture(
     """A model's activations for some documents, held in memory unless `output=` is given.
 
     `model` is a Hub id, a folder or a module, which is left as it was. `documents` is an iterable of strings,
-    chats, dicts or token ids, a DataFrame, or a source as in a job. `job` takes the job file's sections.
-    By default each document is one sequence, in the order given. See docs/python.md.
+    chats, dicts, token ids or images, a DataFrame, or a source as in a job. `job` takes the job file's
+    sections. By default each document is one sequence, in the order given. See docs/python.md.
     """
     settings = {name: dict(keys) if isinstance(keys, Mapping) else keys for name, keys in job.items()}
     in_memory = settings.get("output") is None
@@ -133,7 +135,12 @@ def _give_tokenizer(settings: Settings, tokenizer: Any, module: nn.Module | None
     if isinstance(tokenizer, str | os.PathLike):
         _give(settings, "tokens", tokenizer=tokenizer)
         return None
+    if tokenizer is not None and is_a_processor(tokenizer):
+        _give(settings, "tokens", tokenizer=name_of_processor(tokenizer))
+        return tokenizer
     job = parse_job(settings)
+    if tokenizer is None and module is not None and modality_of(module) != "tokens":
+        return None  # Planning finds its processor.
     if tokenizer is None and module is not None and job.data.kind != "arrays" and not job.tokens.tokenizer:
         tokenizer = own_tokenizer(module, job)
         if tokenizer is None:

@@ -19,12 +19,14 @@ import xxhash
 
 from distcap.data.formats.columns import as_json
 from distcap.data.formats.reader import PLAIN_COLUMN
+from distcap.data.sources.listed_files import is_listed
 from distcap.data.stream.lanes import Lanes
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import DataPlan
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job
+from distcap.live.media import is_media, spelt, without_decoding
 from distcap.model.loading.devices import free_host_memory
 
 _ASKED_FOR = ("filtered", "malformed", "short", "too_long")
@@ -52,7 +54,9 @@ def names_a_source(documents: object) -> bool:
 def as_source(documents: Any, data: DataKeys) -> Iterator[str]:
     """The URL of a file in memory. It holds the content's digest, so other documents make another job."""
     is_a_prefix = not (data.shuffle or data.where or data.validation_tokens or data.on_bad_row == "skip")
-    content = _as_lines(islice(_items(documents), data.max_docs if is_a_prefix else None), data)
+    content = _as_lines(
+        islice(_items(without_decoding(documents)), data.max_docs if is_a_prefix else None), data
+    )
     url = f"memory://distcap-{xxhash.xxh3_128_hexdigest(content)}/documents.jsonl"
     memory = fsspec.filesystem("memory")
     memory.pipe_file(url, content)
@@ -111,22 +115,31 @@ def _as_lines(items: Iterable[Any], data: DataKeys) -> bytes:
 
 
 def _record(item: Any, data: DataKeys) -> dict[str, Any]:
+    if is_media(item):
+        return {PLAIN_COLUMN: spelt(item)}
     if isinstance(item, Mapping):
         if item.keys() == {"role", "content"} and data.column is None:
             raise ValueError("this is one message of a chat. Put the whole chat in a list of chats.")
-        return {
-            str(name): None if isinstance(value, float) and math.isnan(value) else value
-            for name, value in item.items()
-        }
+        return {str(name): _cell(value) for name, value in item.items()}
     if not (item is None or isinstance(item, str | list | tuple) or getattr(item, "ndim", None)):
         raise TypeError(
             f"its type is {type(item).__name__}. A document is a string, a chat, a list of token ids, "
-            "or a dict that holds one."
+            "an image, or a dict that holds one."
         )
     return {PLAIN_COLUMN: item}
 
 
+def _cell(value: Any) -> Any:
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return spelt(value) if is_media(value) else value
+
+
 def _plain(value: Any) -> Any:
+    if is_media(value):
+        return spelt(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping | bytes | Decimal | UUID) or hasattr(value, "isoformat"):
@@ -136,7 +149,7 @@ def _plain(value: Any) -> Any:
 
 def require_every_document(job: Job, plan: DataPlan, check: Callable[[], None]) -> None:
     """Where each document is a sequence, a missing one would shift all later rows against their labels."""
-    if job.data.on_bad_row == "skip" or (plan.tokens and plan.tokens.mode != "truncate"):
+    if job.data.on_bad_row == "skip" or ((cut := plan.tokens or plan.media) and cut.mode != "truncate"):
         return
     lanes, dropped, rows = Lanes(job, plan), Counter[str](), set[int]()
     for lane in range(len(plan.lanes)):
@@ -150,7 +163,11 @@ def require_every_document(job: Job, plan: DataPlan, check: Callable[[], None]) 
         return
     reasons = ", ".join(f"{number:,} {_REASONS.get(reason, reason)}" for reason, number in unasked.items())
     first = ""
-    if unasked == dropped and len(plan.source.files) == 1 and not job.data.shuffle:
+    if (
+        unasked == dropped
+        and len(plan.source.files) == 1
+        and not (job.data.shuffle or is_listed(plan.source))
+    ):
         first = f", the first at index {next(row for row in count() if row not in rows):,}"
     raise DistcapError(
         f"{counted(unasked.total(), 'document')} would be dropped ({reasons}){first}",

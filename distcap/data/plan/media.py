@@ -76,8 +76,8 @@ def media_column(job: Job, names: Sequence[str], records: Sequence[Fields]) -> s
     found = [name for name in names if any(holds(fields.get(name)) for fields in records)]
     if usual := matching(MEDIA_COLUMNS[kind], found):
         return usual
-    if len(found) == 1 or len(names) == 1:
-        return (found or names)[0]
+    if len(found) == 1:
+        return found[0]
     doubt = "it is not clear which holds" if found else "none seems to hold"
     raise DistcapError(
         f"{shown(job.data)} has the columns {listed_columns(names)}, and {doubt} the {_WORDS[kind]} that "
@@ -141,12 +141,16 @@ def _for_sound(plan: MediaPlan, loaded: Any, job: Job) -> MediaPlan:
 def _load_processor(job: Job, model: ModelPlan, kind: MediaKind) -> tuple[Any, Pinned | None]:
     if (lent := lent_to(job).tokenizer) is not None:
         return processor_within(lent), None
+    config = getattr(lent_to(job).module, "config", None)
     assert job.model is not None
     options = {key: job.model.kwargs[key] for key in _HUB_OPTIONS if key in job.model.kwargs}
     if job.tokens.tokenizer:
         (name, revision), options = pin_tokenizer(job.tokens.tokenizer, job), {}
     elif job.model.loader is None:
         name, revision = model.name, model.revision
+    elif own := getattr(config, "name_or_path", ""):  # A lent module, and where it was loaded from.
+        name, revision = pin_tokenizer(own, job)
+        revision = getattr(config, "_commit_hash", None) or revision
     else:
         raise DistcapError(
             "the model brings no processor",

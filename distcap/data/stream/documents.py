@@ -21,7 +21,7 @@ from distcap.data.formats.columns import (
     without_columns,
 )
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, Malformed, PieceReader, ReadOptions, warn_once
-from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in
+from distcap.data.stream.chat.messages import WITH_MEDIA, Chat, as_messages, chat_from_turns, objects_in
 from distcap.data.stream.marks import target_of
 from distcap.data.stream.media_cells import holds_bytes, media_file
 from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
@@ -41,6 +41,9 @@ RECORD_BYTES = 200
 _UNREAD_BYTES = 4096
 """What a file that is only named counts as, in windows and estimates."""
 _TOOLS = "tools"
+_ATTACHMENTS = {f"{name}{s}": f"<{name}>" for name in ("image", "audio", "video") for s in ("", "s")}
+"""Columns beside a conversation, and what stands for them in its text, as in LLaVA's data."""
+_NOTHING = ("null", "", "[]")
 _IDS_IN_A_NAME = re.compile(r"(input_|token_)?ids|tokens")
 _OTHER_MASKS = ("attention_mask", "attn_mask", "input_mask", "padding_mask", "mask", "attention_masks")
 
@@ -143,6 +146,8 @@ class RecordParser:
             self._masks = (_own_mask(column or ""), *_OTHER_MASKS)
         self._reads_tools = kind == "chat" and not self._verbatim and _TOOLS not in job.tokens.chat.kwargs
         optional = (_TOOLS,) if self._reads_tools else self._masks
+        self._attachments = _ATTACHMENTS if kind == "chat" and not self._verbatim else {}
+        optional = (*optional, *self._attachments)
         self.options = read_options(job, column, optional, verbatim=self._verbatim)
         if tokens:
             room = tokens.length - len(tokens.prefix) - len(tokens.suffix)
@@ -235,7 +240,11 @@ class RecordParser:
             messages = chat_from_turns([turn for turn in turns if turn], chat) if all(turns) else []
         else:
             messages = as_messages(value, chat, verbatim=self._verbatim)
-        size = sum(len(str(message.get("content", ""))) for message in messages)
+        texts = [str(message.get("content", "")) for message in messages]
+        for name, placeholder in self._attachments.items():
+            if any(placeholder in text for text in texts) and as_text(value_of(fields, name)) not in _NOTHING:
+                raise Malformed(WITH_MEDIA)
+        size = sum(map(len, texts))
         return Chat(messages, self._tools(fields), self._verbatim) if messages else None, size
 
     def _tools(self, fields: Fields) -> list[Any] | None:

@@ -66,7 +66,7 @@ def media_file(value: Any, table: str) -> MediaFile | None:
         return MediaFile(value)
     path = None
     if isinstance(value, dict) and value.get("array") is not None:
-        value = _as_sound_file(value["array"], value.get("sampling_rate"))
+        value = as_sound_file(value["array"], value.get("sampling_rate"))
     elif isinstance(value, dict) and value.keys() & {"bytes", "path"}:
         path = value.get("path") if isinstance(value.get("path"), str) else None
         value = value.get("bytes") or path or b""
@@ -78,7 +78,9 @@ def media_file(value: Any, table: str) -> MediaFile | None:
     if isinstance(value, bytes):
         return MediaFile(value, path) if value else None
     if not isinstance(value, str):
-        raise Malformed("the column holds neither a file's bytes nor its path")
+        raise Malformed(
+            "neither a file's bytes nor its path; a waveform goes in {'array': ..., 'sampling_rate': ...}"
+        )
     if not (path := value.strip()):
         return None
     if (location := named_location(path, table)) is None:
@@ -91,11 +93,11 @@ def media_file(value: Any, table: str) -> MediaFile | None:
 
 def holds_bytes(value: Any) -> bool:
     if isinstance(value, dict):
-        return isinstance(value.get("bytes"), bytes) or {"array", "sampling_rate"} <= value.keys()
+        return holds_bytes(value.get("bytes")) or {"array", "sampling_rate"} <= value.keys()
     return isinstance(value, bytes) or (isinstance(value, str) and bool(_DATA_URL.match(value)))
 
 
-def _as_sound_file(array: Any, rate: Any) -> bytes:
+def as_sound_file(array: Any, rate: Any) -> bytes:
     require_extra("audio", "reading sound")
     import soundfile
 

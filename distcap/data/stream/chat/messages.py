@@ -10,6 +10,12 @@ from distcap.job.data_keys import ChatKeys
 
 Message = dict[str, Any]
 
+WITH_MEDIA = "the conversation has an image, a sound or a video in it, and only text is supported in one"
+
+_MEDIA_KEYS = (
+    *("image", "images", "image_url", "input_image"),
+    *("audio", "audios", "audio_url", "input_audio", "video", "videos", "video_url"),
+)
 _SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _SYNONYMS = {
     "system": ("developer",),
@@ -58,7 +64,19 @@ def as_messages(value: Any, keys: ChatKeys, *, verbatim: bool) -> list[Message]:
     if verbatim:
         return messages if messages[0]["role"] == "system" else _with_system(messages, keys)
     messages = list(map(_with_calls, messages))
+    if any(map(_has_media, messages)):
+        raise Malformed(WITH_MEDIA)
     return messages if usual_role(messages[0]["role"]) == "system" else _with_system(messages, keys)
+
+
+def _has_media(message: Message) -> bool:
+    """A template would put a placeholder in its place, or leave it out, and the rows would be of neither."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return any(
+        part.get("type") in _MEDIA_KEYS or any(part.get(key) for key in _MEDIA_KEYS)
+        for part in (message, *parts)
+        if isinstance(part, dict)
+    )
 
 
 def _from_json(text: str) -> Any:
