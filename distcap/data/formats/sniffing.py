@@ -4,19 +4,20 @@ import codecs
 import collections
 import contextlib
 import csv
+import itertools
 import re
 import zipfile
 from typing import NamedTuple
 
 from distcap.data.formats.blocks import as_stream, decompress, is_compressed, join_blocks, read_blocks
 from distcap.data.formats.columns import USUAL_NAMES, matching
-from distcap.data.formats.reader import ReadOptions, warn_once
+from distcap.data.formats.reader import MEDIA_COLUMNS, ReadOptions, warn_once
 from distcap.data.formats.text.json_objects import object_layout
 from distcap.data.formats.text.json_values import JsonReader
 from distcap.data.formats.text.lines import not_text, other_format
 from distcap.data.sources.files import RangeFile
 from distcap.data.sources.listed_files import is_listed
-from distcap.data.sources.names import JSON_LINES, extension, format_of, media_kind_of, other_media
+from distcap.data.sources.names import JSON_LINES, extension, format_of
 from distcap.data.sources.opening import SourceFiles
 from distcap.encoding import binary_type, detect_encoding
 from distcap.errors import DistcapError
@@ -74,12 +75,24 @@ def detect_formats(files: SourceFiles, options: ReadOptions) -> Source:
 
 def _settled(planned: SourceFile, file: RangeFile, options: ReadOptions) -> SourceFile:
     named = format_of(file.name, options.data)
-    if not named and (kind := media_kind_of(file.name)):
-        raise other_media(file.location, kind)
+    if named == "webdataset" and options.data.format == "auto" and not _holds_samples(file, options):
+        raise not_text(file, "a tar archive")
     format_ = named or _binary_format(file)
     if format_ is None or format_ in TEXT_FORMATS:
         format_ = _text_format(file, named, options)
     return planned.model_copy(update={"format": format_, "layout": _layout(file, format_, options)})
+
+
+def _holds_samples(file: RangeFile, options: ReadOptions) -> bool:
+    """Rather than a table or a long text that somebody has packed up."""
+    if options.data.kind in MEDIA_COLUMNS:
+        return True
+    from distcap.data.formats.tars import WebDatasetReader
+
+    first = list(itertools.islice(WebDatasetReader(file, Piece(0, file.size), options).records(), 2))
+    return len(first) == 2 and all(
+        isinstance(fields, str) or fields.keys() & {"txt", "json", *options.needed} for fields, _ in first
+    )
 
 
 def _layout(file: RangeFile, format_: Format, options: ReadOptions) -> Layout | None:

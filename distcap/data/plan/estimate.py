@@ -127,7 +127,15 @@ class Amounts(NamedTuple):
 def measure(samples: Iterable[Sample], selection: RowSelection) -> Amounts:
     sequences = tokens = rows = json_bytes = 0
     for sample in samples:
-        sequences, tokens, rows = sequences + 1, tokens + sample.length, rows + selection.count(sample)
+        sequences, tokens = sequences + 1, tokens + sample.length
+        # Only the hooks know the positions of an image or a clip, and they are planned later.
+        rows += (
+            selection.count(sample)
+            if not sample.media
+            else sample.length
+            if selection.grows_with_length
+            else 1
+        )
         json_bytes += len(json.dumps(sample.json, separators=(",", ":")))
     return Amounts(0, sequences, tokens, rows, json_bytes)
 
@@ -170,7 +178,7 @@ def estimate_media(profile: SourceProfile, decoder: MediaDecoder) -> Amounts:
     start, counts = LanePosition(), RunningCounts()
     entries = (LaneEntry(start.window, number, False, doc) for number, doc in enumerate(chosen))
     samples = MediaBuilder(decoder, Budget(), start, counts).media(entries)
-    some = measure(samples, decoder.job.capture.positions)._replace(docs=counts.finished_docs)
+    some = measure(samples, JobRows.of(decoder.job).main)._replace(docs=counts.finished_docs)
     if is_listed(source := decoder.files.source):
         seen = sum(part.records for part in profile.pieces)
         total = sum(file.count for file in source.files) * len(docs) / seen

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distcap.data.formats.columns import listed_columns, matching
-from distcap.data.formats.reader import MEDIA_COLUMNS, Fields
+from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, warn_once
 from distcap.data.plan.conflicts import given_keys, refuse_given
 from distcap.data.sources.changes import processor_digests
 from distcap.data.sources.listed_files import ListedFile
@@ -20,6 +20,7 @@ from distcap.data.stream.processors import STEPS_A_SECOND, Processor, processor_
 from distcap.data.stream.tokenizer import pin_tokenizer
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
+from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import MediaKind, MediaPlan
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.job.schema import Job, lent_to
@@ -130,8 +131,14 @@ def _for_sound(plan: MediaPlan, loaded: Any, job: Job) -> MediaPlan:
         raise DistcapError(
             f"tokens.length: {length} steps of 20 ms are fewer than 2, or than tokens.min_length. Raise it."
         )
-    needs_the_end = job.capture.positions == "last"
-    overflow = keys.overflow if keys.overflow != "auto" else "error" if needs_the_end else "keep_start"
+    rows = JobRows.of(job)
+    if moved := rows.moved_by(keys.overflow):
+        warn_once(
+            f"tokens.overflow={keys.overflow} moves positions={moved} onto other frames in each file that it "
+            "cuts. The manifest counts those as truncated; drop or error would avoid it."
+        )
+    safe = "error" if rows.moved_by("keep_start") else "keep_start"
+    overflow = safe if keys.overflow == "auto" else keys.overflow
     settled = {"length": length, "mode": keys.mode or "truncate", "overflow": overflow}
     plan = plan.model_copy(update=settled | {"rate": rate, "window": window})
     silence = np.zeros(length * (rate // STEPS_A_SECOND), np.float32)

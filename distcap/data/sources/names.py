@@ -65,15 +65,9 @@ def media_kind_of(name: str) -> MediaKind | None:
     )
 
 
-def other_media(where: str, kind: MediaKind) -> DistcapError:
-    what, model = (
-        ("an image", "facebook/dinov2-small") if kind == "images" else ("a sound file", "openai/whisper-tiny")
-    )
-    return DistcapError(
-        f"{where} is {what}, which this job's model does not take",
-        key="data.source",
-        remedy=f"Name a model such as {model}. data.kind=bytes reads it as raw bytes.",
-    )
+def other_model(kind: MediaKind) -> str:
+    example = "facebook/dinov2-small" if kind == "images" else "openai/whisper-tiny"
+    return f"Name a model of {'images' if kind == 'images' else 'sound'}, such as {example}"
 
 
 def is_beside_the_data(name: str) -> bool:
@@ -129,7 +123,11 @@ def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str
     if not known and outputs and not candidates:
         raise _an_output(f"{where.rstrip('/')}/{outputs[0].rstrip('/')}")
     if not known and (media := next(filter(media_kind_of, candidates), None)):
-        raise other_media(f"{where.rstrip('/')}/{media}", media_kind_of(media) or "images")
+        raise DistcapError(
+            f"{where} holds no data file that this model takes, only such as {media}",
+            key="data.source",
+            remedy=f"{other_model(media_kind_of(media) or 'images')}, or set data.kind=bytes for raw bytes.",
+        )
     if not known:
         others = f", only such as {candidates[0]}" if candidates else ""
         raise DistcapError(

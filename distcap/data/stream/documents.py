@@ -21,7 +21,7 @@ from distcap.data.formats.columns import (
     without_columns,
 )
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, Malformed, PieceReader, ReadOptions, warn_once
-from distcap.data.stream.chat.messages import WITH_MEDIA, Chat, as_messages, chat_from_turns, objects_in
+from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in, with_media
 from distcap.data.stream.marks import target_of
 from distcap.data.stream.media_cells import holds_bytes, media_file
 from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
@@ -243,7 +243,7 @@ class RecordParser:
         texts = [str(message.get("content", "")) for message in messages]
         for name, placeholder in self._attachments.items():
             if any(placeholder in text for text in texts) and as_text(value_of(fields, name)) not in _NOTHING:
-                raise Malformed(WITH_MEDIA)
+                raise with_media(f"{placeholder} for its column {name!r}")
         size = sum(map(len, texts))
         return Chat(messages, self._tools(fields), self._verbatim) if messages else None, size
 

@@ -285,7 +285,7 @@ def test_keys_that_make_no_sense_are_refused(image_job, tmp_path, override, mess
 def test_a_source_of_another_kind_is_refused(image_job, sound_job, tmp_path):
     write_images(tmp_path / "photos", 2)
     for source in (tmp_path / "photos", tmp_path / "photos/cat/000.png"):
-        with pytest.raises(DistcapError, match=r"000.png is an image, which this job's model does not take"):
+        with pytest.raises(DistcapError, match=r"000.png.* Name a model of images"):
             sound_job(source)
     (tmp_path / "a.jsonl").write_text('{"text": "a cat"}\n')
     with pytest.raises(DistcapError, match="none seems to hold the images"):

@@ -72,9 +72,12 @@ def sound_length(file: bytes | RangeFile, rate: int) -> int:
     """In samples at that rate."""
     with _opened(file, _HEADER_BYTES) as sound:
         frames, own = int(sound.frames), int(sound.samplerate)
-        cut = _CUT_WAV.search(sound.extra_info)
+        log = sound.extra_info
+    cut = _CUT_WAV.search(log)
     if cut and int(cut[2]) + 1 < int(cut[1]) < _STREAMED_WAV:
         raise Malformed(f"the file is cut short: it has {int(cut[2]):,} of {int(cut[1]):,} bytes of sound")
+    if "Last page lacks an end-of-stream bit" in log:
+        raise Malformed("the file is cut short: its last Ogg page is missing")
     if frames >= _UNKNOWN_LENGTH:
         raise Malformed("the file does not tell its length, and may be cut short")
     if own not in _RATES:

@@ -10,8 +10,6 @@ from distcap.job.data_keys import ChatKeys
 
 Message = dict[str, Any]
 
-WITH_MEDIA = "the conversation has an image, a sound or a video in it, and only text is supported in one"
-
 _MEDIA_KEYS = (
     *("image", "images", "image_url", "input_image"),
     *("audio", "audios", "audio_url", "input_audio", "video", "videos", "video_url"),
@@ -64,19 +62,21 @@ def as_messages(value: Any, keys: ChatKeys, *, verbatim: bool) -> list[Message]:
     if verbatim:
         return messages if messages[0]["role"] == "system" else _with_system(messages, keys)
     messages = list(map(_with_calls, messages))
-    if any(map(_has_media, messages)):
-        raise Malformed(WITH_MEDIA)
+    for message in messages:
+        _refuse_media(message)
     return messages if usual_role(messages[0]["role"]) == "system" else _with_system(messages, keys)
 
 
-def _has_media(message: Message) -> bool:
+def _refuse_media(message: Message) -> None:
     """A template would put a placeholder in its place, or leave it out, and the rows would be of neither."""
     parts = message["content"] if isinstance(message.get("content"), list) else []
-    return any(
-        part.get("type") in _MEDIA_KEYS or any(part.get(key) for key in _MEDIA_KEYS)
-        for part in (message, *parts)
-        if isinstance(part, dict)
-    )
+    for part in (part for part in (message, *parts) if isinstance(part, dict)):
+        if key := next((key for key in _MEDIA_KEYS if part.get("type") == key or part.get(key)), None):
+            raise with_media(f"a part of the type {key!r}")
+
+
+def with_media(what: str) -> Malformed:
+    return Malformed(f"the conversation has {what}, and conversations with images or sound are not supported")
 
 
 def _from_json(text: str) -> Any:
