@@ -148,7 +148,7 @@ class SourcePlanner:
         count, guessed = sum(map(bool, budgets)), plan.with_budgets("validation", budgets)
         carries_over = count > 1 and overrun_of(plan, in_docs=False) > 0
         # To carry over, a rank reads the earlier lanes' parts too, which is cheap only if they are few.
-        is_cheap = not carries_over or count <= INTERLEAVE
+        is_cheap = not plan.media and (not carries_over or count <= INTERLEAVE)
         if len(plan.lanes) == 1 or (is_cheap and lanes_have_their_parts(self._job, guessed, self._tokenizer)):
             return guessed.model_copy(update={"carries_over": carries_over})
         plan = plan.with_budgets("validation", lane_budgets(plan, total, in_docs=False))
