@@ -1,5 +1,6 @@
 """An engine changes settings of the whole process until it closes. A stream's caller must not meet them."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,12 +25,20 @@ def _attribute(holder: object, name: str) -> _Setting:
     return _Setting(partial(getattr, holder, name, None), partial(setattr, holder, name))
 
 
+def _variable(name: str) -> _Setting:
+    return _Setting(
+        partial(os.environ.get, name),
+        lambda value: os.environ.pop(name) if value is None else os.environ.update({name: value}),
+    )
+
+
 _SETTINGS = (
     _Setting(torch.get_num_threads, torch.set_num_threads),
     _Setting(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
     _Setting(heap.keeps_large_blocks, heap.set_large_blocks),
     _attribute(dynamo, "cache_size_limit"),
     _attribute(shapes, "use_duck_shape"),
+    _variable("TORCHINDUCTOR_CACHE_DIR"),
     _attribute(masking_utils, "find_packed_sequence_indices"),
 )
 

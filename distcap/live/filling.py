@@ -108,7 +108,7 @@ class Filler:
         limits = ShardLimits(
             bytes=rows + len(tar.END_OF_ARCHIVE), tokens=_MOST_TOKENS, sequences=_MOST_SEQUENCES
         )
-        limits = within_memory(limits, self._plan.data and self._plan.data.media)
+        limits = within_memory(limits, self._plan.data.media if self._plan.data else None)
         portions = (decoded(cut.samples) for cut in cut_shards(samples, self._rows.expected, limits))
         cuts = prefetched(filter(None, portions))
         for portion in cuts if skipped_rows else ():

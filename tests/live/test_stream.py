@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import signal
 import tracemalloc
@@ -329,11 +330,13 @@ def test_the_trainers_default_device_and_dtype_do_not_reach_the_model(job, whole
 def test_what_engines_set_in_the_process_holds_only_while_they_run(job, monkeypatch):
     def settings():
         search = masking_utils.find_packed_sequence_indices
-        return search, heap.keeps_large_blocks(), torch.backends.cuda.cudnn_sdp_enabled()
+        folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+        return search, heap.keeps_large_blocks(), torch.backends.cuda.cudnn_sdp_enabled(), folder
 
-    def steer(hooked, undo):  # As on a GPU.
+    def steer(hooked, undo):  # As on a GPU, with run.compile.
         undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         torch.backends.cuda.enable_cudnn_sdp(False)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = "ours"
         return True
 
     before, inside, capture = settings(), [], Capturer.capture
@@ -347,7 +350,7 @@ def test_what_engines_set_in_the_process_holds_only_while_they_run(job, monkeypa
     assert sum(1 for _ in itertools.islice(second, 9)) == 9
     second.close()
     assert settings() == before
-    assert {(search is before[0], *others) for search, *others in inside} == {(False, True, False)}
+    assert {(search is before[0], *others) for search, *others in inside} == {(False, True, False, "ours")}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
