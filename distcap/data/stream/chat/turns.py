@@ -98,11 +98,15 @@ class Turns:
         text, words = self._text, self._words[index]
         after = max(start, words[1]) if words else start
         limit = next((later[0] for later in self._words[index + 1 :] if later), len(text))
-        enders = self._enders
-        if self._chat.messages[index].get("tool_calls"):
-            enders = self._call_enders(index) or enders
-        ends = [at + len(ender) for ender in enders if (at := text.find(ender, after, limit)) >= 0]
-        return min(ends, default=after)
+        has_calls = self._chat.messages[index].get("tool_calls")
+        for enders in (self._call_enders(index) if has_calls else [], self._enders):
+            if ends := [at + len(ender) for ender in enders if (at := text.find(ender, after, limit)) >= 0]:
+                after = min(ends)
+                break
+        # Where nothing ends a turn but the next one's header, the model writes that: a tool's, after a call.
+        ends_at_header = has_calls and self._enders and not self._tails[0].strip()
+        header = self._template.special_tokens.match(text, after) if ends_at_header else None
+        return header.end() if header else after
 
     @cached_property
     def _tails(self) -> list[str]:
