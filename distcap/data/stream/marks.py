@@ -55,12 +55,17 @@ def target_chars(targets: Mapping[str, Target], text: str, turns: Turns | None) 
 
 
 def overlapping(
-    offsets: Sequence[Chars], spans: Mapping[str, list[Chars]], shift: int = 0
+    encoding: Any, spans: Mapping[str, list[Chars]], part: slice = slice(None), shift: int = 0
 ) -> dict[str, Flags]:
-    """Which tokens, given by their characters' bounds less `shift`, overlap one of each mark's spans."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T + shift
+    """For each mark, which tokens of an encoding's `part` overlap a span. Its text starts at `shift`."""
+    starts, ends = np.array(encoding.offsets[part], np.int64).reshape(-1, 2).T + shift
+    # A lone space that SentencePiece puts before a word is given the offsets of the word's first character.
+    word_ends, tokens = ends.copy(), encoding.tokens[part]
+    for at in np.flatnonzero(starts[:-1] == starts[1:]):
+        word_ends[at] = starts[at] if tokens[at] == "\u2581" else ends[at]
     marks = {mark: np.zeros(len(starts), bool) for mark in spans}
     for mark, flags in marks.items():
+        is_written = mark in ("assistant", "response")  # The model must write that space too.
         for start, end in spans[mark]:
-            flags |= (ends > start) & (starts < end)
+            flags |= ((ends if is_written else word_ends) > start) & (starts < end)
     return marks

@@ -72,7 +72,7 @@ def _with_marks(docs: list[tuple[Document, _Spans]], tokenizer: Tokenizer) -> li
     return [
         _of_long_text(doc, tokenizer, spans)
         if _is_long(doc)
-        else _with_ids(doc, encoding.ids, overlapping(encoding.offsets, spans))
+        else _with_ids(doc, encoding.ids, overlapping(encoding, spans))
         for (doc, spans), encoding in zip(docs, encodings, strict=True)
     ]
 
@@ -88,8 +88,8 @@ def _of_long_text(doc: Document, tokenizer: Tokenizer, spans: _Spans) -> Documen
         ids.extend(window.ids[window.first : window.stop])
         if spans:
             (encoding,) = tokenizer.encode_with_offsets([doc.content[window.start : window.end]])
-            offsets = encoding.offsets[window.first : window.stop]
-            for mark, flags in overlapping(offsets, spans, window.start).items():
+            part = slice(window.first, window.stop)
+            for mark, flags in overlapping(encoding, spans, part, window.start).items():
                 masks[mark] += flags.tobytes()
     marks = {mark: np.frombuffer(mask, bool) for mark, mask in masks.items()}
     return doc.with_content(np.frombuffer(ids, np.int32), doc.size, marks) if ids else "empty"
