@@ -124,13 +124,12 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample, media: MediaPlan | N
         )
     members = [member for record in records.values() for member in record.members]
     job_rows = JobRows.of(job)
-    members += Selections(records, job_rows.default, job_rows.mask).vectors
+    vectors = Selections(records, job_rows.default, job_rows.mask).vectors
+    if taken := [name for name in records if f"{name}.npy" in vectors]:
+        refuse(f"{taken[0]!r} names the job's mask, or a hook's positions. Give the hook another `name`.")
     if len(set(members)) < len(members):
         twice = next(member for member in members if members.count(member) > 1)
-        refuse(
-            f"two hooks, or a hook and a mask or positions, would both be stored as {twice}. "
-            "Give a hook another `name`."
-        )
+        refuse(f"two hooks would both be stored as {twice}. Give one of them another `name`.")
     unneeded = unneeded_modules(job, traced, hooks)
     refuse_obstacle(job, traced, unneeded)
     weight_bytes = _weight_bytes(job, traced, unneeded) + encoder_bytes(saes)

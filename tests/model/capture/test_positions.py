@@ -304,7 +304,7 @@ def test_a_later_job_finds_the_marks_in_its_source(job, output, plain, tmp_path)
     later = {"data": {"source": str(output)}, "tokens": {}}
     distcap.run(job(tmp_path / "a", hooks) | later)
     assert_rows(distcap.load(tmp_path / "a"), plain, hooks)
-    with pytest.raises(DistcapError, match="does not record which tokens are .match: answer."):
+    with pytest.raises(DistcapError, match=r"does not record which tokens are .match: answer."):
         distcap.run(job(tmp_path / "b", hooks, mask={"match": "answer"}) | later)
 
 
@@ -350,7 +350,7 @@ def test_hooks_that_compare_with_a_splice_take_their_own_tokens(job, folder, pla
 def test_what_cannot_be_stored_is_refused(job, tmp_path):
     with pytest.raises(DistcapError, match="logits cannot be pooled"):
         distcap.run(job(tmp_path, {"h": ("logits", "user", "max")}))
-    with pytest.raises(DistcapError, match=r"both be stored as mask\.npy"):
+    with pytest.raises(DistcapError, match="names the job's mask"):
         distcap.run(job(tmp_path, {"mask": ("resid_pre.0", None, None)}, mask="user"))
 
 
