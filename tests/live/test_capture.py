@@ -296,12 +296,12 @@ def test_a_notebook_gets_a_bar_and_a_log_file_none(model, in_a_notebook, monkeyp
     assert f"\r[################] {tokens:,} of {tokens:,} tokens" in shown if in_a_notebook else not shown
 
 
-def test_pools_give_one_row_a_document_or_are_refused(model, tokenizer):
+def test_pools_give_one_row_a_document(model, tokenizer):
     expected = plain(model, IDS)
     options = {"tokenizer": tokenizer, "tokens": {"bos": False}}
     means = distcap.capture(model, IDS, HOOK, positions="content", pool="mean", **options).arrays(HOOK)
     lasts = distcap.capture(model, IDS, HOOK, pool="last", **options).arrays(HOOK)
     assert worst_error(means, [rows.mean(0) for rows in expected]) < 1e-4
     assert worst_error(lasts, [rows[-1] for rows in expected]) < 1e-4
-    with pytest.raises(DistcapError, match="pool: 'max' cannot pool"):
-        distcap.capture(model, IDS, HOOK, pool="max", **options)
+    maxima = distcap.capture(model, IDS, HOOK, positions=slice(-2, None), pool="max", **options).arrays(HOOK)
+    assert worst_error(maxima, [np.asarray(rows[-2:]).max(0) for rows in expected]) < 1e-4

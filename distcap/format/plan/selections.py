@@ -11,7 +11,8 @@ from distcap.format.names import MASK_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.row_selection import Flags, RowSelection, Selectable
 
-ID_DTYPE, MASK_DTYPE = np.dtype("<i4"), np.dtype(np.bool_)
+ID_DTYPE: np.dtype[Any] = np.dtype("<i4")
+MASK_DTYPE: np.dtype[Any] = np.dtype(np.bool_)
 
 
 def _seconds(sample: Selectable) -> float | None:

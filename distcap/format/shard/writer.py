@@ -111,7 +111,9 @@ class ShardWriter:
             name: sum(self._sizes[hook.members[0]]) // hook.layout[0].row_bytes
             for name, hook in self._plan.hooks.items()
         }
-        special_rows, first_rows, own_special, own_first = [], 0, {}, {}
+        own_special: dict[str, list[int]] = {}
+        own_first: dict[str, int] = {}
+        special_rows, first_rows = [], 0
         for _, names in self._selections.alike if samples else ():
             special, first = _special_and_first_rows(self._selections, names[0], samples)
             if self._plan.hooks[names[0]].has_own_rows:
