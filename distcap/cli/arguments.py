@@ -85,11 +85,14 @@ def local_path(to: str) -> Path:
 
 
 def split_from(arguments: Sequence[str], name: str) -> "StoredSplit":
+    return split_of(target_from(arguments), name)
+
+
+def split_of(target: Target, name: str) -> "StoredSplit":
     from distcap.format.output.reader import Output
     from distcap.read.split import StoredSplit
 
-    output, options, _ = target_from(arguments)
-    split = StoredSplit(Output.open(output, options), name)
+    split = StoredSplit(Output.open(target.output, target.options), name)
     if not split.sequences:
         raise DistcapError(f"the {name} split of {split.name} has no sequence. Choose another --split.")
     return split

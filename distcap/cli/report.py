@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from distcap.cli.arguments import OutputOrJob, local_path, split_from
+from distcap.cli.arguments import OutputOrJob, local_path, split_of, target_from
 from distcap.cli.printing import say
 from distcap.extras import require_extra
 
@@ -18,5 +18,6 @@ def report(
     require_extra("plot", "distcap report")
     from distcap.inspection.report import write_report
 
-    chosen = split_from(arguments, split)
-    say(f"Wrote {write_report(chosen, local_path(to))}. Open it in a browser.")
+    target = target_from(arguments)
+    page = write_report(split_of(target, split), local_path(to), target.job)
+    say(f"Wrote {page}. Open it in a browser.")

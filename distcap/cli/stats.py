@@ -22,6 +22,7 @@ _MEASURES = {
     "gzip_ratio_median": "gzip ratio, median",
     "gzip_ratio_std": "gzip ratio, standard deviation",
 }
+_MEDIA_TOKENS = {"images": "A token is a patch of an image.", "audio": "A token is 20 ms of sound."}
 
 
 def stats(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
@@ -53,6 +54,8 @@ def say_stats(manifest: "Manifest") -> None:
         ],
         ("split", "documents", "sequences", "tokens", "shards", "size"),
     )
+    if manifest.media:
+        say(_MEDIA_TOKENS[manifest.media])
     if manifest.parts:
         say()
         say_table(

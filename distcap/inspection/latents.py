@@ -67,16 +67,14 @@ def _search(
     split: StoredSplit, hook: str, metrics: dict[int, TokenMetric]
 ) -> tuple[int, dict[int, list[Hit]]]:
     """One hit a sequence at most, so that the contexts differ."""
-    tokens = split.manifest.tokens
-    special = tokens.special_ids if tokens and not split.is_pooled(hook) else []
     found: dict[int, list[Hit]] = {latent: [] for latent in metrics}
     searched = 0
     for number, sample in _searched_samples(split, hook):
         searched += 1
+        special = TokenMetric(split, hook).special(sample)
         for latent, metric in metrics.items():
             values, positions = metric.values(sample), metric.positions(sample)
-            if special and sample.tokens is not None:
-                values[np.isin(sample.tokens[positions], special)] = 0
+            values[special] = 0
             if values.any():
                 found[latent].append(Hit(float(values.max()), number, int(positions[values.argmax()])))
     return searched, {
@@ -107,7 +105,7 @@ def _searched_samples(split: StoredSplit, hook: str) -> Iterator[tuple[int, Stor
 def _context(metric: TokenMetric, hit: Hit, largest: float, decode: TokenDecoder) -> list[ShadedToken]:
     sample = metric.split.sample(hit.number, [metric.hook])
     if sample.tokens is None:
-        return []
+        return [(metric.origin(sample, hit.position), None, 0.0)]
     first = max(0, hit.position - CONTEXT_BEFORE)
     texts = decode(sample.tokens[first : first + CONTEXT_BEFORE + 1 + CONTEXT_AFTER].tolist())
     values = {} if metric.split.is_pooled(metric.hook) else metric.by_token(sample)

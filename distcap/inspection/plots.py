@@ -68,6 +68,8 @@ def _plots(summary: OutputSummary, unit: str, sequences: int) -> Iterator[Plot]:
     if living := [hook for hook in summary.latents if hook.share_positive.any()]:
         caption = "How many of an SAE's latents fire how often. The dead ones are left out."
         yield Plot("Firing rates", caption, _svg(_firing_rates(spread(living, PLOTTED_HOOKS))))
+    if unit == "rows" and summary.lengths.min() == summary.lengths.max():
+        return
     whole = len(summary.lengths) == sequences
     caption = f"Of {'all' if whole else 'a sample of'} {counted(len(summary.lengths), 'sequence')}."
     yield Plot("Sequence lengths", caption, _svg(_lengths(summary, unit)))

@@ -14,12 +14,14 @@ import yaml
 from distcap.errors import DistcapError
 from distcap.format.output.rank_record import RankRecord, read_rank_records
 from distcap.format.output.reader import Output
+from distcap.inspection.images import shown_images
 from distcap.inspection.latents import shown_latents
 from distcap.inspection.plots import draw_plots
 from distcap.inspection.summary import OutputSummary, summarise
 from distcap.inspection.token_texts import TokenDecoder, token_decoder
 from distcap.inspection.values import TokenMetric, shades
 from distcap.job.quantities import counted, format_duration, format_size
+from distcap.job.schema import Job
 from distcap.read.split import StoredSplit
 
 SHOWN_RANKS = 24
@@ -48,7 +50,7 @@ class RankTime(NamedTuple):
         return round(self.tokens / working) if working > 0 else 0
 
 
-def write_report(split: StoredSplit, target: Path) -> Path:
+def write_report(split: StoredSplit, target: Path, job: Job | None = None) -> Path:
     """It replaces an earlier report, and no other file."""
     part = target.parent / f".{target.name}.{os.getpid()}.part"
     try:
@@ -56,7 +58,7 @@ def write_report(split: StoredSplit, target: Path) -> Path:
             raise DistcapError(
                 f"{target} exists and is not a report. Choose another --to, such as report.html."
             )
-        page = render(split)
+        page = render(split, job)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             # A lone surrogate in a dataset's text has no UTF-8.
@@ -76,7 +78,7 @@ def _is_report(path: Path) -> bool:
         return _MARK in file.read(1000)
 
 
-def render(split: StoredSplit) -> str:
+def render(split: StoredSplit, job: Job | None = None) -> str:
     manifest, summary = split.manifest, summarise(split)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -101,6 +103,7 @@ def render(split: StoredSplit) -> str:
         summaries={hook.name: hook for hook in summary.hooks},
         plots=draw_plots(summary, "tokens" if manifest.tokens else "rows", split.sequences),
         example=_example(split, summary, decode),
+        images=shown_images(split, summary, job),
         latents=shown_latents(split, summary.latents, decode),
         rank_count=len(ranks),
         ranks=sorted(ranks, key=lambda rank: -rank.total)[:SHOWN_RANKS]

@@ -82,7 +82,7 @@ def summarise(split: StoredSplit) -> OutputSummary:
     output = split.output
     hooks = [found for name in split.hooks if (found := _of_hook(split, name))]
     plotted = _plotted_hooks([hook for hook in hooks if hook.has_channels])
-    entries = spread(split.entries, SAMPLED_SHARDS)
+    entries = spread([entry for entry in split.entries if entry.sequences], SAMPLED_SHARDS)
     receipts = list(map_ahead(output.receipt, entries, output.folder.requests_at_once))
     lengths = np.concatenate([_lengths(split, receipt) for receipt in receipts])
     by_position = [hook.name for hook in plotted if hook.has_norms and not split.is_pooled(hook.name)]

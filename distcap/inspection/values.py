@@ -13,7 +13,9 @@ from distcap.errors import DistcapError
 from distcap.format.output.reader import OnProgress, StoredSample
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.shard.receipt import ShardEntry
+from distcap.format.shard.sample import origin_among
 from distcap.format.shard.statistics import read_statistics
+from distcap.read.origins import doc_at, place_of
 from distcap.read.split import StoredSplit, dense_rows, is_pair
 from distcap.storage.background import map_ahead
 
@@ -77,6 +79,26 @@ class TokenMetric:
         rows = len(sample.members[self.record.members[0]])
         return sample.positions_of(self.hook, rows)
 
+    def special(self, sample: StoredSample) -> NDArray[np.bool_]:
+        """For each row, whether it is of a special token, a class token, a register or padding."""
+        positions, tokens = self.positions(sample), self.split.manifest.tokens
+        if not self.split.is_pooled(self.hook):
+            if (geometry := self.record.geometry) is not None:
+                return geometry.special_at(sample.json["docs"][0].get("seconds"))[positions]
+            if tokens is not None and sample.tokens is not None:
+                return np.isin(sample.tokens[positions], tokens.special_ids)
+        return np.zeros(len(positions), bool)
+
+    def origin(self, sample: StoredSample, position: int) -> str:
+        """A row's document, and its patch or time if it has one."""
+        doc, is_pooled = doc_at(sample.json["docs"], position), self.split.is_pooled(self.hook)
+        patch, time = (None, None) if is_pooled else place_of(self.record.geometry, doc, position)
+        if doc is not None and time is not None:
+            return f"{origin_among([doc | {'start_seconds': 0}], sample.ordinal, position)}, at {time:.2f} s"
+        return origin_among([doc] if doc else [], sample.ordinal, position) + (
+            f", patch {patch}" if patch else ""
+        )
+
     def by_token(self, sample: StoredSample) -> dict[int, float]:
         """The values by position, without those that are not stored."""
         pairs = zip(self.positions(sample).tolist(), self.values(sample).tolist(), strict=True)
@@ -86,9 +108,7 @@ class TokenMetric:
 def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: OnProgress) -> list[Hit]:
     """The largest values of the whole split; of equal ones, the earliest. A latent at zero is no hit."""
     split = metric.split
-    output, tokens = split.output, split.manifest.tokens
-    entries, firsts = split.entries, split.sequence_starts.tolist()
-    special = tokens.special_ids if tokens and skip_special and not split.is_pooled(metric.hook) else []
+    output, entries, firsts = split.output, split.entries, split.sequence_starts.tolist()
     bounds = list(
         map_ahead(lambda e: _upper_bound(metric, e, skip_special), entries, output.folder.requests_at_once)
     )
@@ -101,8 +121,8 @@ def top_hits(metric: TokenMetric, count: int, *, skip_special: bool, progress: O
         for number, (_, sample) in enumerate(split.scan([metric.hook], [entries[shard]]), firsts[shard]):
             values, positions = metric.values(sample), metric.positions(sample)
             rows = np.flatnonzero(values >= best[0][0] if len(best) == count else values > floor)
-            if special and sample.tokens is not None:
-                rows = rows[~np.isin(sample.tokens[positions[rows]], special)]
+            if skip_special and len(rows):
+                rows = rows[~metric.special(sample)[rows]]
             for row in rows[np.argsort(-values[rows], kind="stable")[:count]]:
                 keep = heapq.heappushpop if len(best) == count else heapq.heappush
                 keep(best, (float(values[row]), -number, -int(positions[row])))

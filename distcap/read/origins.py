@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from distcap.errors import DistcapError, suggestion
 from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.format.output.reader import StoredSample
+from distcap.format.plan.geometry import Geometry
 from distcap.format.shard.receipt import ShardEntry
 from distcap.format.shard.sample import DocSpan
 from distcap.read.cells import typed
@@ -36,6 +37,10 @@ class Origin:
     """The tokens on either side of it."""
     doc: DocSpan | None
     columns: dict[str, Any]
+    patch: tuple[int, int] | None = None
+    """In an image: the row and column in the hook's grid."""
+    time: float | None = None
+    """In sound: the seconds from the file's start to the frame, or for a pool to the clip."""
 
 
 def origin_of(
@@ -48,9 +53,25 @@ def origin_of(
     doc = None if pooled and len(docs) > 1 else doc_at(docs, position)
     columns = doc["columns"] if doc else {}
     if pooled or not tokens:
-        return Origin(sequence, None if pooled else position, None, [], [], doc, columns)
+        at = None if pooled else position
+        return Origin(
+            sequence, at, None, [], [], doc, columns, *place_of(split.hooks[hook].geometry, doc, at)
+        )
     before, after = tokens[max(0, position - context) : position], tokens[position + 1 :][:context]
     return Origin(sequence, position, tokens[position], before, after, doc, columns)
+
+
+def place_of(
+    geometry: Geometry | None, doc: DocSpan | None, position: int | None
+) -> tuple[tuple[int, int] | None, float | None]:
+    """`Origin.patch` and `Origin.time`. A class token, a register and padding have neither."""
+    if geometry is None or doc is None:
+        return None, None
+    if "seconds" not in doc:
+        return None if position is None else geometry.place(position), None
+    if position is not None and position >= geometry.unpadded(doc["seconds"]):
+        return None, None
+    return None, doc["start_seconds"] + (geometry.time(position or 0) or 0.0)
 
 
 def doc_at(docs: Sequence[DocSpan], position: int) -> DocSpan | None:

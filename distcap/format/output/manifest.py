@@ -8,7 +8,7 @@ from distcap.format.names import MANIFEST_PATH
 from distcap.format.plan.data_plan import TokenPlan
 from distcap.format.plan.hooks import Hooks
 from distcap.format.plan.job_plan import StoredJob
-from distcap.format.plan.model_plan import ModelPlan
+from distcap.format.plan.model_plan import Modality, ModelPlan
 from distcap.format.plan.selections import Selections
 from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record, when_set
 from distcap.format.row_selection import RowSelection
@@ -80,6 +80,12 @@ class Manifest(VersionedRecord):
     @property
     def selections(self) -> Selections:
         return Selections(self.hooks, self.rows, None if self.mask is None else RowSelection(self.mask))
+
+    @property
+    def media(self) -> Modality | None:
+        """`images` or `audio`, if the documents are."""
+        is_media = any(hook.geometry for hook in self.hooks.values())
+        return self.model.takes if self.model and is_media else None
 
     @model_validator(mode="after")
     def _shards_are_plausible(self) -> Self:
