@@ -8,7 +8,7 @@ from distcap.format.plan.hooks import input_shape
 from distcap.format.plan.job_plan import Plan
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import unneeded_modules
-from distcap.model.layerwise.rule import layerwise_budget, resident_capacity
+from distcap.model.layerwise.rule import footprint_of, layerwise_budget, obstacle, resident_capacity
 from distcap.model.loading.devices import Placement, place
 from distcap.model.loading.placement import LocalRank
 from distcap.model.loading.traced_model import trace_model
@@ -41,9 +41,13 @@ def plan_memory(job: Job, plan: Plan, sweep_tokens: int) -> MemoryPlan:
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
     saes = Splice(job, traced, torch.device("meta")).nbytes if plan.model.splice else 0
     saes += encoder_bytes(load_encoders(job, plan.model, torch.device("meta")))
-    budget = layerwise_budget(job, traced, unneeded_modules(job, traced, hooks), placement, saes)
+    unneeded = unneeded_modules(job, traced, hooks)
+    budget = layerwise_budget(job, traced, unneeded, placement, saes)
     if budget is None:
-        return whole
+        if obstacle(job, traced, unneeded):
+            return whole
+        # Quantised weights may fit, where the estimate's do not.
+        return whole._replace(weight_bytes=footprint_of(traced, unneeded, saes, placement.device).weights)
     held, captured = budget.footprint.token, estimate.bytes / max(estimate.tokens, 1)
     tokens = min(sweep_tokens, estimate.tokens, int(1 / budget.fraction(held, captured)))
     sweep = tokens, tokens * held, round(budget.row_bytes(tokens * captured))

@@ -15,12 +15,13 @@ def run(tmp_path, byte_tokenizer, tokenizers_loaded_once, small_scale, monkeypat
     monkeypatch.setattr(source, "TOKENISED_BYTES", 0)  # Or planning would find every dry lane itself.
     monkeypatch.setattr(partition, "_WAVE_BYTES", 40_000)
 
-    def run(name, data, tokens=None, world=1, ranks=None):
+    def run(name, data, tokens=None, world=1, ranks=None, **keys):
         job = {
             "output": str(tmp_path / name),
             "data": data,
             "tokens": {"tokenizer": byte_tokenizer, "length": LENGTH} | (tokens or {}),
             "shards": {"size": "25kB"},
+            "run": keys,
         }
         for number in range(world) if ranks is None else ranks:
             with monkeypatch.context() as launcher:

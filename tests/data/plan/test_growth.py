@@ -117,6 +117,8 @@ def test_dry_lanes_are_made_up_for_in_the_same_shards_at_any_world_size(run, une
     assert list(alone.glob("receipts/lanes/round-*.json"))
     assert (len(samples(alone)), read_manifest(alone)["shortfall"]) == (400, {})
     assert shard_bytes(together) == shard_bytes(alone)
+    helped = run("helped", uneven, {"mode": "truncate"}, 5, [3], take_over=True)
+    assert (shard_bytes(helped), read_manifest(helped)["shortfall"]) == (shard_bytes(alone), {})
 
 
 @pytest.mark.parametrize("mode", ["truncate", "chunk"])

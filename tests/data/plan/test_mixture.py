@@ -63,6 +63,14 @@ def test_parts_are_in_proportion_at_every_budget_and_grow(run, parts, seed):
     assert key == "max_docs" or by_part(samples(new, "validation")) == weights
 
 
+def test_one_rank_takes_over_every_part_and_their_growth(run, parts):
+    for rank, count in [(3, 20), (0, 45)]:
+        data = {"mix": parts, "max_tokens": count * LENGTH}
+        alone, helped = run("alone", data, CHAT), run("helped", data, CHAT, 4, [rank], take_over=True)
+        assert shard_bytes(helped) == shard_bytes(alone)
+        assert read_manifest(helped)["totals"]["train"]["sequences"] == count
+
+
 def test_each_part_has_its_own_mode_and_the_commands_give_the_parts(run, parts, tmp_path):
     output = run("out", {"mix": parts, "max_tokens": 20 * LENGTH}, CHAT | {"overflow": "keep_end"})
     modes = {name: part["mode"] for name, part in read_manifest(output)["parts"].items()}
