@@ -106,6 +106,18 @@ def _blocks(traced: TracedModel, unneeded: Sequence[str]) -> list[str]:
     return [path for path in paths if not is_within_any(path, unneeded)]
 
 
+def _used_outside_its_block(traced: TracedModel, blocks: Sequence[str]) -> str | None:
+    """RWKV, for one, rescales its blocks' matrices as its first pass begins."""
+    assert traced.structure is not None
+    trace = traced.structure.trace
+    calls = [call for block in traced.structure.blocks for call in trace.calls_of[block.path]]
+    inside = {step for call in calls for step in range(call.start, call.end + 1)}
+    made = [value for value in trace.values if value.step not in inside]
+    touched = {*made, *(view.value for value in made for view in value.inputs)}
+    weights = (named for path in blocks for named in trace.calls_of[path][0].module.named_parameters(path))
+    return next((key for key, w in weights if is_streamed(w) and trace.value_of(w) in touched), None)
+
+
 def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | None:
     """Why the job cannot run a layer at a time on any machine."""
     keys = model_keys(job)
@@ -115,6 +127,8 @@ def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | No
         return "the module comes whole from a loader, and has no checkpoint to read blocks from"
     if not _blocks(traced, unneeded):
         return f"the job runs no transformer block of {traced.name}"
+    if key := _used_outside_its_block(traced, _blocks(traced, unneeded)):
+        return f"{traced.name} reads or changes {key} outside that block, where it would not be loaded"
     if why := quantiser_obstacle(traced.module, traced.name, keys.kwargs):
         return why
     if traced.plan.adapter is None:

@@ -17,6 +17,7 @@ from distcap.errors import DistcapError
 from distcap.model.capturer import Capturer
 from distcap.model.kernels import linear
 from distcap.model.sweeper import Sweeper
+from tests.model.sites.shrinking import tiny_model_of
 from tests.support.models import (
     FAMILIES,
     captured,
@@ -116,6 +117,15 @@ def test_shared_keys_per_layer_inputs_and_recurrent_blocks(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind, **sizes, **own[kind])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     assert_same_bytes(tmp_path, ["resid_post.*", "loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["zamba2", "gemma3n_text", "albert"])
+def test_shared_blocks_and_several_streams(kind, tmp_path):
+    auto = transformers.AutoModel if kind == "albert" else transformers.AutoModelForCausalLM
+    tiny_model_of(kind, auto).save_pretrained(tmp_path)
+    assert_same_bytes(tmp_path, ["resid_post.*"], SAMPLES[:4], {"optimize": False})
 
 
 def test_blocks_that_leave_their_state_on_the_model_are_refused(family, monkeypatch):

@@ -13,6 +13,7 @@ from distcap.model.loading.devices import Placement
 from distcap.model.loading.placement import LocalRank
 from distcap.model.loading.traced_model import trace_model
 from distcap.model.planning import pin_model, plan_hooks
+from tests.model.sites.shrinking import tiny_model_of
 from tests.support.models import job_for, save_family, token_sample
 
 GB = 10**9
@@ -89,3 +90,33 @@ def test_what_cannot_run_a_layer_at_a_time_is_refused_at_planning(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "x"}}))
     assert "quantised" in refusal("resid_post.1")
+
+
+def test_a_model_that_rescales_its_blocks_from_outside_is_refused_at_planning(tmp_path):
+    tiny_model_of("rwkv").save_pretrained(tmp_path)
+    job = job_for(tmp_path, ["resid_post.3"], run={"layerwise": True})
+    with pytest.raises(DistcapError, match=r"changes rwkv\.blocks\.0\.attention\.output\.weight outside"):
+        plan_hooks(job, pin_model(job), token_sample(5))
+
+
+@pytest.mark.parametrize(
+    ("settings", "capability", "fraction"),
+    [
+        ({"load_in_4bit": True}, 8, 0.28125),
+        ({"quant_method": "fp8"}, 9, 0.5),
+        ({"quant_method": "fp8"}, 8, 1),
+    ],
+)
+def test_quantised_blocks_count_as_the_device_will_hold_them(
+    tmp_path, monkeypatch, settings, capability, fraction
+):
+    save_family("Llama", tmp_path)
+    job = job_for({"name": tmp_path, "dtype": "bfloat16"}, ["resid_post.2"])
+    traced, device = trace_model(job, pin_model(job)), torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    plain = rule.footprint_of(traced, [], 0, device).weights
+    traced.module.config.quantization_config = settings
+    matrices = 2 * 3 * 24 * (24 + 12 + 12 + 24 + 3 * 44)
+    assert plain - rule.footprint_of(traced, [], 0, device).weights == pytest.approx(
+        (1 - fraction) * matrices, abs=3
+    )
