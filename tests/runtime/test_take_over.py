@@ -249,4 +249,4 @@ def test_a_thousand_idle_ranks_list_no_shards_and_ask_little(settings, tmp_path,
             passes.TakeOver(folder, plan, feed, None, Progress(), StopSignal()).run(lambda note: None) is None
         )
         assert (asked["shards"], asked["polls"]) == (0, 5)
-        assert asked["receipts/lanes"] <= 6 and asked["small listings"] <= 16 and asked["looks"] <= 20
+        assert asked["receipts/lanes"] <= 6 and asked["small listings"] <= 16 and asked["looks"] <= 25

@@ -85,8 +85,9 @@ class TakeOver:
             if manifest is None and not self._claimed:
                 if self._left_to_others and self._others_finish():
                     # If those were the last shards, this rank stays for any round that follows.
+                    # One that never had work just leaves: a thousand of them would each list the output.
                     waited_for = list(dict.fromkeys(shard.lane for shard in self._left_to_others))
-                    manifest = merge(folder, plan, waited_for)
+                    manifest = merge(folder, plan, waited_for) if self._progress.published else None
                     break
                 if not self._left_to_others and set(lanes) == previous:
                     break  # Nothing to write, yet no manifest: NFS may be listing from its cache.
