@@ -26,6 +26,8 @@ def unit_of(plan: DataPlan, in_docs: bool) -> int:
 
 def overrun_of(plan: DataPlan, in_docs: bool) -> int:
     """How far a lane can pass a budget of whole units, since it ends with the sequence that reaches it."""
+    if plan.media and plan.media.rate:
+        return unit_of(plan, in_docs) - 1
     return 0 if plan.tokens is None or plan.tokens.mode == "pack" else unit_of(plan, in_docs) - 1
 
 

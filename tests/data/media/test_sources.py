@@ -17,6 +17,7 @@ from distcap.data.sources.named_files import named_location
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.rereading import image_of
 from distcap.errors import DistcapError
+from tests.support.hub import point_client_at, running_hub
 from tests.support.media import encoded, picture, tone, write_images, write_sound
 
 
@@ -264,6 +265,24 @@ def test_a_bucket_of_images_and_of_sound(image_job, sound_job, processor, tmp_pa
         docs = assert_are(image_job(f"{bucket}/in/{source}", "data.keep=n"), list(images.values()), processor)
         assert all(doc["columns"] == {"n": "1"} for doc in docs)
     np.testing.assert_allclose(sound_job(f"{bucket}/in/sound").samples()[0].input, tone(1), atol=1e-4)
+
+
+def test_hub_datasets_of_files_and_of_tables(image_job, processor, tmp_path, monkeypatch):
+    images = write_images(tmp_path, 4)
+    files = {f"train/{name}": encoded(image) for name, image in images.items()}
+    metadata = ("file_name,n\n" + "".join(f"{name},1\n" for name in images)).encode()
+    rows = {"image": list(images.values()), "n": ["1"] * 4}
+    datasets.Dataset.from_dict(rows).to_parquet(tmp_path / "a.parquet")
+    table = {"data/train-0.parquet": (tmp_path / "a.parquet").read_bytes(), "figure.png": encoded(picture(9))}
+    with running_hub() as hub:
+        point_client_at(hub.url, monkeypatch)
+        hub.dataset("org/files", files | {"train/metadata.csv": metadata, "test/a.png": encoded(picture(9))})
+        hub.dataset("org/table", table)
+        for source in ("org/files", "org/table", "hf://datasets/org/files/train/metadata.csv"):
+            docs = assert_are(image_job(source, "data.keep=n"), list(images.values()), processor)
+            assert all(doc["columns"] == {"n": "1"} for doc in docs)
+        hub.files["a.png"] = encoded(picture(0))
+        assert_are(image_job(f"{hub.url}/files/a.png"), [picture(0)], processor)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,21 @@ def test_a_part_that_is_not_text_is_refused_by_a_template_of_text(refusal, save)
     assert "part of the type 'image'" in refusal(save("a.jsonl", [chat([{"type": "image"}])]), PRINTS)
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}, "What is it?"])},
+        {"messages": [{"role": "user", "content": "What is it?", "images": ["a.png"]}]},
+        {"messages": chat("<image>\nWhat is it?"), "image": "a.png"},
+    ],
+)
+def test_a_conversation_with_an_image_is_refused_by_any_template(planned, refusal, save, record):
+    keys = each("{% for part in m.content %}{{ part.type or part }}{% endfor %}")
+    assert "conversations with images or sound are not supported" in refusal(save("a.jsonl", [record]), keys)
+    words = {"messages": chat("What is SVG's <image>?"), "image": None}
+    assert len(planned(save("b.jsonl", [record, words]), keys, on_bad_row="skip").samples()) == 1
+
+
 def test_a_tools_result_is_written_as_json(planned, save):
     source = save("a.jsonl", [[said("tool", {"wet": True}), said("tool", [])]])
     assert planned(source, PRINTS).texts() == ['[tool]{"wet": true}[tool][]']
