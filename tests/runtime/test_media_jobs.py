@@ -121,7 +121,7 @@ def test_files_that_do_not_decode_move_no_cut(job, vit, tmp_path, monkeypatch):
     )
     np.testing.assert_array_equal(acts.arrays(HOOK), rows)
     assert list(acts.frame()["file"][::16]) == good and acts.locate(6 * 16).doc["file"] == good[6]
-    assert len(acts[6][HOOK]) == 16 and sum(map(len, acts.batches(16, skip_special=True))) == len(rows)
+    assert len(acts[6][HOOK]) == 16 and sum(map(len, acts.batches(HOOK, 16, skip_special=True))) == len(rows)
     assert sum(map(len, distcap.stream(job("unused", skipping), 16))) == len(rows)
     for command in (
         ["show"],

@@ -105,7 +105,7 @@ class ShardWriter:
 
     def _receipt(self) -> Receipt:
         samples = self._samples
-        for name in () if samples else (JSON_MEMBER, *self._layout):
+        for name in () if samples else (JSON_MEMBER, *self._selections.vectors, *self._layout):
             self._offsets[name] = []
         rows = {
             name: sum(self._sizes[hook.members[0]]) // hook.layout[0].row_bytes
