@@ -20,6 +20,11 @@ from distcap.job.overrides import overridden
 from tests.support.jobs import read_manifest
 
 _FIRST_RELEASE_MB = 25.6  # What it read for the job of `reads`. With validation, it read twice that.
+_READ_JOBS = {
+    "alone": "tokens.mode=pack",
+    "validated": "data.validation_tokens=100k",
+    "truncated": "tokens.mode=truncate",
+}
 
 
 def tokenising(source, output, **data):
@@ -53,9 +58,10 @@ def reads(folder):
 
     job = tokenising(folder / "*.jsonl.gz", "", max_tokens="1M")
     with patch.object(RangeFile, "read", counting):
-        for name, held_out in (("alone", 0), ("validated", 100_000)):
-            distcap.run(overridden(job, [f"output={folder / name}", f"data.validation_tokens={held_out}"]))
+        for name, key in _READ_JOBS.items():
+            distcap.run(overridden(job, [f"output={folder / name}", key]))
     judge("read", counts["alone"] / 1e6, _FIRST_RELEASE_MB, "{:.1f} MB", at_most=True)
+    judge("in truncate mode", counts["truncated"] / 1e6, _FIRST_RELEASE_MB, "{:.1f} MB", at_most=True)
     judge("with a validation split of a tenth", counts["validated"] / counts["alone"], 1.1, at_most=True)
     command("plan", "--write", saved(folder, job), "data.max_tokens=4B")
     lanes = json.loads((folder / "out/job.json").read_text())["data"]["lanes"]

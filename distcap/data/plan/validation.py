@@ -7,6 +7,8 @@ import contextlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 
+from distcap.data.formats.blocks import FIRST_READ
+from distcap.data.sources.files import RangeFile
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import Document, DropReason, LaneEntry
 from distcap.data.stream.scan import SourceScanner
@@ -21,6 +23,15 @@ from distcap.job.schema import Job
 _WINDOW = 8_000
 
 _Entries = Generator[LaneEntry, None, None]
+
+
+class _SmallReads(SourceFiles):
+    """A compressed file is otherwise unpacked a megabyte at a time, which is as much as a first window."""
+
+    def open(self, index: int) -> RangeFile:
+        file = super().open(index)
+        file.largest_read = min(file.largest_read, FIRST_READ)
+        return file
 
 
 def lanes_have_their_parts(job: Job, plan: DataPlan, tokenizer: Tokenizer | None) -> bool:
@@ -42,10 +53,9 @@ def lanes_have_their_parts(job: Job, plan: DataPlan, tokenizer: Tokenizer | None
 
 def _unshuffled(job: Job, plan: DataPlan, lanes: Sequence[int]) -> Iterator[_Entries]:
     job = job.model_copy(update={"data": job.data.model_copy(update={"shuffle": False})})
-    plan, files = (
-        plan.model_copy(update={"shuffle": "windows", "window": _WINDOW}),
-        SourceFiles(job, plan.source),
-    )
+    plan = plan.model_copy(update={"shuffle": "windows", "window": _WINDOW})
+    is_small = max(lane.budgets["validation"] for lane in plan.lanes) < FIRST_READ
+    files = (_SmallReads if is_small else SourceFiles)(job, plan.source)
     for lane in lanes:
         with contextlib.closing(LaneShuffler(job, plan, lane, files)) as shuffler:
             yield shuffler.entries(LanePosition())

@@ -15,6 +15,7 @@ from distcap.data.stream.state import Budget, LaneEnding, LanePosition, RunningC
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
+from distcap.format.plan.budgets import overrun_of
 from distcap.format.plan.data_plan import DataPlan, LaneCounts, TokenPlan
 from distcap.format.records import Split
 from distcap.format.shard.sample import Cursor, Sample
@@ -135,7 +136,10 @@ class _Documents:
         start = self._training_start(lane) if starts_training else LanePosition.from_cursor(cursor)
         media = self._decoder and MediaBuilder(self._decoder, budget, start, counts, self._place)
         builder = media or SequenceBuilder(job, budget, start, counts)
-        with self._entries(lane, start, goes_on=split == "validation" or limit is not None) as entries:
+        may_make_up = (
+            budget.limit is not None and len(plan.lanes) > 1 and overrun_of(plan, budget.in_docs) > 0
+        )
+        with self._entries(lane, start, split == "validation" or limit is not None or may_make_up) as entries:
             if media:
                 yield from media.media(entries)
             else:

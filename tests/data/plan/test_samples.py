@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from distcap.data.plan import partition
+from distcap.data.plan import partition, validation
 from distcap.data.sources.files import RangeFile
 from distcap.data.stream import scan
 from distcap.errors import FailureError
@@ -166,11 +166,26 @@ def test_a_small_budget_reads_one_window_from_sixteen_files_and_says_so(
     job = planned(many_files, {"length": 64}, shuffle=True, max_tokens=4096, validation_tokens=2048)
     assert "sees the starts of 16 of the 192 pieces" in caplog.text
     bytes_read.clear()
-    validation, train = job.documents("validation"), job.documents()
+    held_out, train = job.documents("validation"), job.documents()
     assert len({file for file, _, _ in train}) == len(bytes_read) == 16
     assert bytes_read.total() < 32_000
-    assert not validation.keys() & train.keys()
+    assert not held_out.keys() & train.keys()
     job.assert_resumes(places=1)
+
+
+@pytest.mark.slow
+def test_planning_reads_little_for_validation_and_making_up_reads_nothing_twice(
+    run, many_files, bytes_read, monkeypatch
+):
+    monkeypatch.setattr(validation, "_WINDOW", 100)
+    monkeypatch.setattr(partition, "WINDOW", 64_000)
+    data, read = {"source": str(many_files), "max_tokens": 3000}, []
+    for number, (mode, held_out) in enumerate([("pack", 0), ("chunk", 0), ("pack", 1024)]):
+        bytes_read.clear()
+        output = run(f"out-{number}", data | {"validation_tokens": held_out}, {"mode": mode})
+        read.append(bytes_read.total())
+        assert bool(list(output.glob("receipts/lanes/round-*"))) == (mode == "chunk")
+    assert read[1] == read[0] <= read[2] < read[0] + partition.WINDOW / 3
 
 
 @pytest.mark.slow
