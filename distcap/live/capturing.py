@@ -163,7 +163,7 @@ def _run(job: Job, stop: StopSignal, files: Files | None) -> None:
         assert plan.data is not None
         if files is not None:
             _require_memory(job, plan)
-        require_every_document(job, plan.data, stop.check)
+        require_every_document(job, plan.data, plan.selections.with_rows, stop.check)
 
     with progress_bar(rank.progress):
         rank.run(check)

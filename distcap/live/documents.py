@@ -21,6 +21,7 @@ from distcap.data.formats.columns import as_json
 from distcap.data.formats.reader import PLAIN_COLUMN
 from distcap.data.sources.listed_files import is_listed
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.media import Place
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import DataPlan
 from distcap.job.data_keys import DataKeys
@@ -147,11 +148,11 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}, which is no text or number. Leave that column out.")
 
 
-def require_every_document(job: Job, plan: DataPlan, check: Callable[[], None]) -> None:
+def require_every_document(job: Job, plan: DataPlan, place: Place, check: Callable[[], None]) -> None:
     """Where each document is a sequence, a missing one would shift all later rows against their labels."""
     if job.data.on_bad_row == "skip" or ((cut := plan.tokens or plan.media) and cut.mode != "truncate"):
         return
-    lanes, dropped, rows = Lanes(job, plan), Counter[str](), set[int]()
+    lanes, dropped, rows = Lanes(job, plan, place=place), Counter[str](), set[int]()
     for lane in range(len(plan.lanes)):
         with closing(lanes.open("train", lane)) as reader:
             for sample in reader:

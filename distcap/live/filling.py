@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from distcap.data.stream.decoding import decoded
+from distcap.data.stream.processors import STEPS_A_SECOND
 from distcap.errors import DistcapError
 from distcap.format.names import LaneId, ShardId
 from distcap.format.plan.job_plan import Plan, ShardLimits
@@ -49,6 +50,9 @@ class ServedRows:
         self.longest = plan.hooks[self._first].rows or 1
         if plan.data and plan.data.tokens and not rows.is_one_row:
             self.longest = plan.data.tokens.length
+        if plan.data and plan.data.media and not rows.is_one_row:
+            geometry, seconds = plan.hooks[self._first].geometry, plan.data.media.length / STEPS_A_SECOND
+            self.longest = len(geometry.special_at(seconds)) if geometry else 1
 
     def expected(self, sample: Sample) -> int:
         """Before any is left out, and without the model."""

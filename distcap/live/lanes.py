@@ -14,6 +14,7 @@ from contextlib import closing
 from operator import itemgetter
 
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.media import Place
 from distcap.format.plan.budgets import lane_budgets, lane_loads, part_budgets, unit_of
 from distcap.format.plan.data_plan import DataPlan, LaneCounts
 from distcap.format.shard.sample import Cursor, Sample
@@ -48,18 +49,22 @@ def _interleaved(streams: Iterable[tuple[Iterator[Sample], float]]) -> Iterator[
     return map(itemgetter(1), heapq.merge(*itertools.starmap(placed, streams), key=itemgetter(0)))
 
 
-def rank_samples(job: Job, plan: DataPlan, rank: int, world_size: int) -> Iterator[Sample]:
+def rank_samples(
+    job: Job, plan: DataPlan, rank: int, world_size: int, place: Place | None = None
+) -> Iterator[Sample]:
     """Every rank has each part of a mixture in its proportion, all along the stream."""
     numbers = range(len(plan.parts) or 1)
-    parts = [_PartReader(job, plan, number, rank, world_size) for number in numbers]
+    parts = [_PartReader(job, plan, number, rank, world_size, place) for number in numbers]
     return _interleaved((part.samples(), sum(part.own_loads.values())) for part in parts)
 
 
 class _PartReader:
     """One rank's view of a source, or of one part of a mixture, which no other part makes up for."""
 
-    def __init__(self, job: Job, plan: DataPlan, number: int, rank: int, world_size: int) -> None:
-        self._job, self._plan, self._number = job, plan, number
+    def __init__(
+        self, job: Job, plan: DataPlan, number: int, rank: int, world_size: int, place: Place | None
+    ) -> None:
+        self._job, self._plan, self._number, self._place = job, plan, number, place
         self._rank, self._world_size = rank, world_size
         self._in_docs = job.data.max_docs is not None
         self._total = job.data.max_docs or job.data.max_tokens
@@ -149,7 +154,8 @@ class _PartReader:
             return
         count = -(-len(sizes) // max(1, _OPEN_LANES // (len(self._plan.parts) or 1)))
         groups = [list(sizes)[group::count] for group in range(count)]
-        lanes = Lanes(self._job, self._plan, upcoming=[lane for group in groups for lane in group])
+        upcoming = [lane for group in groups for lane in group]
+        lanes = Lanes(self._job, self._plan, upcoming=upcoming, place=self._place)
         for group in groups:
             yield from _interleaved((self._read(lanes, lane, takes_turns), sizes[lane]) for lane in group)
 

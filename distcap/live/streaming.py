@@ -201,7 +201,8 @@ class Stream:
     def _served(self, buffer: ShuffleBuffer, filler: Filler, first_round: int) -> Iterator[IntArray]:
         """The slots of each round's rows, from the row that `start` names."""
         (size, reach, portion_rows), options, identity = self._rounds, self._options, self._identity
-        samples = rank_samples(self._job, self._data, identity.rank, identity.world_size)
+        place = self._plan.selections.with_rows
+        samples = rank_samples(self._job, self._data, identity.rank, identity.world_size, place)
         portions = filler.portions(samples, portion_rows, max(0, first_round - reach) * size)
         rounds = had = None
         for number in itertools.count(first_round):

@@ -93,7 +93,8 @@ class Feed:
             assert self._plan.data is not None
             data = self._plan.data.with_budgets("train", self._source_budgets).with_revision(stretch.source)
             upcoming = sorted({lane.number for lane in self._unfinished})
-            self._sources[stretch.source] = Lanes(self._job, data, upcoming=upcoming)
+            place = self._plan.selections.with_rows
+            self._sources[stretch.source] = Lanes(self._job, data, upcoming=upcoming, place=place)
         return self._sources[stretch.source]
 
     def is_mine(self, shard: ShardId) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from distcap.format.names import MASK_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
 from distcap.format.plan.hooks import HookRecord
-from distcap.format.row_selection import Flags, RowSelection, Selectable
+from distcap.format.row_selection import Flags, RowSelection, S, Selectable
 
 ID_DTYPE: np.dtype[Any] = np.dtype("<i4")
 MASK_DTYPE: np.dtype[Any] = np.dtype(np.bool_)
@@ -73,6 +73,10 @@ class Selections:
             return self.of(hook).indices(sample)
         seconds = _seconds(sample)
         return self.of(hook).among(geometry.special_at(seconds), end=geometry.unpadded(seconds))
+
+    def with_rows(self, sample: S) -> S | None:
+        """An image or a clip, unless a hook finds no position in it. For lanes, which know no hooks."""
+        return sample if all(len(self.indices(sample, names[0])) for _, names in self.alike) else None
 
     def counts(self, sample: Selectable) -> tuple[int, ...]:
         """The stored rows of each group in `alike`."""

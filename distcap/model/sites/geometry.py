@@ -7,7 +7,8 @@ from distcap.format.plan.geometry import Frames, Geometry
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import TRACED_SHAPE, Trace, Value, View, upstream
 
-_CHANNELS_FIRST_OPS = ("convolution", "pool", "group_norm", "upsample")
+_CHANNELS_FIRST_OPS = ("convolution", "pool", "group_norm", "batch_norm", "upsample")
+_CHANNELS_LAST_OPS = ("mm", "addmm", "bmm", "native_layer_norm")
 
 
 class Sound(NamedTuple):
@@ -30,9 +31,6 @@ def axes_at(point: Point, trace: Trace) -> Axes | str:
     if shape[:1] != TRACED_SHAPE[:1] or 0 in shape:
         return "its first axis does not count the samples"
     first = len(shape) > 2 and (point.channels_first or has_channels_first(view, trace))
-    if len(shape) == 3 and shape[1] != shape[2] and not first:
-        # Speech encoders transpose to and fro around the norms between their convolutions.
-        first = any(value.shape == shape for value in _sources(view, "convolution")[-1:])
     places, width = (shape[2:], shape[1]) if first else (shape[1:-1], shape[-1] if shape[1:] else 1)
     if len(places) > 1 and not first and trace.rows:
         if places[0] != trace.rows[1] == places[1]:
@@ -115,22 +113,26 @@ def _in_a_clip(
 
 
 def has_channels_first(view: View, trace: Trace) -> bool:
-    """Whether a convolution or its like takes this tensor, or made it with nothing since moving its axes."""
     if len(view.shape) < 3:
         return False
-    if any(value.op == "convolution" and value.inputs[0] == view for value in trace.values):
-        return True
-    pending, seen = [view], set()
-    while pending:
-        used = pending.pop()
-        # Only strides show that a square was transposed.
-        in_order = used.whole or used.strides == used.value.strides
-        if not in_order or used.shape[:2] != used.value.shape[:2] or used.shape[:2] != view.shape[:2]:
-            continue
-        if len(used.shape) < 3 or used.value in seen:
-            continue
-        if any(op in used.value.op for op in _CHANNELS_FIRST_OPS):
-            return True
-        seen.add(used.value)
-        pending += used.value.inputs
-    return False
+    is_convolved = any(value.op == "convolution" and value.inputs[0] == view for value in trace.values)
+    return is_convolved or _channel_axis(view, {}) == 1
+
+
+def _channel_axis(view: View, known: dict[Value, int | None]) -> int | None:
+    """By the last operation that treats channels apart. Only strides show that a square was transposed."""
+    value = view.value
+    if value not in known:
+        if any(op in value.op for op in _CHANNELS_FIRST_OPS):
+            known[value] = 1
+        elif value.op in _CHANNELS_LAST_OPS:
+            known[value] = len(value.shape) - 1
+        else:
+            alike = [used for used in value.inputs if len(used.shape) == len(value.shape)]
+            alike.sort(key=lambda used: (math.prod(used.shape), used.value.step), reverse=True)
+            axes = (_channel_axis(used, known) for used in alike)
+            known[value] = next((axis for axis in axes if axis is not None), None)
+    if (own := known[value]) is None or own >= len(value.shape):
+        return None
+    steps = enumerate(zip(view.shape, view.strides, strict=True))
+    return next((axis for axis, step in steps if step == (value.shape[own], value.strides[own])), None)

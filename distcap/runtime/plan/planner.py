@@ -14,6 +14,7 @@ from distcap.data.plan.layout import for_a_first_look
 from distcap.data.plan.planner import plan_data
 from distcap.data.stream.decoding import decoded
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.media import Place
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import DataPlan, Volume
@@ -49,6 +50,8 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         from distcap.model.planning import plan_hooks
 
         hooks, weight_bytes = plan_hooks(job, model, first[0], data.media)
+        if data.media and not all(map(kept := Selections(hooks, JobRows.of(job).default).with_rows, first)):
+            first = _first_samples(job, data, kept)
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
     limits = within_memory(limits, data.media)
@@ -92,20 +95,23 @@ def _pin_model(job: Job) -> ModelPlan | None:
     return pin_model(job)
 
 
-def _first_samples(job: Job, data: DataPlan) -> list[Sample]:
+def _first_samples(job: Job, data: DataPlan, place: Place | None = None) -> list[Sample]:
     if data.parts:
         job, data = max(
             zip(part_jobs(job), data.part_plans, strict=True),
             key=lambda part: part[1].volumes["train"].tokens,
         )
     data = for_a_first_look(data)
-    lanes = Lanes(job, data)
+    lanes = Lanes(job, data, place=place)
     for split in sorted(data.volumes):
         for lane in range(len(data.lanes)):
             with closing(lanes.open(split, lane)) as reader:
                 samples = (one for sample in reader for one in decoded([sample]))
                 if first := list(islice(samples, _TRIAL_SAMPLES if data.media else _ESTIMATE_SAMPLES)):
                     return first
+    if place is not None:
+        problem = "every clip is too short for the positions that a hook asks for"
+        raise DistcapError(problem, key="capture.positions", remedy="Choose earlier ones.")
     if data.media and job.data.on_bad_row == "skip":
         raise DistcapError("no file of data.source decodes. Run without data.on_bad_row=skip to see why.")
     raise DistcapError("the job yields no sequence. Check data.source, data.where and tokens.min_length.")
