@@ -104,7 +104,7 @@ def _once_each(entries: Sequence[MediaFiles]) -> Iterator[FoundFile]:
     entries_in = Counter(folder for entry in entries for folder in entry.folders)
     for entry in entries:
         for file in entry:
-            if entries_in[folder_of(file.location)] > 1:
+            if len(entries) > 1 and entries_in[folder_of(file.location)] > 1:
                 if file.location in seen:
                     raise twice(file.location)
                 seen.add(file.location)

@@ -21,10 +21,11 @@ from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
+from distcap.storage.filesystems import S3_SCHEMES
 from distcap.storage.globs import local_matches
 
 _CHUNK = 4096
-_HIDDEN = re.compile(r"(^|/)(\.|__\w+/)")
+_HIDDEN = re.compile(r"/(\.|__\w+/)")
 
 
 class MediaFiles:
@@ -84,7 +85,7 @@ class MediaFiles:
         below, kind = f"{self._root}/", self._job.data.kind
         for found in self._everything():
             location = found if isinstance(found, str) else found.location
-            if location.startswith(below) and _HIDDEN.search(location[len(below) :]):
+            if location.startswith(below) and _HIDDEN.search(location, len(below) - 1):
                 continue
             if media_kind_of(location) == kind:
                 if file := local_file(found) if isinstance(found, str) else found:
@@ -93,15 +94,23 @@ class MediaFiles:
                     yield file
             elif location.rpartition("/")[2] in METADATA_NAMES:
                 self._tables += [] if isinstance(found, str) else [found]
-            elif not is_beside_the_data(location) and not os.path.isdir(location):
+            elif not is_beside_the_data(location) and not (self._is_local and os.path.isdir(location)):
                 self._left_out, self._example = self._left_out + 1, self._example or location
 
     def _everything(self) -> Iterator[str | FoundFile]:
-        if not self._is_local:
-            return iter(sorted(remote_files(self._given, self._job)))
-        if os.path.isdir(self._root):
-            return _paths_below(self._root, set())
-        return iter(sorted(local_matches(self._root)))
+        if self._is_local:
+            root = self._root
+            yield from _paths_below(root, set()) if os.path.isdir(root) else sorted(local_matches(root))
+            return
+        is_a_folder = False
+        if self._given.startswith(S3_SCHEMES) and not media_kind_of(self._given):
+            from distcap.data.sources.remote import list_bucket_folder
+
+            for location, size, version in list_bucket_folder(self._given, self._job.run):
+                is_a_folder = True
+                yield FoundFile(redacted(location), size, version)
+        if not is_a_folder:
+            yield from sorted(remote_files(self._given, self._job))
 
     def _choose_split(self) -> None:
         split, given = self._job.data.split, redacted(self._given)
@@ -118,7 +127,7 @@ class MediaFiles:
 
 
 def folder_of(location: str) -> str:
-    end = location.find("?") if is_web(location) else -1  # A signature may hold slashes.
+    end = location.find("?") if "?" in location and is_web(location) else -1  # A signature may hold slashes.
     return location[: location.rfind("/", 0, end if end > 0 else None) + 1]
 
 

@@ -1,6 +1,6 @@
 """Lists and fetches files on S3 and fsspec's other filesystems."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from distcap.data.sources.files import RangeFile, unreadable
@@ -12,6 +12,7 @@ from distcap.storage.filesystems import S3_SCHEMES, filesystem
 from distcap.storage.globs import escape_folders
 from distcap.storage.retry import retrying
 
+_PAGE = 1000
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
 
 
@@ -56,6 +57,31 @@ def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, s
         for name, info in found.items()
         if info["type"] == "file"
     }
+
+
+def list_bucket_folder(url: str, run: RunKeys) -> Iterator[tuple[str, int, str | None]]:
+    """Each object below an S3 folder in order, with its size and version. s3fs would hold them all."""
+    fs, path = _filesystem(url, run)
+    bucket, _, folder = path.strip("/").partition("/")
+    top = url.rstrip("/").removesuffix(path.strip("/")) + bucket
+    request = {"Bucket": bucket, "Prefix": folder and f"{folder}/", "MaxKeys": _PAGE, **fs.req_kw}
+    while True:
+        try:
+            page = retrying(
+                f"listing {url}", lambda: fs.call_s3("list_objects_v2", **request), run.retry_seconds
+            )
+        except FileNotFoundError:
+            return
+        except DistcapError:
+            raise
+        except Exception as error:  # As for missing credentials.
+            raise unreadable(redacted(url), error) from None
+        for entry in page.get("Contents", ()):
+            if not entry["Key"].endswith("/"):
+                yield f"{top}/{entry['Key']}", entry["Size"], _version(entry)
+        if not page.get("IsTruncated"):
+            return
+        request["ContinuationToken"] = page["NextContinuationToken"]
 
 
 class RemoteFile(RangeFile):

@@ -1,5 +1,6 @@
 """Runs a model's own image processor or feature extractor, built from the settings in the plan."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,21 @@ def processor_class(name: str) -> Any:
     return found if isinstance(found, type) and not getattr(found, "is_dummy", False) else None
 
 
+@functools.cache
+def _float32_mode() -> Any:
+    """Whisper's window takes torch's default dtype, which another thread changes while it loads a model."""
+    import torch
+
+    factories = (torch.hann_window, torch.hamming_window, torch.zeros, torch.ones, torch.linspace)
+
+    class InFloat32(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            default = {"dtype": torch.float32} if func in factories else {}
+            return func(*args, **default | (kwargs or {}))
+
+    return InFloat32
+
+
 class Processor:
     def __init__(self, plan: MediaPlan) -> None:
         if (kind := processor_class(plan.processor)) is None:
@@ -32,5 +48,6 @@ class Processor:
 
     def __call__(self, item: Any, **options: Any) -> NDArray[np.float32]:
         """An image or a clip, always alone, so that nothing is padded to fit another."""
-        output = self.loaded(item, return_tensors="np", **self._options, **options)
+        with _float32_mode()():
+            output = self.loaded(item, return_tensors="np", **self._options, **options)
         return np.ascontiguousarray(output[self.loaded.model_input_names[0]][0], np.float32)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 import soxr
+import torch
 import transformers
 from PIL import Image
 
@@ -154,6 +155,17 @@ def test_sound_past_the_models_window_is_cut_and_counted(whisper_job, tmp_path):
             whisper_job(tmp_path, override).samples()
     with pytest.raises(DistcapError, match="the model takes 2 seconds"):
         whisper_job(tmp_path, "tokens.length=101")
+
+
+def test_features_are_the_same_while_a_model_loads_in_bfloat16(whisper_job, tmp_path):
+    write_sound(tmp_path / "a.wav", tone(1))
+    job = whisper_job(tmp_path)
+    (expected,) = job.samples()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        np.testing.assert_array_equal(job.samples()[0].input, expected.input)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.mp3", "a.ogg"])

@@ -256,7 +256,10 @@ def test_a_damaged_tar_is_refused(image_job, tmp_path, damage):
         image_job(path).samples()
 
 
-def test_a_bucket_of_images_and_of_sound(image_job, sound_job, processor, tmp_path, bucket, minio):
+def test_a_bucket_of_images_and_of_sound(
+    image_job, sound_job, processor, tmp_path, bucket, minio, monkeypatch
+):
+    monkeypatch.setattr("distcap.data.sources.remote._PAGE", 2)
     images = write_images(tmp_path / "photos", 4)
     (tmp_path / "photos/metadata.csv").write_text("file_name,n\n" + "".join(f"{n},1\n" for n in images))
     write_sound(tmp_path / "sound/a.flac", tone(1))
