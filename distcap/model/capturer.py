@@ -2,11 +2,11 @@
 
 import gc
 import logging
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from functools import cached_property
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -36,6 +36,8 @@ from distcap.model.loading.loader import restoring_modules
 from distcap.model.loading.meta_model import DTYPES, text_config
 from distcap.model.loading.placement import LocalRank, beside_the_writer
 from distcap.model.sites.forward import model_failure
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -128,20 +130,19 @@ class Capturer:
         return batches([self.size(sample) for sample in samples], self.limits())
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[CapturedBatch]:
-        sizes = [self.size(sample) for sample in samples]
-        pending = deque(batches(sizes, self.limits()))
-        while pending:
-            indices = pending.popleft()
-            if batch := self._attempt(indices, [samples[index] for index in indices]):
+        left = set(range(len(samples)))
+        while order := sorted(left):
+            for numbers in self.batches([samples[index] for index in order]):
+                indices = [order[number] for number in numbers]
+                chosen = [samples[index] for index in indices]
+                if (batch := self.attempt(partial(self._forward, indices, chosen), chosen)) is None:
+                    tokens = min(self.hooked.batch_tokens, sum(sample.length for sample in chosen))
+                    self.hooked.batch_tokens = max(1, tokens // 2)
+                    _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
+                    break
+                left.difference_update(indices)
                 yield batch
                 del batch  # The writer frees its memory, not the next pass.
-                continue
-            tokens = min(self.hooked.batch_tokens, sum(sizes[index].tokens for index in indices))
-            self.hooked.batch_tokens = max(1, tokens // 2)
-            _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
-            left = sorted([*indices, *(index for rest in pending for index in rest)])
-            smaller = batches([sizes[index] for index in left], self.limits())
-            pending = deque([left[number] for number in numbers] for numbers in smaller)
 
     def close(self) -> None:
         self._undo.close()
@@ -150,13 +151,10 @@ class Capturer:
             del hooked
             free_memory()  # Also removes the offload folder.
 
-    def _attempt(self, indices: list[int], samples: list[Sample]) -> CapturedBatch | None:
-        """None if the batch did not fit in memory, and can be halved."""
-        try:
-            return self.forward(indices, samples)
-        except Exception as error:
-            if isinstance(error, DistcapError) or not is_out_of_memory(error):
-                raise
+    def attempt(self, work: Callable[[], T], samples: Sequence[Sample]) -> T | None:
+        """None if these samples did not fit in memory together, and fewer may."""
+        with suppress(torch.OutOfMemoryError), self._blaming(samples[0]):
+            return work()
         free_memory()  # Only now has the traceback let go of the pass's tensors.
         if len(samples) == 1:
             raise FailureError(
@@ -165,25 +163,33 @@ class Capturer:
             )
         return None
 
+    @contextmanager
+    def _blaming(self, first: Sample) -> Iterator[None]:
+        """What the model raises becomes torch's error for a lack of memory, or one that names the batch."""
+        try:
+            yield
+        except DistcapError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise self._failure(first, error) from error
+
     def _failure(self, first: Sample, error: Exception) -> FailureError:
         return FailureError(
             model_failure(self.hooked.name, f"a batch that starts with {first.origin()}", error)
         )
-
-    def forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
-        """One batch. A lack of memory is raised as it is."""
-        try:
-            return self._forward(indices, samples)
-        except Exception as error:
-            if isinstance(error, DistcapError) or is_out_of_memory(error):
-                raise
-            raise self._failure(samples[0], error) from error
 
     @property
     def stack_elements(self) -> int:
         """Off the CPU, as much as one layer's widest activation, which the batch leaves room for."""
         hooked = self.hooked
         return _CPU_STACK_ELEMENTS if hooked.device.type == "cpu" else hooked.batch_tokens * self._widest
+
+    def forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
+        """One batch of a sweep, which deals with a lack of memory itself."""
+        with self._blaming(samples[0]):
+            return self._forward(indices, samples)
 
     def _forward(self, indices: list[int], samples: list[Sample]) -> CapturedBatch:
         hooked, transfer = self.hooked, Transfer(self._streams)
