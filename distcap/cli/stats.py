@@ -14,7 +14,7 @@ _MEASURES = {
     "mean_loss": "mean loss (nats)",
     "perplexity": "perplexity",
     "bits_per_byte": "bits per source byte",
-    "mean_base_loss": "mean loss without the splice",
+    "mean_base_loss": "mean loss of the untouched model",
     "mean_ablated_loss": "mean loss with the site zeroed",
     "loss_recovered": "share of the loss recovered",
     "cross_entropy_increase": "cross-entropy increase",

@@ -40,6 +40,9 @@ def say_sample(split: StoredSplit, number: int, metric: TokenMetric | None) -> N
         say(f"  from position {start}: {_origin(sample, start)}")
     if len(starts) > _SHOWN_DOCUMENTS:
         say(f"  and {counted(len(starts) - _SHOWN_DOCUMENTS, 'more document')}")
+    if response := sample.json.get("response"):
+        about = f"from position {response['start']}: the model's response, ended by {response['finish']}"
+        say(f"  {_one_line(about)}")
     if metric and split.is_pooled(metric.hook):
         _say_pooled(metric, values)
         values = {}

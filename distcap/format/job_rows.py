@@ -31,7 +31,8 @@ class JobRows:
         default = RowSelection(capture.positions, capture.pool)
         captured = tuple(hook_selection(capture, keys) for keys in capture.hooks)
         mask = None if capture.mask is None else RowSelection(capture.mask)
-        return cls(default, captured or (default,), mask)
+        edited = tuple(RowSelection(edit.positions) for edit in job.model.edits) if job.model else ()
+        return cls(default, captured or (default,), mask, edited, job.generation is not None)
 
     @property
     def every(self) -> tuple[RowSelection, ...]:

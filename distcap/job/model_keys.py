@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from distcap.job.fields import Location, Options, Section
+from distcap.job.fields import Location, Options, Section, listed
 from distcap.job.row_keys import Pool, Positions, require_one_pool
 from distcap.job.site_names import continues_layers
 
@@ -59,6 +59,56 @@ class SpliceKeys(Section):
         return self
 
 
+def _site_shorthand(hook: object) -> object:
+    if not isinstance(hook, dict):
+        return {"site": hook} if isinstance(hook, str) else hook
+    keys: dict[object, object] = {}
+    for key, value in hook.items():
+        if value is None and continues_layers(keys.get("site"), key):
+            keys["site"] = f"{keys['site']},{key}"
+        else:
+            keys[key] = value
+    return keys
+
+
+def _not_an_array(vector: object) -> object:
+    if hasattr(vector, "shape") or isinstance(vector, list):
+        raise ValueError("a vector is given as a file. Save it with numpy.save, and give the path")
+    return vector
+
+
+_VectorFile = Annotated[Location | None, BeforeValidator(_not_an_array)]
+
+
+class EditKeys(Section):
+    site: str
+    """The activation to change, such as `resid_post.6` or `resid_post.*`."""
+    add: _VectorFile = None
+    """A .npy or .safetensors file with one vector, which is added to each row."""
+    scale: float = 1
+    """What the vector of `add` is multiplied by."""
+    project_out: _VectorFile = None
+    """Such a file, whose vector's direction is removed from each row."""
+    zero: bool = False
+    """Set each row to zero."""
+    positions: Positions = "all"
+    """Which tokens' rows are changed."""
+
+    @model_validator(mode="after")
+    def _one_change(self) -> Self:
+        if (self.add is not None) + (self.project_out is not None) + self.zero != 1:
+            raise ValueError("an edit needs exactly one of add: FILE, project_out: FILE and zero: true")
+        if self.scale != 1 and self.add is None:
+            raise ValueError("scale multiplies the vector of add, and there is none. Remove it")
+        if self.positions == "mean":
+            raise ValueError("positions: mean is a pool, and an edit changes tokens' rows. Use content")
+        return self
+
+    @property
+    def vector(self) -> str | None:
+        return self.add or self.project_out
+
+
 class ModelKeys(Section):
     name: Location | None = None
     """A Hub id or folder."""
@@ -78,6 +128,10 @@ class ModelKeys(Section):
     """`package.module:function` that returns any `torch.nn.Module`, in place of `name`."""
     splice: SpliceKeys | None = None
     """Replace an activation by a sparse autoencoder's reconstruction."""
+    edits: Annotated[list[Annotated[EditKeys, BeforeValidator(_site_shorthand)]], BeforeValidator(listed)] = (
+        Field(default_factory=list)
+    )
+    """Changes to activations, applied in order, also while generating."""
 
     @model_validator(mode="after")
     def _named_once(self) -> Self:
@@ -124,18 +178,6 @@ class HookKeys(Section):
                 f"an SAE's latents are stored sparse, not as {self.store}. Use topk:K, or no store"
             )
         return self
-
-
-def _site_shorthand(hook: object) -> object:
-    if not isinstance(hook, dict):
-        return {"site": hook} if isinstance(hook, str) else hook
-    keys: dict[object, object] = {}
-    for key, value in hook.items():
-        if value is None and continues_layers(keys.get("site"), key):
-            keys["site"] = f"{keys['site']},{key}"
-        else:
-            keys[key] = value
-    return keys
 
 
 def _with_whole_layer_lists(given: object) -> list[object]:

@@ -13,6 +13,7 @@ from distcap.errors import DistcapError
 from distcap.job.adapt_keys import AdaptKeys
 from distcap.job.data_keys import DataKeys, TokenKeys
 from distcap.job.fields import Count, Location, Section, Size, UnknownKeyError
+from distcap.job.generation_keys import GenerationKeys
 from distcap.job.model_keys import CaptureKeys, ModelKeys
 from distcap.job.overrides import overridden
 from distcap.job.run_keys import RunKeys
@@ -53,6 +54,8 @@ class Job(Section):
     """Where documents come from."""
     tokens: TokenKeys = Field(default_factory=TokenKeys)
     """How documents become sequences."""
+    generation: GenerationKeys | None = None
+    """Let the model write a response to each document, and capture prompt and response."""
     capture: CaptureKeys = Field(default_factory=CaptureKeys)
     """Which rows are stored, and how."""
     shards: ShardKeys = Field(default_factory=ShardKeys)
@@ -68,6 +71,11 @@ class Job(Section):
         """Read a YAML job file, and apply `key.path=value` overrides."""
         return parse_job(overridden(read_settings(Path(path)), overrides))
 
+    @property
+    def new_tokens(self) -> int:
+        """The most that the model adds to a sequence."""
+        return self.generation.max_new_tokens if self.generation else 0
+
     @model_validator(mode="after")
     def _has_work(self) -> Self:
         if not self.data.source and not self.data.mix:
@@ -80,6 +88,10 @@ class Job(Section):
             )
         if self.model is not None and not self.capture.hooks and self.adapt is None:
             raise ValueError("capture.hooks is missing. Name a site, as in capture.hooks=[resid_post.0]")
+        if self.generation is not None and self.model is None:
+            raise ValueError("generation needs a model. Set model.name and capture.hooks")
+        if self.adapt is not None and (self.generation or (self.model and self.model.edits)):
+            raise ValueError("adapt trains on given text, with no generation or model.edits. Remove them")
         return self
 
 

@@ -47,6 +47,7 @@ class ServedRows:
             can_skip = skip_special and not (rows.pool and theirs.pool)
             if theirs != rows and (can_skip or not (rows.is_one_row and theirs.is_one_row)):
                 raise unaligned(self._first, name, f"positions ({rows}, and {theirs})")
+        self.is_one_each = rows.is_one_row and not skip_special
         self.longest = plan.hooks[self._first].rows or 1
         if plan.data and plan.data.tokens and not rows.is_one_row:
             self.longest = plan.data.tokens.length
@@ -115,6 +116,11 @@ class Filler:
         limits = within_memory(limits, self._plan.data.media if self._plan.data else None)
         portions = (decoded(cut.samples) for cut in cut_shards(samples, self._rows.expected, limits))
         cuts = prefetched(filter(None, portions))
+        if skipped_rows and self._job.generation is not None and not self._rows.is_one_each:
+            _log.warning(
+                "start: only the model knows how long responses are, so it writes the earlier ones again"
+            )
+            skipped_rows = 0
         for portion in cuts if skipped_rows else ():
             served = sum(len(self._rows.among(sample, self._rows.expected(sample))) for sample in portion)
             if self._buffer.arrived + served > skipped_rows:
@@ -134,7 +140,7 @@ class Filler:
 
     def _load(self, samples: list[Sample]) -> Engine:
         engine = load_engine(self._job, self._plan, self._local, samples)
-        if isinstance(engine, SweepingEngine):
+        if isinstance(engine, SweepingEngine) and self._job.generation is None:
             _log.warning(
                 "the model runs a layer at a time, and a stream loads every layer anew for a small part of "
                 "its buffer. Storing the job is far faster"

@@ -218,19 +218,23 @@ class Capturer:
         if self._job.run.batch_tokens != "auto":
             return self._job.run.batch_tokens
         hooked, widest = self.hooked, self._widest
-        if hooked.device.type != "cuda":
+        if (room := self.gpu_room()) is None:
             return cpu_batch_tokens(widest, self._row_bytes, self._threads)
+        return gpu_batch_tokens(widest, DTYPES[hooked.plan.dtype].itemsize, room)
+
+    def gpu_room(self) -> int | None:
+        """The bytes that the weights leave on the fullest GPU. None without one."""
+        hooked = self.hooked
+        if hooked.device.type != "cuda":
+            return None
         if hooked.streamed:
-            return gpu_batch_tokens(
-                widest, DTYPES[hooked.plan.dtype].itemsize, hooked.streamed.budget.batch_room
-            )
+            return hooked.streamed.budget.batch_room
         weights: Counter[torch.device] = Counter({hooked.device: 0})
         for weight in hooked.model.parameters():
             weights[weight.device] += weight.nbytes
         weights[hooked.device] += hooked.sae_bytes
         gpus = [device for device in weights if device.type == "cuda"]
-        room = min(torch.cuda.get_device_properties(gpu).total_memory - weights[gpu] for gpu in gpus)
-        return gpu_batch_tokens(widest, DTYPES[hooked.plan.dtype].itemsize, room)
+        return int(min(torch.cuda.get_device_properties(gpu).total_memory - weights[gpu] for gpu in gpus))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,6 +16,9 @@ from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
+from distcap.model.edits.editing import Edits
+from distcap.model.edits.vectors import pin_vectors
+from distcap.model.generation.settings import check_model, pin_decoding
 from distcap.model.layerwise.rule import refuse_obstacle
 from distcap.model.loading.adapters import adapter_config
 from distcap.model.loading.loader import restoring_modules
@@ -76,6 +79,8 @@ def pin_model(job: Job) -> ModelPlan:
     limits["bidirectional"] = limits["takes"] != "tokens" or _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
     saes = pin_hook_saes(job)
+    limits["vectors"] = pin_vectors(keys)
+    limits["decoding"] = None if job.generation is None else pin_decoding(job, pinned, module)
     return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **limits)
 
 
@@ -89,6 +94,10 @@ def _is_bidirectional(module: torch.nn.Module) -> bool:
 def plan_hooks(job: Job, model: ModelPlan, example: Sample, media: MediaPlan | None = None) -> HookPlan:
     traced = trace_model(job, model, example.input.shape)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
+    if job.generation is not None:
+        check_model(traced)
+    if model_keys(job).edits:
+        Edits(job, traced, hooks)  # It refuses what does not fit.
     adapter = input_adapter(job, traced)
     trace = adapter.trace(traced, example)
     saes = load_encoders(job, model, torch.device("meta"))
@@ -143,8 +152,10 @@ def _checked_splice_bytes(job: Job, traced: TracedModel, hooks: dict[str, Hook])
         splice.warn_of_other_rows()
         return splice.nbytes
     for hook in hooks.values():
-        if hook.site in SPLICE_SITES:
-            refuse(f"{hook.site} compares the model with and without an SAE. Set model.splice, or use loss.")
+        if hook.site == "ablated_loss":
+            refuse("ablated_loss zeroes the site of an SAE. Set model.splice, or use loss with model.edits.")
+        if hook.site in SPLICE_SITES and not model_keys(job).edits:
+            refuse(f"{hook.site} compares two models. Set model.splice or model.edits, or use loss.")
     return 0
 
 

@@ -123,7 +123,7 @@ class Activations:
     def __getitem__(self, index: int) -> dict[str, Any]:
         """One sequence: `tokens`, `positions` and `mask` where they are stored, each hook's rows, and `docs`.
 
-        A hook with positions of its own has them under `HOOK.positions`.
+        A hook with positions of its own has them under `HOOK.positions`. A generated sequence has `response`.
         """
         sequence = checked_index(len(self), index, "sequence")
         places = {split: split.part_with(sequence) for split in self._splits}
@@ -143,7 +143,7 @@ class Activations:
             item[name] = RowDecoder(name, record)(
                 [samples[hook.split].members[m].copy() for m in record.members]
             )
-        return item | {"docs": first.json["docs"]}
+        return item | {k: v for k, v in first.json.items() if k in ("docs", "response") and k not in item}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))

@@ -23,6 +23,10 @@ class PendingRows(Protocol):
     @property
     def indices(self) -> list[int]: ...
     @property
+    def samples(self) -> Sequence[Sample]:
+        """Those at `indices`, as they are to be stored: with `generation`, they now have their responses."""
+
+    @property
     def nbytes(self) -> int: ...
     @property
     def padding(self) -> int: ...
@@ -61,11 +65,16 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
         return TokensOnly()
     from distcap.model.capturer import Capturer  # Imports torch, which a job that only tokenises can spare.
     from distcap.model.checks.trial import NotLayerwiseError
+    from distcap.model.responder import Responder
     from distcap.model.sweeper import Sweeper
     from distcap.runtime.plan.planner import trial_samples
 
     with ExitStack() as on_error:
         capturer = on_error.enter_context(closing(Capturer(job, plan.model, plan.hooks, local)))
+        if job.generation is not None:
+            responder = Responder(capturer, plan, _decoder(job, plan), trial_samples(plan, at_hand))
+            on_error.pop_all()
+            return responder
         try:
             capturer.trial(trial_samples(plan, at_hand))
         except NotLayerwiseError as error:
@@ -81,9 +90,18 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
     return load_engine(whole, plan, local, at_hand)
 
 
+def _decoder(job: Job, plan: Plan) -> Callable[[list[int]], str]:
+    from distcap.data.stream.tokenizer import Tokenizer  # Slow to import.
+
+    assert plan.data is not None and plan.data.tokens is not None
+    tokens = plan.data.tokens
+    return Tokenizer(tokens.tokenizer, tokens.revision, job).decode if tokens.tokenizer else lambda _: ""
+
+
 @dataclass(frozen=True)
 class NoRows:
     indices: list[int]
+    samples: Sequence[Sample]
     nbytes: int = 0
     padding: int = 0
 
@@ -99,7 +117,7 @@ class TokensOnly:
         return {}
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[PendingRows]:
-        yield NoRows(list(range(len(samples))))
+        yield NoRows(list(range(len(samples))), samples)
 
     def close(self) -> None:
         pass

@@ -23,6 +23,8 @@ class Progress:
     padding: int = 0
     published: list[tuple[int, int]] = field(default_factory=list)
     """Each shard's tokens and bytes."""
+    planned: list[int] = field(default_factory=list)
+    """The same shards' tokens as the lanes gave them. Responses can turn out shorter."""
     capture_began: float | None = None
     capture_ended: float | None = None
     _seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_ACTIVITIES, 0.0))

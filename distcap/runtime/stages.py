@@ -222,7 +222,7 @@ class Stages:
             if (
                 not work.samples
             ):  # None decoded. The shard is stored empty, since the later ones keep their numbers.
-                self._writing.write([(work, NoRows([]))])
+                self._writing.write([(work, NoRows([], []))])
                 continue
             self._shards.put(work, _held_bytes(work.samples), self._check_halted)
         self._shards.close()

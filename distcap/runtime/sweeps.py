@@ -37,7 +37,7 @@ class Pace:
     """Keeps what a kill would cost to one sweep: a sweep advances only as the one before is published."""
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._counted = progress, len(progress.published)
+        self._progress, self._counted = progress, len(progress.planned)
         self._unpublished = self._tokens = 0
         self._swept_before = self._most = 0.0
 
@@ -49,8 +49,8 @@ class Pace:
 
     @property
     def is_ahead(self) -> bool:
-        published = self._progress.published[self._counted :]
+        published = self._progress.planned[self._counted :]
         self._counted += len(published)
-        self._unpublished -= sum(tokens for tokens, _ in published)
+        self._unpublished -= sum(published)
         swept = self._progress.swept - self._swept_before
         return self._unpublished > 0 and self._unpublished + swept > self._most

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 
+from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics, combined
 from distcap.format.shard.writer import Members
 from distcap.runtime.engine import PendingRows
@@ -21,17 +22,17 @@ class _OpenShard:
         self.sink = sink.open(work)
         self.statistics: Statistics = {}
         self.tokens = 0
-        self._early: dict[int, Members] = {}
+        self._early: dict[int, tuple[Sample, Members]] = {}
         self._written = 0
 
     def add(self, batch: PendingRows) -> None:
         members, statistics = batch.wait()
         self.statistics = combined([self.statistics, statistics])
-        self.tokens += sum(self.work.samples[index].length for index in batch.indices)
-        self._early.update(zip(batch.indices, members, strict=True))
+        self.tokens += sum(sample.length for sample in batch.samples)
+        self._early.update(zip(batch.indices, zip(batch.samples, members, strict=True), strict=True))
         ready = []
         while self._written in self._early:
-            ready.append((self.work.samples[self._written], self._early.pop(self._written)))
+            ready.append(self._early.pop(self._written))
             self._written += 1
         self.sink.add(ready)
 
@@ -72,6 +73,7 @@ class Writing:
         try:
             shard.sink.commit(shard.statistics)
             self._progress.published.append((shard.tokens, shard.sink.bytes))
+            self._progress.planned.append(sum(sample.length for sample in shard.work.samples))
         finally:
             self._discard(shard)
 

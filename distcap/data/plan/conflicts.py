@@ -25,6 +25,7 @@ def refuse_given(section: Section, prefix: str, keys: Iterable[str], reason: str
 def check_keys(job: Job) -> None:
     """What can be refused before the source is looked at."""
     data, chat = job.data, job.tokens.chat
+    _check_generation(job)
     if data.kind == "bytes":
         keys = ("column", "keep", "templates", "where", "text_unit", "format")
         refuse_given(data, "data", keys, "data.kind=bytes reads files, which have no columns or lines")
@@ -45,6 +46,30 @@ def check_keys(job: Job) -> None:
         )
     if chat.user:
         refuse_given(data, "data", ["column"], "tokens.chat.user names the column")
+
+
+def _check_generation(job: Job) -> None:
+    if job.generation is None:
+        return
+    rows = JobRows.of(job)
+    if job.tokens.mode not in (None, "truncate"):
+        raise DistcapError(
+            "with generation, each document is one prompt", key="tokens.mode", remedy="Remove it."
+        )
+    if "assistant" in rows.marks:
+        problem = "positions=assistant marks the turns of a given chat, and not what the model writes"
+        raise DistcapError(problem, key="generation", remedy="Use response.")
+    for selection in rows.captured:
+        if selection.counts_from_the_end and selection.counts_from_the_start:
+            problem = f"positions={selection} may hold no token once the response is written"
+            raise DistcapError(problem, key="generation", remedy="Count both bounds from the same end.")
+    for selection in rows.edited:
+        if selection.depends_on_length:
+            raise DistcapError(
+                f"positions={selection} counts from the end, which moves while the model generates",
+                key="model.edits",
+                remedy="Use prompt, response, a marked word, or indices from the start.",
+            )
 
 
 def check_source(job: Job, source: Source) -> None:

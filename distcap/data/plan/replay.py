@@ -6,14 +6,14 @@ from typing import Any
 
 from distcap.data.plan.conflicts import given_keys
 from distcap.data.plan.estimate import Amounts, measure
-from distcap.data.plan.tokens import choose_tokenizer, fit_to_model
+from distcap.data.plan.tokens import choose_tokenizer, fit_to_model, with_responses
 from distcap.data.sources.names import extension
 from distcap.data.stream.replay import Replay, open_source, source_splits
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.job_rows import JobRows
 from distcap.format.names import PLAN_PATH
-from distcap.format.output.manifest import Manifest
+from distcap.format.output.manifest import Manifest, Totals
 from distcap.format.output.reader import Output
 from distcap.format.output.revisions import sequences_digest
 from distcap.format.plan.budgets import lane_budgets
@@ -22,6 +22,7 @@ from distcap.format.plan.job_plan import read_plan
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
 from distcap.format.row_selection import RowSelection
+from distcap.format.shard.receipt import ShardEntry
 from distcap.job.fingerprint import stored_settings
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
@@ -65,12 +66,13 @@ def plan_replay(job: Job, model: ModelPlan | None, location: str) -> DataPlan:
             f"data.source: {location} was tokenised with {manifest.tokens.tokenizer}, and {chosen[0]} has "
             "another vocabulary. Tokenise the original source again for it."
         )
+    length = with_responses(manifest.tokens.length, job, model)
     plan = DataPlan(
         source=Source(folders=[location], revision=sequences_digest(manifest)),
         kind="sequences",
         seven_bit=theirs.data.seven_bit,
         lanes=[Lane()] * theirs.lane_count,
-        tokens=fit_to_model(manifest.tokens, model),
+        tokens=fit_to_model(manifest.tokens.model_copy(update={"length": length}), model),
         volumes={},
     )
     plan = _with_budget(job, manifest, plan)
@@ -102,6 +104,10 @@ def _check_settings(job: Job, manifest: Manifest, tokens: TokenPlan, location: s
 def _check_positions(job: Job, output: Output, tokens: TokenPlan, location: str) -> None:
     rows, manifest = JobRows.of(job), output.manifest
     (first,) = output.samples(manifest.shards[0], which=[0])
+    if rows.generates and ("response" in first.json or tokens.mode != "truncate"):
+        why = "already have responses" if "response" in first.json else f"were made in {tokens.mode} mode"
+        remedy = "Name that job's own source, or remove the section."
+        raise DistcapError(f"the sequences of {location} {why}", key="generation", remedy=remedy)
     recorded = {*first.json.get("marks", ()), *({"response"} & first.json.keys())}
     recorded |= {"assistant"} if manifest.rows == RowSelection("assistant") else set()
     for mark, asking in rows.marks.items():
@@ -117,6 +123,12 @@ def _check_positions(job: Job, output: Output, tokens: TokenPlan, location: str)
             f"in {tokens.mode} mode. Make it with truncate, or set tokens.mode={tokens.mode} to go on."
         )
     cut = tokens.overflow
+    if rows.generates and manifest.truncated and cut == "keep_start" and job.tokens.overflow == "auto":
+        raise DistcapError(
+            f"{manifest.truncated:,} prompts of {location} lost their end",
+            key="generation",
+            remedy="Make it with another tokens.overflow, or set tokens.overflow=keep_start to go on.",
+        )
     if manifest.truncated and (moved := rows.moved_by(cut)) and job.tokens.overflow == "auto":
         raise DistcapError(
             f"capture.positions={moved}: {manifest.truncated:,} documents of {location} lost their "
@@ -133,12 +145,16 @@ def _with_budget(job: Job, manifest: Manifest, plan: DataPlan) -> DataPlan:
     sizes = [0] * len(plan.lanes)
     for entry in manifest.shards:
         if entry.split == split:
-            sizes[entry.shard.lane.number] += entry.sequences if in_docs else entry.tokens
+            sizes[entry.shard.lane.number] += entry.sequences if in_docs else _tokens_of(entry, job)
     plan = plan.model_copy(update={"lanes": [Lane(size=size, load=size) for size in sizes]})
-    if budget is None or repeats_theirs or budget >= (totals.docs if in_docs else totals.tokens):
+    if budget is None or repeats_theirs or budget >= (totals.docs if in_docs else _tokens_of(totals, job)):
         return plan
     ends = {lane: LaneCounts(exhausted=True) for lane, size in enumerate(sizes) if not size}
     return plan.with_budgets("train", lane_budgets(plan, budget, in_docs, ends=ends))
+
+
+def _tokens_of(stored: ShardEntry | Totals, job: Job) -> int:
+    return stored.tokens + stored.sequences * job.new_tokens
 
 
 def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split: Split) -> Volume:
@@ -157,8 +173,9 @@ def _volume(job: Job, manifest: Manifest, plan: DataPlan, replay: Replay, split:
         and sum(lane.budgets.get(split, 0) for lane in plan.lanes) >= budget
     ):
         return part.volume(exact=True)
-    fraction = min(1.0, budget / (totals.docs if job.data.max_docs else totals.tokens)) if budget else 1.0
-    sequences, tokens = totals.sequences * fraction, totals.tokens * fraction
+    tokens: float = _tokens_of(totals, job)
+    fraction = min(1.0, budget / (totals.docs if job.data.max_docs else tokens)) if budget else 1.0
+    sequences, tokens = totals.sequences * fraction, tokens * fraction
     selection = JobRows.of(job).main
     rows = part.rows * (tokens / part.tokens if selection.grows_with_length else sequences / part.sequences)
     whole = Amounts(0, sequences, tokens, rows, sequences * part.json_bytes / part.sequences)

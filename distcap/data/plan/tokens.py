@@ -57,9 +57,11 @@ def _tokenizer_for_ids(job: Job, model: ModelPlan | None, mode: str) -> tuple[To
 
 def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenizer | None, TokenPlan]:
     keys, rows = job.tokens, JobRows.of(job)
-    length = keys.length or min(_DEFAULT_LENGTH, (model and model.context) or _DEFAULT_LENGTH)
+    room = model.context - job.new_tokens if model and model.context else _DEFAULT_LENGTH
+    length = keys.length or min(_DEFAULT_LENGTH, max(room, 1))
+    whole_length = with_responses(length, job, model)
     stands_alone = kind == "chat" or rows.stands_alone or (model is not None and model.bidirectional)
-    mode = keys.mode or ("truncate" if stands_alone else "pack")
+    mode = keys.mode or ("truncate" if stands_alone or rows.generates else "pack")
     tokenizer, revision = (
         _tokenizer_for_ids(job, model, mode) if kind == "ids" else _load_tokenizer(job, model)
     )
@@ -81,7 +83,8 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         raise DistcapError(
             f"tokens.min_length: {keys.min_length} is above tokens.length ({length}). Lower it."
         )
-    safe: Literal["error", "keep_start"] = "error" if rows.moved_by("keep_start") else "keep_start"
+    needs_its_end = rows.generates or rows.moved_by("keep_start")
+    safe: Literal["error", "keep_start"] = "error" if needs_its_end else "keep_start"
     if mode == "truncate" and (moved := rows.moved_by(keys.overflow)):
         warn_once(
             f"tokens.overflow={keys.overflow} moves positions={moved} onto other tokens in each document "
@@ -93,7 +96,7 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         vocabulary=tokenizer.vocabulary if tokenizer else "",
         vocab_size=vocab_size,
         special_ids=tokenizer.special_ids() if tokenizer else [],
-        length=length,
+        length=whole_length,
         mode=mode,
         overflow=safe if keys.overflow == "auto" else keys.overflow,
         prefix=prefix,
@@ -102,6 +105,16 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
         reading=2,
     )
     return tokenizer, fit_to_model(plan, model)
+
+
+def with_responses(length: int, job: Job, model: ModelPlan | None) -> int:
+    """The longest that a stored sequence can be."""
+    if job.new_tokens and model and model.context and length + job.new_tokens > model.context:
+        raise DistcapError(
+            f"tokens.length={length:,} and generation.max_new_tokens={job.new_tokens:,} are more than the "
+            f"context of {model.name} ({model.context:,}). Lower one of them."
+        )
+    return length + job.new_tokens
 
 
 def warn_of_padding(docs: list[Document], tokenizer: Tokenizer | None) -> None:
@@ -125,6 +138,8 @@ def suited_to(source: Source, job: Job) -> Job:
     """A flat file of ids is read a sequence at a time. Packing would join places that lie far apart."""
     if all(file.layout != "flat" for file in source.files):
         return job
+    if job.generation is not None:
+        raise DistcapError("a flat file of token ids has no documents to answer.", key="generation")
     if job.tokens.mode == "pack":
         raise DistcapError(
             "a flat file of token ids has no documents to pack", key="tokens.mode", remedy="Remove it."

@@ -150,7 +150,7 @@ class RecordParser:
         optional = (*optional, *self._attachments)
         self.options = read_options(job, column, optional, verbatim=self._verbatim)
         if tokens:
-            room = tokens.length - len(tokens.prefix) - len(tokens.suffix)
+            room = tokens.length - len(tokens.prefix) - len(tokens.suffix) - job.new_tokens
             self.options = replace(self.options, sequence_ids=room)
         self._vocab_size = tokens.vocab_size if tokens else 0
         self._where = [(name, frozenset(values)) for name, values in job.data.where.items()]

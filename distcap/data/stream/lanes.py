@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import LaneEntry
@@ -15,6 +16,7 @@ from distcap.data.stream.state import Budget, LaneEnding, LanePosition, RunningC
 from distcap.data.stream.tokenising import tokenised
 from distcap.data.stream.tokenizer import Tokenizer
 from distcap.errors import DistcapError
+from distcap.format.names import LaneId
 from distcap.format.plan.budgets import overrun_of
 from distcap.format.plan.data_plan import DataPlan, LaneCounts, TokenPlan
 from distcap.format.records import Split
@@ -27,8 +29,9 @@ _KEPT_BYTES = 128_000_000
 class LaneReader(Iterator[Sample]):
     """One split of one lane. Nothing is read before the first sample is asked for."""
 
-    def __init__(self, samples: Generator[Sample, None, LaneEnding]) -> None:
-        self._samples = samples
+    def __init__(self, samples: Generator[Sample, None, LaneEnding], lane: LaneId | None = None) -> None:
+        """Given the lane, it tells each sample its key."""
+        self._samples, self._lane = samples, lane
         self.counts = LaneCounts()
         """Valid once the reader is exhausted. It covers the split from its start, wherever it was opened."""
         self.end: Cursor | None = None
@@ -36,10 +39,11 @@ class LaneReader(Iterator[Sample]):
 
     def __next__(self) -> Sample:
         try:
-            return next(self._samples)
+            sample = next(self._samples)
         except StopIteration as end:
             self.counts, self.end = end.value or (self.counts, self.end)
             raise
+        return replace(sample, key=self._lane.key(sample.ordinal)) if self._lane else sample
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):  # Another thread is still inside it, and is being abandoned.
@@ -58,6 +62,7 @@ class Lanes:
         """`upcoming` is a hint: the lanes that the caller means to open, by default all that have work."""
         if upcoming is None:
             upcoming = [number for number, lane in enumerate(plan.lanes) if lane.load]
+        self._generates = job.generation is not None
         self._source: Replay | _Documents | _Mixture
         if plan.parts:
             self._source = _Mixture(job, plan, upcoming, place)
@@ -74,7 +79,8 @@ class Lanes:
 
         `limit` stands in for the lane's budget.
         """
-        return LaneReader(self._source.read(split, lane, cursor, limit))
+        named = LaneId(split, lane) if self._generates else None
+        return LaneReader(self._source.read(split, lane, cursor, limit), named)
 
 
 class _Mixture:

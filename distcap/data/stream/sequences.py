@@ -1,6 +1,5 @@
 """Builds a lane's samples from its tokenised documents, by packing, chunking or truncating them."""
 
-import gzip
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -12,7 +11,8 @@ from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import TokenPlan
 from distcap.format.row_selection import Flags, runs_of
-from distcap.format.shard.sample import DocSpan, Sample, SampleJson, origin_among
+from distcap.format.shard.responses import Responses
+from distcap.format.shard.sample import DocSpan, Sample, SampleJson, gzip_ratio, origin_among
 from distcap.job.schema import Job
 
 _Documents = Iterator[tuple[LaneEntry, Document]]
@@ -35,8 +35,9 @@ class SequenceBuilder:
             return
         mode = {"pack": self._pack, "chunk": self._chunk, "truncate": self._truncate}[plan.mode]
         maker = SampleMaker(self._job, plan, self._counts)
+        plan = plan.model_copy(update={"length": plan.length - self._job.new_tokens})
         wanted = maker.rows.marks
-        indivisible = {rows.mark for rows in maker.rows.captured if rows.columns and plan.mode != "pack"}
+        indivisible = {rows.mark for rows in maker.required if rows.columns and plan.mode != "pack"}
         # Under max_docs, an earlier budget may have ended the lane in the middle of a sequence.
         stored = self._counts.tokens % plan.length if plan.mode == "pack" else 0
         ordinal = self._counts.spare_ordinal() if stored else None
@@ -187,7 +188,8 @@ class SampleMaker:
 
     def __init__(self, job: Job, plan: TokenPlan, counts: RunningCounts) -> None:
         self.rows = JobRows.of(job)
-        self._required, self._stores_marks = set(self.rows.captured), self.rows.stores_marks
+        self.required, self._stores_marks = {*self.rows.captured, *self.rows.edited}, self.rows.stores_marks
+        self._new_tokens, self._responses = job.new_tokens, Responses(self.rows.default, plan.special_ids)
         self._wants_gzip_ratio, self._counts = job.tokens.gzip_ratio, counts
         self._is_special = np.zeros(plan.vocab_size, bool)
         self._is_special[plan.special_ids] = True
@@ -202,7 +204,7 @@ class SampleMaker:
         ordinal: int | None = None,
     ) -> Sample | None:
         """None for a sequence that has no position to store. It still takes its ordinal and its budget."""
-        ordinal = self._counts.add_sequence(len(tokens), ordinal)
+        ordinal = self._counts.add_sequence(len(tokens) + self._new_tokens, ordinal)
         try:
             special = self._is_special.take(tokens)
         except IndexError:
@@ -216,13 +218,15 @@ class SampleMaker:
             runs = {mark: runs_of(flags) for mark, flags in marks.items()}
             marked = json | {"marks": json.get("marks", {}) | runs}
         sample = Sample(ordinal, tokens, marked, special)
-        if not all(rows.is_every_token or len(rows.choose(sample)) for rows in self._required):
+        shortest = self._responses.shortest(sample) if self._new_tokens else sample
+        if not all(rows.is_every_token or len(rows.choose(shortest)) for rows in self.required):
             self._counts.drop("no_positions")
             return None
         positions = self.rows.default.choose(sample) if self.rows.default.stores_positions else None
         json = marked if self._stores_marks else json
         if self._wants_gzip_ratio:
-            raw = tokens.astype(">i4").tobytes()
-            json["gzip_ratio"] = len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
-        self._counts.add_sample(json["docs"], source_bytes)
-        return Sample(ordinal, tokens, json, special, positions, self._counts.cursor(after))
+            json["gzip_ratio"] = gzip_ratio(tokens)
+        # A response stands for no bytes of the source, so bits per byte would mean nothing.
+        self._counts.add_sample(json["docs"], 0 if self._new_tokens else source_bytes)
+        sample = Sample(ordinal, tokens, json, special, positions, self._counts.cursor(after))
+        return self._responses.stand_in(sample, self._new_tokens) if self._new_tokens else sample

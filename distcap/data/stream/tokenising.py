@@ -120,6 +120,12 @@ def _rendered(
     template = tokenizer.chats.template
     try:
         chat, text = tokenizer.chats.fit(doc.content, doc.origin())
+        is_answered = chat.messages[-1]["role"] == "assistant"
+        if job.generation is not None and is_answered and job.tokens.chat.generation_prompt == "auto":
+            raise Malformed(
+                "the chat ends with the assistant's turn, so generation has nothing to answer "
+                "(tokens.chat.generation_prompt=true asks for a further turn)"
+            )
         turns = Turns(template, chat, text)
         spans = target_chars(doc.marks, text, turns)
         if "user" in marks:

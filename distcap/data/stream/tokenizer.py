@@ -21,7 +21,10 @@ class Tokenizer:
     def __init__(self, name: str, revision: str | None, job: Job) -> None:
         self.name = name
         self.loaded = load_tokenizer(name, revision, job)
-        self.chats = ChatFitter(ChatTemplate(self.loaded, job.tokens.chat))
+        chat = job.tokens.chat
+        if job.generation is not None and chat.generation_prompt == "auto":
+            chat = chat.model_copy(update={"generation_prompt": True})  # After a tool's result too.
+        self.chats = ChatFitter(ChatTemplate(self.loaded, chat))
         self._backend = getattr(self.loaded, "backend_tokenizer", None)
         self.vocabulary, self.vocab_size = _digest_and_size(self.loaded)
         if self._backend is not None:

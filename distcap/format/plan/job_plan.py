@@ -86,6 +86,7 @@ class TrialSequence(OutputRecord):
     positions: IdsAsText | None
     docs: list[dict[str, Any]]
     marks: dict[str, list[tuple[Natural, Natural]]] | None = when_set()
+    response_start: Natural | None = when_set()
 
 
 class Round(VersionedRecord):

@@ -20,6 +20,14 @@ class Pinned(OutputRecord):
     """A digest of each local file that decides the weights; for a loader, one of the weights themselves."""
 
 
+class Decoding(OutputRecord):
+    """What `generation` takes from the checkpoint's own settings."""
+
+    end_ids: list[Natural]
+    repetition_penalty: float = Field(gt=0, allow_inf_nan=False)
+    suppressed_ids: list[Natural]
+
+
 class ModelPlan(Pinned):
     dtype: ComputeDtype
     """The compute dtype."""
@@ -39,3 +47,6 @@ class ModelPlan(Pinned):
     """An SAE's `files` are its weights and then any settings, also where it is on the Hub."""
     saes: dict[str, Pinned] = Field(default_factory=dict)
     """Those of the hooks, by the job's name for each."""
+    vectors: dict[str, Pinned] = Field(default_factory=dict)
+    """Likewise, those of the edits."""
+    decoding: Decoding | None = None

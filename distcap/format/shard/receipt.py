@@ -130,8 +130,9 @@ def sample_sum(lane: LaneId, samples: Iterable[Sample]) -> str:
     total = 0
     for sample in samples:
         positions = b"" if sample.positions is None else sample.positions.tobytes()
+        content = sample.identity if sample.tokens is None else sample.tokens
         total += xxhash.xxh3_64_intdigest(
-            b"/".join((lane.key(sample.ordinal).encode(), sample.identity.tobytes(), positions))
+            b"/".join((lane.key(sample.ordinal).encode(), content.tobytes(), positions))
         )
     return f"{total % 2**64:016x}"
 

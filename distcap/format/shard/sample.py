@@ -1,8 +1,9 @@
 """A sequence on its way from a lane, through the model, into a shard."""
 
+import gzip
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +32,22 @@ class DocSpan(TypedDict):
     seconds: NotRequired[float]
 
 
+Finish = Literal["eos", "stop", "length"]
+
+
+class Response(TypedDict):
+    """What the model wrote after a prompt. docs/generation.md defines the fields."""
+
+    start: int
+    text: str
+    finish: Finish
+
+
 class SampleJson(TypedDict):
     docs: list[DocSpan]
     gzip_ratio: NotRequired[float]
     marks: NotRequired[dict[str, Runs]]
+    response: NotRequired[Response]
 
 
 class Media(NamedTuple):
@@ -67,6 +80,13 @@ class Sample:
     """For the trial's probes, which are made up: the positions that every sparse selection takes."""
     media: Media | None = None
     """Of an image or a clip. Its input is the processor's output, or until it is decoded the bytes held."""
+    key: str = ""
+    """With `generation`: its name in a shard, which decides its draws."""
+
+    @property
+    def prompt(self) -> NDArray[Any]:
+        """The input without any response."""
+        return self.input[: self.json["response"]["start"]] if "response" in self.json else self.input
 
     @property
     def tokens(self) -> NDArray[np.int32] | None:
@@ -74,8 +94,8 @@ class Sample:
 
     @property
     def identity(self) -> NDArray[Any]:
-        """What receipts take a digest of. A processor's output may round differently on another CPU."""
-        return self.media.identity if self.media else self.input
+        """What a lane gives alike on every machine, unlike a processor's output or a response."""
+        return self.media.identity if self.media else self.prompt
 
     @property
     def length(self) -> int:
@@ -84,6 +104,11 @@ class Sample:
 
     def origin(self, position: int = 0) -> str:
         return origin_among(self.json["docs"], self.ordinal, position)
+
+
+def gzip_ratio(tokens: NDArray[np.int32]) -> float:
+    raw = tokens.astype(">i4").tobytes()
+    return len(gzip.compress(raw, compresslevel=9, mtime=0)) / len(raw)
 
 
 def origin_among(docs: Sequence[DocSpan], ordinal: int, position: int) -> str:

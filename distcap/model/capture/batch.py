@@ -39,7 +39,7 @@ class CapturedBatch:
         """The host memory that it holds."""
         self.padding = batch.padding
         """Computed positions that were padding."""
-        self._samples, self._hooks, self._sent = batch.samples, selections.hooks, sent
+        self.samples, self._hooks, self._sent = batch.samples, selections.hooks, sent
         self._selections = selections
         views = {name: batch.for_hook(name) for name in sent}
         self._groups = {
@@ -84,7 +84,7 @@ class CapturedBatch:
             return
         ends = np.cumsum(counts)
         number, *others = np.unique(np.searchsorted(ends, bad, side="right")).tolist()
-        sample, row = self._samples[number], int(bad[0] - ends[number] + counts[number])
+        sample, row = self.samples[number], int(bad[0] - ends[number] + counts[number])
         is_pooled = self._selections.of(name).pool
         is_known = not is_pooled and self._selections.special(sample, name) is not None
         position = int(self._selections.indices(sample, name)[row]) if is_known else row

@@ -20,6 +20,7 @@ from distcap.model.capture.inputs.media import MediaAdapter
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.capture.latents import LatentHooks
 from distcap.model.capture.predictions import COMPARED_SITES, comparisons, likeliest, losses, predicting_rows
+from distcap.model.edits.editing import Edits
 from distcap.model.layerwise.blocks import Step, StreamedBlocks
 from distcap.model.layerwise.rule import layerwise_budget
 from distcap.model.loading.devices import Placement
@@ -41,11 +42,14 @@ def input_adapter(job: Job, traced: TracedModel) -> InputAdapter:
     return (ArrayAdapter if traced.structure is None else TokenAdapter)(job, traced)
 
 
+def runs_head(job: Job, hooks: Mapping[str, Hook]) -> bool:
+    return job.generation is not None or any(hook.site in HEAD_SITES for hook in hooks.values())
+
+
 def unneeded_modules(job: Job, traced: TracedModel, hooks: Mapping[str, Hook]) -> list[str]:
     if traced.structure is None or model_keys(job).loader is not None:
         return []
-    predicts = any(hook.site in HEAD_SITES for hook in hooks.values())
-    return traced.structure.unneeded((hook.point for hook in hooks.values()), with_head=predicts)
+    return traced.structure.unneeded((hook.point for hook in hooks.values()), with_head=runs_head(job, hooks))
 
 
 class HookedModel:
@@ -69,6 +73,7 @@ class HookedModel:
                 "Use the same version of transformers on every rank, or choose a new output."
             )
         self.splice = None if plan.splice is None else Splice(job, traced, placement.device)
+        self.edits = Edits(job, traced, self.hooks) if model_keys(job).edits else None
         self.latents = LatentHooks(load_encoders(job, plan, placement.device), records)
         self.sae_bytes = self.latents.nbytes + (self.splice.nbytes if self.splice else 0)
         unneeded = unneeded_modules(job, traced, self.hooks)
@@ -93,7 +98,7 @@ class HookedModel:
 
     @property
     def passes(self) -> int:
-        """For each batch: as the job has the model, without the splice, and with zeros in its place."""
+        """For each batch: as the job has the model, untouched, and with zeros in the splice's place."""
         sites = {hook.site for hook in self.hooks.values()}
         return bool(sites - {"ablated_loss"}) + bool(sites & {"base_loss", "kl"}) + ("ablated_loss" in sites)
 
@@ -122,10 +127,10 @@ class HookedModel:
 
         ablated = {name: at for name, at in self.points.items() if self.hooks[name].site == "ablated_loss"}
         if points := {name: at for name, at in self.points.items() if name not in ablated}:
-            self.forward(batch, points, visit, self.splice)
+            self.forward(batch, points, visit, self.splice, self.edits)
         if ablated:
             assert self.splice is not None
-            self.forward(batch, ablated, visit, self.splice.ablated())
+            self.forward(batch, ablated, visit, self.splice.ablated(), self.edits)
         if hidden:
             assert isinstance(batch, TokenBatch)
             compared = self._compare(hidden, batch)
@@ -138,20 +143,23 @@ class HookedModel:
         points: Mapping[str, Point],
         visit: Callable[[str, Tensor], None],
         splice: Splice | None = None,
+        edits: Edits | None = None,
     ) -> None:
         inputs = batch.inputs(self.device)
         with ExitStack() as stack:
             self.batch = batch
             stack.callback(setattr, self, "batch", None)
+            if edits is not None:
+                stack.enter_context(batch.edited(self.model, edits))
             if isinstance(batch, TokenBatch):
                 if self.attending is not None:
                     stack.enter_context(self.attending(batch.layout))
-                if splice is not None:
+                if splice is not None:  # Ahead of the edits, or an SAE would undo those at its site.
                     stack.enter_context(batch.spliced(self.model, splice))
             run_to_hooks(self.model, inputs, points, visit)
 
     def _compare(self, hidden: Mapping[str, Tensor], batch: TokenBatch) -> dict[str, HookRows]:
-        """If a hook calls for a second pass, without the splice: the rows of all that compare the two."""
+        """If a hook calls for a second pass, of the untouched model: the rows of all that compare the two."""
         sites = {name: site for name in hidden if (site := self.hooks[name].site) in COMPARED_SITES}
         name = next((name for name, site in sites.items() if site in SPLICE_SITES), None)
         if name is None:

@@ -1,7 +1,7 @@
 """Measures how far rounding alone moves a model's rows: in bfloat16, 1% on GPT-2 and 22% on Pythia."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -24,17 +24,33 @@ def rounding_allowances(hooked: HookedModel, samples: Sequence[Sample]) -> dict[
     exact, nudged = hooked.together(
         [partial(hooked.float_rows, samples), partial(_nudged_rows, hooked, samples)]
     )
-    errors = {
-        name: row_errors(nudged[name].values - rows.values, rows.values) for name, rows in exact.items()
-    }
-    return {name: _MARGIN * float(rows.nan_to_num(0, 0).median()) for name, rows in errors.items()}
+    return {name: _allowance(nudged[name].values, rows.values) for name, rows in exact.items()}
 
 
 def _nudged_rows(hooked: HookedModel, samples: Sequence[Sample]) -> dict[str, HookRows]:
+    with _nudging(hooked):
+        return hooked.float_rows(samples)
+
+
+def allowance_of(hooked: HookedModel, rows: Callable[[], Tensor]) -> float:
+    """The same measure, for what any pass gives."""
+    if hooked.plan.dtype == "float32":
+        return 0.0
+    exact = rows()
+    with _nudging(hooked):
+        return _allowance(rows(), exact)
+
+
+def _allowance(nudged: Tensor, exact: Tensor) -> float:
+    return _MARGIN * float(row_errors(nudged - exact, exact).nan_to_num(0, 0).median())
+
+
+@contextmanager
+def _nudging(hooked: HookedModel) -> Iterator[None]:
     with ExitStack() as hooks:
         for block, _ in loaded_blocks(hooked):
             hooks.enter_context(attach(hooked.model, Point(block.path, "input"), _nudged))
-        return hooked.float_rows(samples)
+        yield
 
 
 def _nudged(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from distcap.job.schema import lent_to
-from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.capture.hooked_model import HookedModel, runs_head
 from distcap.model.kernels.heap import release_free_blocks
 from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch_forward, watched_points
 from distcap.model.kernels.pointwise import activation_kind
@@ -20,7 +20,6 @@ from distcap.model.loading.cpu import has_kernels, uses_onednn
 from distcap.model.loading.weights import absent
 from distcap.model.sites.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
-from distcap.model.sites.structure import HEAD_SITES
 
 Fusion = tuple[str, str]
 """oneDNN's names for an activation and its variant."""
@@ -88,7 +87,7 @@ def _plain_layers(hooked: HookedModel) -> list[Any]:
         or (isinstance(block.sites["router"], Point) and own not in read)
     ]
     head = hooked.structure.head if hooked.structure else None
-    if head and any(hook.site in HEAD_SITES for hook in hooked.hooks.values()):
+    if head and runs_head(hooked.job, hooked.hooks):
         layers.append(hooked.model.get_submodule(head.path))
     # The exact type: a subclass may be quantised, or do more than the product.
     return [

@@ -49,6 +49,7 @@ def watched_points(hooked: HookedModel) -> set[tuple[str, str]]:
     """The module and side of each tensor that the job reads or replaces."""
     points = [hook.point for hook in hooked.hooks.values()]
     points += [hooked.splice.point] if hooked.splice else []
+    points += hooked.edits.points if hooked.edits else []
     return {(point.module, point.side) for whole in points for point in (whole, *whole.plus)}
 
 

@@ -36,8 +36,8 @@ def narrow_last_mlp(hooked: HookedModel, undo: ExitStack) -> bool:
     path = blocks[-1][0].mlp if blocks else None
     if path is None or hooked.structure is None or any(h.rows.covers_the_text for h in hooked.hooks.values()):
         return False
-    if hooked.splice:
-        return False  # It rewrites every token's row, and `kl` needs the row before each stored one.
+    if hooked.splice or hooked.edits:
+        return False  # They may rewrite any token's row, and `kl` needs the row before each stored one.
     for hook in hooked.hooks.values():
         inside = is_within(hook.point.module, path) and hook.point.module != path
         # `loss` needs the row before each stored one, and a module of any other kind may mix rows.

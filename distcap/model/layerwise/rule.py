@@ -123,6 +123,8 @@ def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | No
     keys = model_keys(job)
     if isinstance(job.run.device_map, dict):
         return "run.device_map gives each block a place of its own"
+    if job.generation is not None:
+        return "generation would read every block's weights again for each new token"
     if keys.loader is not None:
         return "the module comes whole from a loader, and has no checkpoint to read blocks from"
     if not _blocks(traced, unneeded):

@@ -166,6 +166,12 @@ def context_of(model: nn.Module) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
+def rotary_switch_of(model: nn.Module) -> int:
+    """LongRoPE rotates a whole batch differently once its longest sequence is longer than this. Else 0."""
+    rotary = getattr(text_config(model), "rope_parameters", None) or {}
+    return int(rotary["original_max_position_embeddings"]) if rotary.get("rope_type") == "longrope" else 0
+
+
 def blocks_of(model: nn.Module) -> int | None:
     count = getattr(text_config(model), "num_hidden_layers", None)
     return count if isinstance(count, int) else None

@@ -1,8 +1,8 @@
 """Replaces one site's rows by a module's reconstruction of them, for as long as a pass lasts."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
 import torch
@@ -19,7 +19,7 @@ from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.forward import one_line
-from distcap.model.sites.points import Point, output_tensors
+from distcap.model.sites.points import Point, attach, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
 
@@ -111,6 +111,20 @@ class Splice:
             yield
         finally:
             self.module = sae
+
+    def applied(
+        self, model: nn.Module, chosen: Callable[[torch.device], Tensor]
+    ) -> AbstractContextManager[object]:
+        """Meanwhile the model goes on with the chosen rows' reconstruction, and a hook there sees that."""
+
+        def replace(tensor: Tensor) -> Tensor | None:
+            flat, index = tensor.reshape(-1, self._width), chosen(tensor.device)
+            if not len(index):
+                return None
+            rows = self.reconstruct(flat.index_select(0, index)).to(flat)
+            return flat.index_copy(0, index, rows).reshape(tensor.shape)
+
+        return attach(model, self.point, replace, first=True)
 
     def reconstruct(self, rows: Tensor) -> Tensor:
         # Some libraries' SAEs return their losses too, after the reconstruction.

@@ -20,11 +20,14 @@ _FEWEST_TOKENS = 2**11
 _MOST_SEQUENCES = 2**15
 _TOKENISING_IS_CHEAPER = 16
 _DECODED_BYTES = 2**27
+_RESPONSES_AT_ONCE = 128
+"""A batch never spans shards, and generating is slow in small batches."""
 
 
-def shard_limits(size: int, job_tokens: int, *, has_model: bool) -> ShardLimits:
+def shard_limits(size: int, job_tokens: int, *, has_model: bool, new_tokens: int = 0) -> ShardLimits:
     """Shards grow with the root of the job, as does their number: 31 for 1M tokens, 1,000 for 1B."""
-    tokens = min(max(32 * math.isqrt(job_tokens), _FEWEST_TOKENS), _MOST_TOKENS)
+    fewest = max(_FEWEST_TOKENS, _RESPONSES_AT_ONCE * new_tokens)
+    tokens = min(max(32 * math.isqrt(job_tokens), fewest), _MOST_TOKENS)
     return ShardLimits(
         bytes=size, tokens=tokens if has_model else tokens * _TOKENISING_IS_CHEAPER, sequences=_MOST_SEQUENCES
     )

@@ -69,8 +69,9 @@ def relocated(job: Job, plan: AnyPlan, *, only_if_gone: bool = False) -> AnyPlan
         adapter = model.adapter and moved(model.adapter, keys.adapter)
         splice = model.splice and keys.splice and moved(model.splice, keys.splice.sae)
         saes = {given: moved(pinned, given) for given, pinned in model.saes.items()}
+        vectors = {given: moved(pinned, given) for given, pinned in model.vectors.items()}
         model = moved(model, keys.name).model_copy(
-            update={"adapter": adapter, "splice": splice, "saes": saes}
+            update={"adapter": adapter, "splice": splice, "saes": saes, "vectors": vectors}
         )
     if data is not None and data.kind == "sequences":
         folders = [today(data.source.folders[0], job.data.source[0].removeprefix("file://"))]
@@ -215,10 +216,11 @@ def _folders(
         yield "model.name", inside, model.files, digests.of_weights
         if model.adapter is not None:
             yield "model.adapter", model.adapter.name, model.adapter.files, digests.of_weights
-        saes = [("model.splice.sae", model.splice), *(("capture.hooks", sae) for sae in model.saes.values())]
-        for key, sae in saes:
-            if sae is not None:
-                yield key, sae.name, sae.files, partial(digests.of_files, names=sae.files)
+        others = [("model.splice.sae", model.splice)] if model.splice else []
+        others += [("capture.hooks", sae) for sae in model.saes.values()]
+        others += [("model.edits", vector) for vector in model.vectors.values()]
+        for key, pinned in others:
+            yield key, pinned.name, pinned.files, partial(digests.of_files, names=pinned.files)
     if plan.data is not None and plan.data.media is not None and (origin := plan.data.media.origin):
         yield (
             "tokens.tokenizer" if job.tokens.tokenizer else "model.name",

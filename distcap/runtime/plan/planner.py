@@ -53,7 +53,7 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
         if data.media and not all(map(kept := Selections(hooks, JobRows.of(job).default).with_rows, first)):
             first = _first_samples(job, data, kept)
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
-    limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None)
+    limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None, new_tokens=job.new_tokens)
     limits = within_memory(limits, data.media)
     rows = JobRows.of(job)
     positions, pool = rows.default.keys
@@ -180,7 +180,7 @@ def _estimate(
         * (_RECEIPT_BYTES + channels * _STATISTICS_BYTES_A_CHANNEL)
         + sequences * members * _INDEX_BYTES_A_MEMBER,
         weight_bytes=weight_bytes,
-        exact=is_known and all(volume.exact for volume in volumes),
+        exact=is_known and not rows.generates and all(volume.exact for volume in volumes),
     )
 
 
@@ -198,6 +198,7 @@ def _stored(sample: Sample) -> TrialSequence:
         positions=None if sample.positions is None else spelt(sample.positions),
         docs=[{**doc, "columns": {}} for doc in sample.json["docs"]],
         marks=cast(Any, sample.json.get("marks")),
+        response_start=len(sample.prompt) if "response" in sample.json else None,
     )
 
 
@@ -211,5 +212,7 @@ def trial_samples(plan: Plan, at_hand: Sequence[Sample]) -> Sequence[Sample]:
         positions = None if stored.positions is None else np.array(stored.positions.split(), np.int32)
         special = np.isin(tokens, plan.data.tokens.special_ids)
         json: Any = {"docs": stored.docs, "marks": stored.marks or {}}
+        if stored.response_start is not None:
+            json["response"] = {"start": stored.response_start}
         samples.append(Sample(ordinal, tokens, json, special, positions))
     return samples

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distcap.format.plan.data_plan import MediaPlan
 from distcap.format.plan.geometry import Geometry
@@ -16,6 +17,7 @@ from distcap.format.shard.statistics import Group
 from distcap.job.schema import Job
 from distcap.model.capture.batching import Limits, Size, batch_bytes
 from distcap.model.capture.inputs.layout import OnDevices
+from distcap.model.edits.editing import Edits
 from distcap.model.loading.traced_model import TracedModel
 from distcap.model.sites.choosing import Hook
 from distcap.model.sites.trace import Trace
@@ -61,6 +63,10 @@ class InputBatch(ABC):
     def for_hook(self, name: str) -> "InputBatch":
         """The same input, with the rows that this hook takes. Hooks with the same rows get one object."""
         return self
+
+    def edited(self, model: nn.Module, edits: Edits) -> AbstractContextManager[object]:
+        """Meanwhile the edits are on the model. Only tokens let them choose positions."""
+        return edits.applied(model, [None] * len(edits.each))
 
     @abstractmethod
     def inputs(self, device: torch.device) -> dict[str, Tensor]: ...

@@ -3,7 +3,7 @@
 A cell is a place in that input, counted as if it were flat.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
+from distcap.hashing import hashes
 from distcap.model.capture.batching import shared_length
 
 Cells = NDArray[np.int64]
@@ -39,9 +41,11 @@ class OnDevices:
         return self._copies[device]
 
 
-def prefix_key(sample: Sample) -> NDArray[np.int64]:
-    """Sequences share rows as far as these agree. A splice treats special tokens differently."""
+def prefix_key(sample: Sample, edited: Sequence[RowSelection] = ()) -> NDArray[np.int64]:
+    """Sequences share rows as far as these agree: a splice and the edits must treat the tokens alike."""
     key: NDArray[np.int64] = 2 * sample.input.astype(np.int64) + np.asarray(sample.special)
+    for number, selection in enumerate(edited):
+        key[selection.choose(sample)] ^= hashes(1, "edit", number).view(np.int64)
     return key
 
 
@@ -81,10 +85,12 @@ class UnpaddedLayout:
 
     padding = 0
 
-    def __init__(self, samples: Sequence[Sample], *, share_prefixes: bool) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], *, share_prefixes: bool, key: Callable[[Sample], Cells] = prefix_key
+    ) -> None:
         self.cells: list[Cells] = []
         self.paths: list[tuple[Cells, int]] = []
-        keys = [prefix_key(sample) for sample in samples] if share_prefixes else []
+        keys = [key(sample) for sample in samples] if share_prefixes else []
         tokens, positions = [], []
         cells: Cells = np.arange(0)
         end = 0

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from distcap.errors import DistcapError
+from distcap.format.job_rows import JobRows
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
@@ -19,12 +20,12 @@ from distcap.model.capture.batching import GPU_PADDING, Limits, Size, batch_byte
 from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
 from distcap.model.capture.inputs.chosen import ChosenRows, RowPicker
 from distcap.model.capture.inputs.layout import Layout, OnDevices, PaddedLayout, UnpaddedLayout, prefix_key
-from distcap.model.loading.meta_model import text_config
+from distcap.model.edits.editing import Edits
+from distcap.model.loading.meta_model import rotary_switch_of
 from distcap.model.loading.traced_model import TracedModel
 from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, refuse
 from distcap.model.sites.forward import takes_mask
-from distcap.model.sites.points import attach
 from distcap.model.sites.trace import Trace
 
 _EVERY_TOKEN = RowSelection("all")
@@ -93,18 +94,18 @@ class TokenBatch(InputBatch):
         return self._chosen.counts
 
     def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
-        """Meanwhile the model goes on with the reconstruction, and a hook at the same site sees that."""
-        replaced = np.zeros(self.layout.tokens.size, np.bool_)
-        for path, sample in zip(self.layout.cells, self.samples, strict=True):
-            replaced[path] = splice.replaces_special or ~np.asarray(sample.special)
-        cells = OnDevices(np.flatnonzero(replaced))
+        flags = self._by_cell([splice.replaces_special | ~np.asarray(s.special) for s in self.samples])
+        return splice.applied(model, OnDevices(np.flatnonzero(flags)).on)
 
-        def replace(tensor: Tensor) -> Tensor:
-            flat, index = self.flat(splice.site, tensor), cells.on(tensor.device)
-            rows = splice.reconstruct(flat.index_select(0, index)).to(flat)
-            return flat.index_copy(0, index, rows).reshape(tensor.shape)
+    def edited(self, model: nn.Module, edits: Edits) -> AbstractContextManager[object]:
+        masks = ([edit.selection.mask(sample) for sample in self.samples] for edit in edits.each)
+        places = [None if flags.all() else OnDevices(flags).on for flags in map(self._by_cell, masks)]
+        return edits.applied(model, places)
 
-        return attach(model, splice.point, replace if len(cells) else lambda _: None, first=True)
+    def _by_cell(self, by_position: Sequence[NDArray[np.bool_]]) -> NDArray[np.bool_]:
+        flags = np.zeros(self.layout.tokens.size, np.bool_)
+        flags[np.concatenate(self.layout.cells)] = np.concatenate(by_position)
+        return flags
 
     @cached_property
     def _unique(self) -> tuple[OnDevices, NDArray[Any], NDArray[Any]]:
@@ -140,10 +141,8 @@ class TokenAdapter(InputAdapter):
         super().__init__(job, traced)
         assert traced.structure is not None
         self._structure, self.can_pad = traced.structure, takes_mask(traced.module)
-        # LongRoPE rotates a whole batch differently once its longest sequence is longer than this.
-        rotary = getattr(text_config(traced.module), "rope_parameters", None) or {}
-        switches = rotary.get("rope_type") == "longrope"
-        self._rotary_switch = int(rotary["original_max_position_embeddings"]) if switches else 0
+        self._rotary_switch = rotary_switch_of(traced.module)
+        self._prefix_key = partial(prefix_key, edited=JobRows.of(job).edited)
         # The optimisations change these.
         self.masks_padding, self.unpadded, self.shares_prefixes = True, False, False
 
@@ -180,7 +179,9 @@ class TokenAdapter(InputAdapter):
 
     def size(self, sample: Sample, captured_bytes: int) -> Size:
         kind = "long" if 0 < self._rotary_switch < sample.length else ""
-        return Size(sample.length, captured_bytes, kind, prefix_key(sample) if self.shares_prefixes else None)
+        return Size(
+            sample.length, captured_bytes, kind, self._prefix_key(sample) if self.shares_prefixes else None
+        )
 
     def limits(self, tokens: int, row_bytes: int, device: torch.device) -> Limits:
         captured = batch_bytes(row_bytes)
@@ -198,7 +199,7 @@ class TokenAdapter(InputAdapter):
             self._check_tokens(sample)
         longest = max(sample.length for sample in samples)
         if self.unpadded and (limits is None or limits.padding is None):
-            layout = UnpaddedLayout(samples, share_prefixes=self.shares_prefixes)
+            layout = UnpaddedLayout(samples, share_prefixes=self.shares_prefixes, key=self._prefix_key)
             # Attention is faster on whole sequences of one length when each has a row.
             if layout.tokens.size != longest * len(samples):
                 return TokenBatch(samples, layout, self.rows, self.hook_rows)

@@ -1,0 +1,1 @@
+"""`model.edits`: vectors that are added or projected out, and sites that are zeroed."""

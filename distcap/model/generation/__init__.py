@@ -1,0 +1,1 @@
+"""`generation`: the model writes responses, in batches and with a cache of keys and values."""
