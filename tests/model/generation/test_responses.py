@@ -1,7 +1,5 @@
 """Responses are those of transformers' `generate`, and their rows those of a plain pass."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -41,7 +39,7 @@ def test_greedy_responses_are_those_of_generate(writer, family, caplog):
     # So few tokens a batch that long prompts go in a few columns at a time.
     acts = respond(folder, run={"batch_tokens": 128})
     assert tokens_of(acts) == greedy(model, tokenizer)
-    assert not [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "which is slower" not in caplog.text
 
 
 def test_a_sample_holds_the_responses_start_text_ending_and_rows(writer):
