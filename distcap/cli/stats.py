@@ -1,6 +1,7 @@
 """`distcap stats`: what a complete output holds, from its manifest alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from distcap.cli.arguments import JsonOption, OutputOrJob, target_from
@@ -22,7 +23,6 @@ _MEASURES = {
     "gzip_ratio_median": "gzip ratio, median",
     "gzip_ratio_std": "gzip ratio, standard deviation",
 }
-_MEDIA_TOKENS = {"images": "A token is a patch of an image.", "audio": "A token is 20 ms of sound."}
 
 
 def stats(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
@@ -47,18 +47,18 @@ def say_stats(manifest: "Manifest") -> None:
         say(f"Source: {first_few(source, 1)}")
     say()
     shards = Counter(entry.split for entry in manifest.shards)
-    say_table(
+    _say_totals(
+        manifest,
         [
             (split, t.docs, t.sequences, t.tokens, shards[split], format_size(t.bytes))
             for split, t in manifest.totals.items()
         ],
         ("split", "documents", "sequences", "tokens", "shards", "size"),
     )
-    if manifest.media:
-        say(_MEDIA_TOKENS[manifest.media])
     if manifest.parts:
         say()
-        say_table(
+        _say_totals(
+            manifest,
             [
                 (name, f"{part.weight:g}", part.mode or "", split, t.docs, t.sequences, t.tokens)
                 for name, part in manifest.parts.items()
@@ -94,6 +94,12 @@ def say_stats(manifest: "Manifest") -> None:
         say_table(measures, ("split", "measure", "value"))
     if notes := left_out(manifest) + shortfalls(manifest) + _without_a_share(manifest):
         say("\n".join(["", *notes]))
+
+
+def _say_totals(manifest: "Manifest", rows: Sequence[Sequence[Any]], header: Sequence[str]) -> None:
+    """Images and sound have no tokens to count."""
+    shown = [at for at, name in enumerate(header) if name != "tokens" or not manifest.media]
+    say_table([[row[at] for at in shown] for row in rows], [header[at] for at in shown])
 
 
 def _without_a_share(manifest: "Manifest") -> list[str]:

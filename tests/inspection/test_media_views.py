@@ -20,6 +20,7 @@ import distcap as package
 from distcap.inspection import report
 from tests.inspection.test_report import write_page
 from tests.support.commands import distcap
+from tests.support.jobs import read_manifest
 from tests.support.media_models import RATE, plain_pass, save_media_family, write_clips
 from tests.support.saes import random_weights, save_sparsify
 
@@ -216,9 +217,26 @@ def test_a_latents_top_contexts_are_patches(photos, tmp_path):
     assert len(re.findall(r"sample \d <b>\d.png, patch", words)) == len(re.findall(r"sample \d", words)) > 0
 
 
-def test_stats_says_what_a_token_is(photos, clips):
-    assert "A token is a patch" in distcap("stats", photos.output).stdout
-    assert "A token is 20 ms" in distcap("stats", clips.output).stdout
+def test_stats_counts_documents_and_rows_but_no_tokens(clips):
+    words = " ".join(distcap("stats", clips.output).stdout.split())
+    assert "documents sequences shards size train 2 3 " in words
+    assert f"{HOOK} 24 float32 450 " in words
+
+
+def test_a_tables_images_are_named_and_shards_of_broken_ones_are_passed_over(photos, tmp_path):
+    good = sorted(map(str, Path(photos.job["data"]["source"]).iterdir()))
+    (tmp_path / "broken.png").write_bytes(Path(good[0]).read_bytes()[:60])
+    paths = [good[0], *[str(tmp_path / "broken.png")] * 1200, *good[1:]]
+    pd.DataFrame({"image": paths}).to_csv(tmp_path / "table.csv", index=False)
+    data = {"source": tmp_path / "table.csv", "shuffle": False, "on_bad_row": "skip"}
+    output = variant(photos, tmp_path, data=data)
+    assert 0 in [shard["sequences"] for shard in read_manifest(output)["shards"]]
+    lines = package.load(output).frame()[["file", "row", "path"]].drop_duplicates().to_numpy().tolist()
+    assert lines == [["table.csv", row, path] for row, path in zip((0, 1201, 1202), good, strict=True)]
+    assert good[1] in shown(output, "--sample", 1)
+    assert "the 60 largest" in shown(output, "--top", 99)
+    assert "sample 2" in write_page(output, tmp_path / "page.html").plots
+    assert distcap("export", output, "--format", "hdf5", "--to", tmp_path / "a.h5").returncode == 0
 
 
 def test_exports_hold_the_rows_and_their_positions(photos, clips, tmp_path):
