@@ -61,7 +61,7 @@ def shown_images(split: StoredSplit, summary: OutputSummary, job: Job | None) ->
             jpeg = _encoded(picture, "JPEG")
         except (DistcapError, OSError) as error:
             problem = problem or str(error)
-        heat = metric and _heat_map(metric, metric.by_token(sample))
+        heat = _heat_map(metric, metric.by_token(sample)) if metric else None
         images.append(ShownImage(number, origin_among(docs, sample.ordinal, 0), jpeg, heat))
     if problem:
         _log.warning("the report lacks images: %s", problem)
@@ -85,6 +85,10 @@ def _picture_reader(split: StoredSplit, job: Job | None) -> Callable[[DocSpan], 
     plan = read_plan(split.output.folder)
 
     def read(doc: DocSpan) -> Image.Image:
+        if plan.data is None:
+            raise DistcapError("the output does not record its source.")
+        if any(folder.startswith("memory://") for folder in plan.data.source.folders):
+            raise DistcapError("they were handed to distcap.capture in memory.")
         # An output may be a stranger's, and must not choose the hosts that get the reader's credentials.
         if job is None and not is_local(plan.data):
             raise DistcapError("the source is remote. To fetch them, give the job in place of its output.")

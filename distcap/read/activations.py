@@ -244,6 +244,10 @@ class Activations:
         """
         hooks, is_stack = self._named(hook)
         require_aligned(hooks, skip_special)
+        if skip_special and hooks[0].rows() and not hooks[0].rows(skip_special):
+            _log.warning(
+                "skip_special leaves no row of %r: all are of class tokens or other special ones", hook
+            )
         decoders = decoders_for(hooks, RowFilter(), sparse=sparse)
         require_stackable(hook, list(decoders.values()))
         arrays: list[NDArray[Any]] = []

@@ -199,6 +199,19 @@ def test_the_report_says_which_file_is_gone_and_what_gives_heat_maps(photos, tmp
     assert "For heat maps, capture" in page.words
 
 
+def test_images_that_were_in_memory_leave_only_their_heat_maps(photos, tmp_path):
+    package.capture(photos.job["model"]["name"], [Image.new("RGB", (9, 9))], HOOK, output=tmp_path / "run")
+    page = write_page(tmp_path / "run", tmp_path / "page.html")
+    assert list(page.plots) == ["heat map of sample 0"]
+    assert "handed to distcap.capture in memory" in page.words
+
+
+def test_skipping_every_class_token_gets_a_warning(photos, tmp_path, caplog):
+    acts = package.load(variant(photos, tmp_path, capture={"hooks": [HOOK], "positions": "first"}))
+    assert (len(acts.arrays(HOOK)), len(acts.arrays(HOOK, skip_special=True))) == (3, 0)
+    assert caplog.text.count("skip_special leaves no row") == 1
+
+
 def test_the_report_fetches_remote_images_only_for_the_readers_own_job(photos, minio, bucket, tmp_path):
     minio.fs.put(photos.job["data"]["source"], f"{bucket}/files", recursive=True)
     job = photos.job | {"output": str(tmp_path / "run"), "data": {"source": f"{bucket}/files"}}
