@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Literal
 
 from distcap.data.formats.chunks import bytes_to_text
-from distcap.data.formats.reader import Malformed, warn_once
+from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.documents import Document
@@ -86,9 +86,10 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
     needs_its_end = rows.generates or rows.moved_by("keep_start")
     safe: Literal["error", "keep_start"] = "error" if needs_its_end else "keep_start"
     if mode == "truncate" and (moved := rows.moved_by(keys.overflow)):
-        warn_once(
-            f"tokens.overflow={keys.overflow} moves positions={moved} onto other tokens in each document "
-            "that it cuts. The manifest counts those as truncated; drop or error would avoid it."
+        _log.warning(
+            "tokens.overflow=%s moves positions=%s onto other tokens in each document that it cuts. "
+            "The manifest counts those as truncated; drop or error would avoid it.",
+            *(keys.overflow, moved),
         )
     plan = TokenPlan(
         tokenizer=tokenizer.name if tokenizer else "",

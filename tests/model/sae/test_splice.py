@@ -157,7 +157,7 @@ def test_other_sites_are_spliced_on_the_fast_path(job, caplog, site, path, hooks
     settings = job(splice, hooks, tokens=tokens, capture={"hooks": hooks, "positions": positions})
     with caplog.at_level(logging.WARNING):
         assert_measures_equal_a_plain_pass(settings, path, lambda rows: rows.flip(-1) / 2)
-    assert not caplog.text
+    assert all(message.startswith("tokens.overflow") for message in caplog.messages)
 
 
 @pytest.mark.parametrize("special", [False, True])
