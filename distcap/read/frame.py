@@ -25,7 +25,9 @@ def frame_of(hook: StoredHook, skip_special: bool) -> pd.DataFrame:
     }
     if geometry := hook.record.geometry:
         by_row |= _places(geometry, origins)
-    by_doc = {name: pd.Series(fields[name]).array for name in ("file", "path") if name in fields}
+    by_doc: dict[str, Any] = {
+        name: pd.Series(fields[name]).array for name in ("file", "path") if name in fields
+    }
     by_doc |= {name: _integers(np.array(fields[name], np.int64)) for name in ("byte", "row")}
     by_doc |= {name: _cells(values, name) for name, values in origins.docs.columns.items()}
     return pd.DataFrame(by_row | {name: cells.take(origins.doc_of_row) for name, cells in by_doc.items()})
