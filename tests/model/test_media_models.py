@@ -243,11 +243,48 @@ def test_a_layer_at_a_time_gives_the_same_bytes(jobs, name):
         ("CLIP", [{"module": "text_model.encoder.layers.0"}], {}, "never"),
         ("ViT", "resid_post.0", {"positions": 17}, "17 positions"),
         ("ViT", "resid_post.0", {"positions": "user"}, "user"),
+        ("ViT", "resid_post.0", {"mask": "content"}, "capture.mask"),
+        ("wav2vec2", "resid_post.0", {"positions": 500}, "every clip is too short"),
     ],
 )
 def test_what_cannot_work_is_refused_at_planning(jobs, name, hooks, options, message):
     with pytest.raises(DistcapError, match=message):
         jobs.run(name, hooks, **options)
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, rows):
+        return 2 * rows
+
+
+@pytest.mark.parametrize(("name", "special"), [("DINOv2 with registers", 5), ("Whisper", 0)])
+def test_a_splice_spares_special_rows_and_an_edit_takes_its_positions(jobs, name, special):
+    splice = {"site": "resid_post.0", "loader": f"{__name__}:Doubling"}
+    edits = [{"site": "resid_post.0", "zero": True, "positions": -1}]
+    output = jobs.run(name, "resid_pre.1", model={"splice": splice, "edits": edits})
+    for sample, item, (states, _) in zip(
+        read_samples(output), jobs.items(name), jobs.plain(name), strict=True
+    ):
+        expected, end = states[1].copy(), frames(name, len(item)) if name in SOUND else len(states[1])
+        expected[special:end] *= 2
+        expected[end - 1] = 0
+        np.testing.assert_allclose(sample["resid_pre.1.npy"], expected, atol=1e-4)
+
+
+def test_waveforms_are_cast_to_the_models_dtype(jobs):
+    name = "wav2vec2, pre-norm"
+    acts = distcap.load(jobs.run(name, "resid_post.0", model={"dtype": "bfloat16"}, positions="mean"))
+    expected = np.stack([states[1].mean(0) for states, _ in jobs.plain(name)])
+    assert worst_error(acts.arrays("resid_post.0"), expected) < 0.1
+
+
+def test_images_that_leave_their_processor_in_unlike_shapes_stop_the_job(jobs, tmp_path):
+    jobs.saved("DINOv2")[0].save_pretrained(tmp_path)
+    transformers.BitImageProcessorPil(size={"shortest_edge": 32}, do_center_crop=False).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(DistcapError, match="one size"):
+        distcap.run(jobs.settings("DINOv2", "resid_post.0") | {"model": {"name": str(tmp_path)}})
 
 
 def test_first_warns_where_there_is_no_class_token(jobs, caplog):

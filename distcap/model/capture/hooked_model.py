@@ -151,11 +151,10 @@ class HookedModel:
             stack.callback(setattr, self, "batch", None)
             if edits is not None:
                 stack.enter_context(batch.edited(self.model, edits))
-            if isinstance(batch, TokenBatch):
-                if self.attending is not None:
-                    stack.enter_context(self.attending(batch.layout))
-                if splice is not None:  # Ahead of the edits, or an SAE would undo those at its site.
-                    stack.enter_context(batch.spliced(self.model, splice))
+            if isinstance(batch, TokenBatch) and self.attending is not None:
+                stack.enter_context(self.attending(batch.layout))
+            if splice is not None:  # Ahead of the edits, or an SAE would undo those at its site.
+                stack.enter_context(batch.spliced(self.model, splice))
             run_to_hooks(self.model, inputs, points, visit)
 
     def _compare(self, hidden: Mapping[str, Tensor], batch: TokenBatch) -> dict[str, HookRows]:

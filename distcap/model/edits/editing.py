@@ -66,9 +66,6 @@ class Edits:
         """Without `hooks` the pass goes through the whole model. Otherwise it ends at the last of them."""
         sites, structure = sites_named(EDITS_KEY, keys.site, self._traced), self._traced.structure
         assert structure is not None
-        if self._traced.plan.takes != "tokens" and keys.positions != "all":
-            problem = f"an edit of a model for {self._traced.plan.takes} applies at all positions"
-            raise DistcapError(problem, key=EDITS_KEY, remedy="Remove its positions.")
         vector = None if keys.vector is None else load_vector(self._traced.plan.vectors[keys.vector])
         step_of, widths = structure.trace.step_of, {}
         for name, site in sites.items():

@@ -19,6 +19,7 @@ from distcap.model.capture.batching import Limits, Size, batch_bytes
 from distcap.model.capture.inputs.layout import OnDevices
 from distcap.model.edits.editing import Edits
 from distcap.model.loading.traced_model import TracedModel
+from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook
 from distcap.model.sites.trace import Trace
 
@@ -65,8 +66,11 @@ class InputBatch(ABC):
         return self
 
     def edited(self, model: nn.Module, edits: Edits) -> AbstractContextManager[object]:
-        """Meanwhile the edits are on the model. Only tokens let them choose positions."""
-        return edits.applied(model, [None] * len(edits.each))
+        """Meanwhile the edits are on the model. Arrays have no sites, and so no edits or splice."""
+        raise NotImplementedError
+
+    def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
+        raise NotImplementedError
 
     @abstractmethod
     def inputs(self, device: torch.device) -> dict[str, Tensor]: ...

@@ -81,7 +81,8 @@ class ArrayAdapter(InputAdapter):
         self._dtype = None if keys.loader is not None and keys.dtype == "auto" else DTYPES[traced.plan.dtype]
 
     def trace(self, traced: TracedModel, example: Sample) -> Trace:
-        weight = next(traced.module.parameters(), torch.empty(0))
+        # wav2vec2 makes its first weight on the CPU, even in a meta model.
+        weight = max(traced.module.parameters(), key=lambda weight: weight.is_meta, default=torch.empty(0))
         # A meta model computes in float32, whatever the job's dtype.
         batch = ArrayBatch([example, example], torch.float32 if weight.is_meta else self._dtype)
         inputs = batch.inputs(torch.device("cpu") if weight.is_meta else weight.device)

@@ -5,14 +5,15 @@ Nothing is padded to fill a batch. A norm over time, as in wav2vec2, would see t
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
@@ -26,8 +27,10 @@ from distcap.model.capture.batching import Limits, Size
 from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
 from distcap.model.capture.inputs.chosen import ChosenRows
 from distcap.model.capture.inputs.layout import OnDevices, upload
+from distcap.model.edits.editing import Edits
 from distcap.model.loading.meta_model import DTYPES
-from distcap.model.loading.traced_model import TracedModel
+from distcap.model.loading.traced_model import TracedModel, model_keys
+from distcap.model.sae.splice import Splice
 from distcap.model.sites.choosing import Hook, refuse
 from distcap.model.sites.geometry import Axes, Sound, axes_at, geometry_at
 from distcap.model.sites.modalities import MEDIA_INPUT
@@ -57,8 +60,15 @@ def _seconds(sample: Sample) -> float | None:
 
 class MediaBatch(InputBatch):
     def __init__(
-        self, samples: Sequence[Sample], dtype: torch.dtype, choice: Choice, hooks: Mapping[str, Choice]
+        self,
+        samples: Sequence[Sample],
+        dtype: torch.dtype,
+        choice: Choice,
+        hooks: Mapping[str, Choice],
+        at_sites: Callable[[], Geometry],
     ) -> None:
+        """`at_sites` gives the positions that an edit or a splice meets."""
+        self._at_sites = at_sites
         self.samples, self._dtype, self._choice, self._hooks = samples, dtype, choice, hooks
         self._views: dict[Choice, MediaBatch] = {}
         special = [choice.geometry.special_at(_seconds(sample)) for sample in samples]
@@ -73,7 +83,7 @@ class MediaBatch(InputBatch):
         if choice == self._choice:
             return self
         if choice not in self._views:
-            self._views[choice] = MediaBatch(self.samples, self._dtype, choice, {})
+            self._views[choice] = MediaBatch(self.samples, self._dtype, choice, {}, self._at_sites)
         return self._views[choice]
 
     @cached_property
@@ -85,6 +95,23 @@ class MediaBatch(InputBatch):
     def inputs(self, device: torch.device) -> dict[str, Tensor]:
         batch = torch.from_numpy(np.stack([sample.input for sample in self.samples]))
         return {MEDIA_INPUT: upload(batch.to(self._dtype), device)}
+
+    def edited(self, model: nn.Module, edits: Edits) -> AbstractContextManager[object]:
+        places = [
+            None if edit.selection.is_every_token else OnDevices(self._flags(edit.selection)).on
+            for edit in edits.each
+        ]
+        return edits.applied(model, places)
+
+    def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
+        flags = self._flags(RowSelection("all" if splice.replaces_special else "content"))
+        return splice.applied(model, OnDevices(np.flatnonzero(flags)).on)
+
+    def _flags(self, rows: RowSelection) -> NDArray[np.bool_]:
+        """For each of a site's rows, whether it is chosen."""
+        choice = Choice(self._at_sites(), rows)
+        length = len(choice.geometry.special_at(_seconds(self.samples[0])))
+        return np.concatenate([np.isin(np.arange(length), choice.positions(s)) for s in self.samples])
 
     def _flat(self, name: str, tensor: Tensor, width: int) -> Tensor:
         count = len(self.samples)
@@ -112,6 +139,7 @@ class MediaAdapter(InputAdapter):
         super().__init__(job, traced)
         assert traced.structure is not None
         self._trace, self._takes = traced.structure.trace, traced.plan.takes
+        self._blocks = traced.structure.blocks
         self._choices: dict[str, Choice] = {}
         self._warned: set[str] = set()
         if job.capture.mask is not None:
@@ -121,8 +149,12 @@ class MediaAdapter(InputAdapter):
             if rows.mark is not None:
                 remedy = "Use all, content, first, last, an index or a slice."
                 raise DistcapError(f"{rows} needs text", key="capture.positions", remedy=remedy)
+        for rows in JobRows.of(job).edited if self._takes == "images" and self._trace.rows else ():
+            if not len(rows.among(np.zeros(self._trace.rows[1], np.bool_))):
+                problem = f"{rows} finds nothing among an image's {self._trace.rows[1]:,} positions"
+                raise DistcapError(problem, key="model.edits", remedy="Choose some that it has.")
         weight = next(weight for weight in traced.module.parameters() if weight.is_floating_point())
-        self._dtype = DTYPES[traced.plan.dtype] if weight.is_meta else weight.dtype
+        self._dtype = DTYPES[traced.plan.dtype] if model_keys(job).loader is None else weight.dtype
 
     def trace(self, traced: TracedModel, example: Sample) -> Trace:
         return self._trace
@@ -172,6 +204,19 @@ class MediaAdapter(InputAdapter):
     def _first(self) -> Choice:
         return next(iter(self._choices.values()))
 
+    @cached_property
+    def _at_sites(self) -> Geometry:
+        known = (choice.geometry for choice in self._choices.values())
+        sounds = (Sound(g.frames.rate, g.length and g.length * g.frames.stride) for g in known if g.frames)
+        sound, entry = next(sounds, None), self._blocks[0].entry
+        axes = axes_at(entry, self._trace)
+        found = axes if isinstance(axes, str) else geometry_at(entry, axes, self._trace, sound)
+        if isinstance(found, str) or (self._takes == "audio" and sound is None):
+            refuse(
+                "an edit or a splice needs to know a clip's frames, and no hook has any. Add one at a site."
+            )
+        return found
+
     def probes(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
         first = self._shortened(samples[0])
         pair = [first, dataclasses.replace(first, input=first.input[..., ::-1] / 2)]
@@ -202,4 +247,4 @@ class MediaAdapter(InputAdapter):
                 key="model.name",
                 remedy="Save the model to a folder with a processor that resizes or crops to one size.",
             )
-        return MediaBatch(samples, self._dtype, self._first, self._choices)
+        return MediaBatch(samples, self._dtype, self._first, self._choices, lambda: self._at_sites)
