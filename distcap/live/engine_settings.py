@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import config as dynamo
 from torch.fx.experimental import _config as shapes
-from transformers import masking_utils
 
 from distcap.job.run_keys import RunKeys
 from distcap.live.borrowing import apart_from_the_caller
 from distcap.model.kernels import heap
+from distcap.model.kernels.patching import LibraryPatches, holding
 
 
 class _Setting(NamedTuple):
@@ -39,7 +39,6 @@ _SETTINGS = (
     _attribute(dynamo, "cache_size_limit"),
     _attribute(shapes, "use_duck_shape"),
     _variable("TORCHINDUCTOR_CACHE_DIR"),
-    _attribute(masking_utils, "find_packed_sequence_indices"),
 )
 
 
@@ -58,11 +57,12 @@ class EngineSettings:
         has_gpu = run.device not in ("cpu", "mps") and torch.cuda.is_available()
         self._gpu = torch.cuda.current_device() if has_gpu else -1  # torch leaves a negative one alone.
         self._values: list[Any] | None = None
+        self._patches: LibraryPatches = {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         # Unlike set_device, this returns to the caller's GPU without opening a context there.
-        with apart_from_the_caller(), torch.cuda.device(self._gpu):
+        with apart_from_the_caller(), torch.cuda.device(self._gpu), holding(self._patches):
             callers = _exchange(self._values)
             try:
                 yield

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from transformers import masking_utils
+from transformers.integrations import sdpa_attention
 
 import distcap
 from distcap import DistcapError
@@ -20,6 +21,7 @@ from distcap.live.lanes import lane_owners
 from distcap.model.capturer import Capturer
 from distcap.model.kernels import heap
 from distcap.model.kernels.catalogue import OPTIMISATIONS
+from distcap.model.kernels.patching import patch_library
 from distcap.storage.opening import open_folder
 from tests.support.commands import launch
 from tests.support.jobs import make_texts, read_samples, write_jsonl
@@ -181,6 +183,14 @@ def test_other_lanes_make_up_for_dry_ones_as_in_the_stored_job(
     assert "gave only" not in caplog.text
 
 
+@pytest.mark.parametrize("mode", ["truncate", "chunk"])
+def test_uneven_sequences_end_where_the_stored_job_does(job, thinned, tmp_path, monkeypatch, mode):
+    data = thinned("notes", [60, 3, 60]) | {"max_tokens": 900, "lanes": 3, "shuffle": False}
+    job = job | {"data": data, "tokens": {"length": 48, "mode": mode}}
+    expected = rows_of(store(job, tmp_path / "out"))
+    assert_same_rows(np.concatenate(shares_of(job, 2, monkeypatch)), expected)
+
+
 def test_a_source_that_cannot_meet_its_budget_is_warned_of_once(job, thinned, tmp_path, monkeypatch, caplog):
     job = job | {"data": thinned("notes", [2, 9]) | {"max_docs": 50, "lanes": 2, "shuffle": False}}
     expected = rows_of(store(job, tmp_path / "out"))
@@ -331,12 +341,14 @@ def test_what_engines_set_in_the_process_holds_only_while_they_run(job, monkeypa
     def settings():
         search = masking_utils.find_packed_sequence_indices
         folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-        return search, heap.keeps_large_blocks(), torch.backends.cuda.cudnn_sdp_enabled(), folder
+        shares_keys, cudnn = sdpa_attention.use_gqa_in_sdpa, torch.backends.cuda.cudnn_sdp_enabled()
+        return search, shares_keys, heap.keeps_large_blocks(), cudnn, folder
 
     def steer(hooked, undo):  # As on a GPU, with run.compile.
         undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         torch.backends.cuda.enable_cudnn_sdp(False)
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = "ours"
+        patch_library(undo, sdpa_attention, "use_gqa_in_sdpa", bool)
         return True
 
     before, inside, capture = settings(), [], Capturer.capture
@@ -350,7 +362,18 @@ def test_what_engines_set_in_the_process_holds_only_while_they_run(job, monkeypa
     assert sum(1 for _ in itertools.islice(second, 9)) == 9
     second.close()
     assert settings() == before
-    assert {(search is before[0], *others) for search, *others in inside} == {(False, True, False, "ours")}
+    assert {(search is before[0], *others) for search, *others in inside} == {
+        (False, bool, True, False, "ours")
+    }
+
+
+def test_a_capture_between_batches_leaves_no_patch_behind(job):
+    search = masking_utils.find_packed_sequence_indices
+    batches = distcap.stream(job | {"run": {"threads": 1}}, **SMALL)
+    next(batches)
+    distcap.capture(job["model"]["name"], make_texts(4), HOOK, tokens={"overflow": "keep_start"})
+    batches.close()
+    assert masking_utils.find_packed_sequence_indices is search
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

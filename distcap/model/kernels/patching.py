@@ -1,7 +1,8 @@
 """Changes to a model that can be taken back, and the modules that are open to them."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -11,8 +12,12 @@ from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.loading.weights import Unloaded
 from distcap.model.sites.structure import Block
 
+LibraryPatches = dict[tuple[ModuleType, str, object], Any]
+"""Values, by their library, name and owner."""
+
+_held: ContextVar[LibraryPatches] = ContextVar("held")
 _shared: dict[tuple[ModuleType, str], dict[object, Any]] = {}
-"""The library's own value, and then that of each engine which is open."""
+"""The library's own value, and then that of each patch which is in force."""
 
 
 def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
@@ -24,18 +29,39 @@ def patch(undo: ExitStack, holder: Any, name: str, value: Any) -> None:
 
 
 def patch_library(undo: ExitStack, library: ModuleType, name: str, value: Any) -> None:
-    """Streams share a library, and may end in any order."""
-    values, owner = _shared.setdefault((library, name), {None: getattr(library, name)}), object()
+    """Engines share a library, and may close in any order."""
+    key, held = (library, name, object()), _held.get({})
+    held[key] = value
+    undo.callback(held.pop, key)
+    _install(*key, value)
+    undo.callback(_uninstall, *key)
 
-    def restore() -> None:
-        del values[owner]
-        setattr(library, name, next(reversed(values.values())))
-        if len(values) == 1:
-            del _shared[library, name]
 
-    values[owner] = value
-    undo.callback(restore)
+@contextmanager
+def holding(held: LibraryPatches) -> Iterator[None]:
+    """Library patches that are made meanwhile go into `held`, and are in force only within such a block."""
+    token = _held.set(held)
+    for key, value in held.items():
+        _install(*key, value)
+    try:
+        yield
+    finally:
+        for key in held:
+            _uninstall(*key)
+        _held.reset(token)
+
+
+def _install(library: ModuleType, name: str, owner: object, value: Any) -> None:
+    _shared.setdefault((library, name), {None: getattr(library, name)})[owner] = value
     setattr(library, name, value)
+
+
+def _uninstall(library: ModuleType, name: str, owner: object) -> None:
+    values = _shared[library, name]
+    del values[owner]
+    setattr(library, name, next(reversed(values.values())))
+    if len(values) == 1:
+        del _shared[library, name]
 
 
 def loaded_blocks(hooked: HookedModel) -> list[tuple[Block, nn.Module]]:
