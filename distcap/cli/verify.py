@@ -33,6 +33,7 @@ def verify(
     from distcap.format.plan.job_plan import read_plan
     from distcap.storage.local import LocalFolder
     from distcap.storage.opening import open_folder
+    from distcap.storage.s3.folder import S3Folder
 
     output, options, job = target_from(arguments)
     folder = open_folder(output, options)
@@ -77,8 +78,8 @@ def verify(
             say(f"Cleared {counted(cleared, 'stale temporary file')}.")
         if problems and repair:
             say(f"What was bad is now in {folder.where('damaged')}. Run the job again to heal the output.")
-            if not isinstance(folder, LocalFolder):
-                say("Delete any cache folder that it was loaded with, which would keep the damage.")
+            if not isinstance(folder, LocalFolder | S3Folder):  # On S3 a cache notices the new ETag.
+                say("Delete any cache folder that it was loaded with, which may keep the damage.")
         elif problems:
             say("With no rank running, add --repair, and then run the job again.")
         elif not verdict.complete:
