@@ -13,7 +13,7 @@ LoraGroup = Literal["attn", "mlp", "both", "pre-mlp", "gate", "up"]
 
 
 def _as_layers(value: object) -> list[str]:
-    layers = [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    layers = [str(item) for item in listed(value)]
     for layer in layers:
         if layer_spans(layer) is None:
             raise ValueError(f"{layer!r} is not a layer. Write 6, -1, 0-3, '*', or a list of those")

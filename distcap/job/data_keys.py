@@ -21,7 +21,7 @@ def _template(text: object) -> object:
 
 
 def _as_texts(value: object) -> list[str]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items = listed(value)
     if any(isinstance(item, dict | list | tuple) for item in items):
         raise ValueError("expected a value or a list of values. Write a nested column as meta.name: VALUE")
     return [json.dumps(item) if isinstance(item, bool | None) else str(item) for item in items]

@@ -1,7 +1,7 @@
 """The building blocks of the job's sections."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -46,7 +46,7 @@ class Section(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-def listed(value: object) -> object:
+def listed(value: object) -> Sequence[object]:
     """Let one item stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 

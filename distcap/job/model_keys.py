@@ -182,7 +182,7 @@ class HookKeys(Section):
 
 def _with_whole_layer_lists(given: object) -> list[object]:
     hooks: list[object] = []
-    for hook in given if isinstance(given, list | tuple) else [given]:
+    for hook in listed(given):
         if hooks and continues_layers(hooks[-1], hook):
             hooks[-1] = f"{hooks[-1]},{hook}"
         else:

@@ -108,13 +108,13 @@ def part_jobs(job: Job) -> list[Job]:
     return jobs
 
 
+def with_kind(job: Job, kind: str) -> Job:
+    return job.model_copy(update={"data": job.data.model_copy(update={"kind": kind})})
+
+
 def is_lent(job: Job) -> bool:
     """Whether it runs for `distcap.capture`, which leaves the caller's process as it was."""
     return job._lent is not None
-
-
-def with_kind(job: Job, kind: str) -> Job:
-    return job.model_copy(update={"data": job.data.model_copy(update={"kind": kind})})
 
 
 def lent_to(job: Job) -> Lent:

@@ -27,7 +27,7 @@ from distcap.format.plan.data_plan import DataPlan
 from distcap.job.data_keys import DataKeys
 from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job
-from distcap.live.media import is_media, spelt, without_decoding
+from distcap.live.media import as_data_url, is_media, without_decoding
 from distcap.model.loading.devices import free_host_memory
 
 _ASKED_FOR = ("filtered", "malformed", "short", "too_long")
@@ -117,7 +117,7 @@ def _as_lines(items: Iterable[Any], data: DataKeys) -> bytes:
 
 def _record(item: Any, data: DataKeys) -> dict[str, Any]:
     if is_media(item):
-        return {PLAIN_COLUMN: spelt(item)}
+        return {PLAIN_COLUMN: as_data_url(item)}
     if isinstance(item, Mapping):
         if item.keys() == {"role", "content"} and data.column is None:
             raise ValueError("this is one message of a chat. Put the whole chat in a list of chats.")
@@ -133,12 +133,12 @@ def _record(item: Any, data: DataKeys) -> dict[str, Any]:
 def _cell(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return None
-    return spelt(value) if is_media(value) else value
+    return as_data_url(value) if is_media(value) else value
 
 
 def _plain(value: Any) -> Any:
     if is_media(value):
-        return spelt(value)
+        return as_data_url(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):

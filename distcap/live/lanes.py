@@ -2,7 +2,7 @@
 
 A stored job makes up for a dry lane from the others, which takes the counts of all of them. Only a rank that
 has met a dry lane reads the other ranks' lanes to learn those. Each such rank then knows who else fell short,
-and by how much, so they share the extra samples without a word, and a rank that lacks nothing does nothing.
+and by how much, so they divide the extra samples with no message, and a rank that lacks nothing does nothing.
 """
 
 import collections
@@ -67,7 +67,7 @@ class _PartReader:
         self._job, self._plan, self._number, self._place = job, plan, number, place
         self._rank, self._world_size = rank, world_size
         self._in_docs = job.data.max_docs is not None
-        self._total = job.data.max_docs or job.data.max_tokens
+        self._total = job.data.budget
         self._numbers = plan.part_lanes[number] if plan.parts else range(len(plan.lanes))
         self._budgets = [lane.budgets.get("train") for lane in plan.lanes]
         loads = lane_loads(plan, self._in_docs)

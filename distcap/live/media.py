@@ -1,4 +1,4 @@
-"""Spells the caller's images and sound as JSON, and takes a processor in place of a tokenizer."""
+"""Puts the caller's images and sound into JSON, and takes a processor in place of a tokenizer."""
 
 import base64
 import copy
@@ -25,14 +25,14 @@ def is_media(value: Any) -> bool:
     return pillow is not None and isinstance(value, pillow.Image)
 
 
-def spelt(value: Any) -> Any:
-    """As a data URL, without loss. Raises ValueError for what cannot be."""
+def as_data_url(value: Any) -> Any:
+    """Without loss. Raises ValueError for what cannot be."""
     try:
         if isinstance(value, Mapping) and "array" in value:
             raw = as_sound_file(value["array"], value["sampling_rate"])
-            return {"bytes": spelt(raw), "path": value.get("path")}
+            return {"bytes": as_data_url(raw), "path": value.get("path")}
         if isinstance(value, Mapping):
-            return {"bytes": value["bytes"] and spelt(value["bytes"]), "path": value["path"]}
+            return {"bytes": value["bytes"] and as_data_url(value["bytes"]), "path": value["path"]}
         raw = value if isinstance(value, bytes) else _as_png(value)
     except (Malformed, OSError) as problem:
         raise ValueError(f"{problem}.") from None

@@ -1,9 +1,12 @@
 """Holds a stream's rows from when the model gives them until their turn comes.
 
-Rows arrive in blocks and leave in rounds of the same size. A block's rows are dealt out evenly, at random, to
+Rows arrive in blocks and leave in rounds of the same size. A block's rows are spread evenly, at random, over
 the rounds within `reach` of its own number, mirrored at both ends of the stream. So a round mixes
-`2 * reach + 1` blocks while only `reach + 1` blocks' worth of rows is held. No order can mix more than
-twice the buffer and still resume within one (docs/python.md). A reservoir's rows stay for any length of time.
+`2 * reach + 1` blocks while only `reach + 1` blocks' worth of rows is held.
+
+No order can mix more than twice the buffer and still resume within one: of the sequences that are partly
+served, the unserved rows must fit in memory, and the served ones are computed again. A reservoir cannot
+resume at all, since its rows stay for any length of time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -73,7 +76,7 @@ class ShuffleBuffer:
         self._due = np.full(slots, _FREE, np.int32)
         self._numbers = np.empty(slots, np.int64)
         self._free: IntArray = np.empty(0, np.int64)
-        self._dealt = lru_cache(2)(lambda block: _dealt(rounds, block, seed))
+        self._rounds_of_block = lru_cache(2)(lambda block: _rounds_of_block(rounds, block, seed))
         self.arrived = 0
         """Rows so far, kept or not."""
 
@@ -84,7 +87,7 @@ class ShuffleBuffer:
         blocks, offsets = np.divmod(numbers, self._rounds.rows)
         due = np.empty(len(which), np.int64)
         for block in range(blocks[0], blocks[-1] + 1) if len(which) else ():
-            due[blocks == block] = self._dealt(block)[offsets[blocks == block]]
+            due[blocks == block] = self._rounds_of_block(block)[offsets[blocks == block]]
         kept = due >= self._first_round
         which, slots = which[kept], self._slots(int(kept.sum()))
         self._due[slots], self._numbers[slots] = due[kept], numbers[kept]
@@ -125,7 +128,7 @@ class ShuffleBuffer:
         self._due[slots] = _FREE
 
 
-def _dealt(rounds: Rounds, block: int, seed: Sequence[int]) -> IntArray:
+def _rounds_of_block(rounds: Rounds, block: int, seed: Sequence[int]) -> IntArray:
     """The round of each of a block's rows, if the stream has no end."""
     parts = np.random.default_rng([0, block, *seed]).permutation(rounds.rows) % (2 * rounds.reach + 1)
     due = block + parts - rounds.reach
