@@ -5,6 +5,7 @@ python examples/topk_sae.py configs/sae.yaml [key.path=value ...] --to runs/sae
 
 import argparse
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -41,7 +42,8 @@ class TopKSae(torch.nn.Module):
 
 
 def train(job, options):
-    sae = None
+    sae, step = None, 0
+    print("The first batch waits for the model to fill the stream's buffer.", file=sys.stderr)
     for epoch in range(options.epochs):
         for rows in distcap.stream(job, options.batch_size, seed=epoch, dtype=torch.float32):
             if sae is None:
@@ -53,12 +55,16 @@ def train(job, options):
             loss.backward()
             optimizer.step()
             sae.W_dec.data = normalize(sae.W_dec.data, dim=1)
+            if step % 100 == 0:
+                print(f"step {step:,}: mean squared error {loss.item():.4g}", file=sys.stderr)
+            step += 1
     return sae
 
 
 def held_out(options, output, *overrides):
     """Runs the job with other hooks, for its validation split."""
-    overrides = [*options.overrides, f"output={output}", "data.max_tokens=1k", *overrides]
+    least_training = "data.max_docs=null", "data.max_tokens=1"  # The split is the same under any budget.
+    overrides = [*options.overrides, f"output={output}", *least_training, *overrides]
     distcap.run(distcap.Job.from_file(options.job, overrides))
     return distcap.load(output, "validation")
 
@@ -100,9 +106,12 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     job = distcap.Job.from_file(options.job, options.overrides)
-    (hook,) = job.capture.hooks
+    hook, *others = job.capture.hooks
+    if others or hook.site is None or not job.data.validation_tokens:
+        parser.error("the job needs one site in capture.hooks, and data.validation_tokens")
     sae = train(job, options)
     sae.save(options.to)
+    print(f"Saved it in {options.to}. Judging it takes two short jobs.", file=sys.stderr)
 
     site = {"site": hook.site}
     with_sae = site | {"sae": str(options.to)}
