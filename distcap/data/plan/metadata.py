@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import posixpath
+import unicodedata
 from typing import Any
 
 from distcap.data.formats.columns import (
@@ -61,7 +62,7 @@ class FileColumns:
         columns: dict[str, Any] = {}
         if self._takes_label:
             columns[LABEL] = folder_of(location)[:-1].rpartition("/")[2]
-        if (row := self._rows.pop(location, None)) is not None:
+        if (row := self._rows.pop(_composed(location), None)) is not None:
             return columns | self._nulls | dict(json.loads(row))
         if self._has_tables:
             self._unmatched += 1
@@ -112,7 +113,7 @@ class FileColumns:
         name = posixpath.normpath(str(name).strip().replace("\\", "/"))
         while name.startswith("../"):
             folder, name = folder_of(folder[:-1]), name[3:]
-        location = name if name.startswith("/") else folder + name
+        location = _composed(name if name.startswith("/") else folder + name)
         if location in self._rows:
             raise Malformed(f"{name[:200]!r} has a row already")
         row = {}
@@ -123,6 +124,11 @@ class FileColumns:
                 check_depth(column, value)
                 row[column] = as_json(value)
         self._rows[location] = json.dumps(row)
+
+
+def _composed(location: str) -> str:
+    """macOS may spell a name's accents apart from their letters."""
+    return unicodedata.normalize("NFC", location)
 
 
 def _key(fields: Fields, table: str) -> str:

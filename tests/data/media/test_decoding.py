@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 from distcap.data.formats.media.images import decode_image
+from distcap.data.formats.media.sound import decode_sound, sound_length
 from distcap.data.formats.reader import Malformed
 from distcap.errors import DistcapError
 from tests.support.media import encoded, picture, tone, write_images, write_sound
@@ -191,6 +192,41 @@ def test_sound_past_a_limit_is_malformed(sound_job, tmp_path, samples, rate, nam
     write_sound(tmp_path / name, samples, rate, subtype="FLOAT" if name == "a.wav" else None)
     with pytest.raises(DistcapError, match=f"{name}: .*{problem}"):
         sound_job(tmp_path).samples()
+
+
+@pytest.mark.parametrize("start", ["constant", "quiet", "loud"])
+def test_an_mp3_that_states_no_length_is_whole_or_malformed(sound_job, tmp_path, start):
+    parts = [np.random.default_rng(0).normal(0, 0.2, 44_100), np.zeros(9 * 44_100)]
+    options = {"bitrate_mode": "CONSTANT" if start == "constant" else "VARIABLE", "compression_level": 0.5}
+    samples = np.concatenate(parts[::-1] if start == "quiet" else parts)
+    raw = (path := write_sound(tmp_path / "a.mp3", samples, 44_100, **options)).read_bytes()
+    path.write_bytes(b"ID3\3\0\0\0\0\1\0" + bytes(128) + raw[raw.index(b"\xff\xfb", 100) :])
+    if start == "loud":
+        with pytest.raises(DistcapError, match="only its start would decode"):
+            sound_job(path).samples()
+    else:  # The encoder's delay is known only from the frame that is gone.
+        assert 10 <= len(sound_job(path).samples()[0].input) / 16_000 < 10.06
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP", "wav", "flac", "mp3", "ogg"])
+def test_a_damaged_file_decodes_or_is_malformed(tmp_path, format):
+    is_sound, random, refused = format.islower(), np.random.default_rng(0), 0
+    whole = (
+        write_sound(tmp_path / f"a.{format}", tone(0.1)).read_bytes()
+        if is_sound
+        else encoded(picture(0), format)
+    )
+    for _ in range(30):
+        raw = np.frombuffer(whole, np.uint8).copy()
+        raw[random.integers(0, 100, 3)] = random.integers(0, 256, 3)
+        try:
+            if not is_sound:
+                assert decode_image(raw.tobytes()).mode == "RGB"
+            elif count := min(16_000, sound_length(raw.tobytes(), 16_000)):
+                assert decode_sound(raw.tobytes(), 16_000, 0, count).shape == (count,)
+        except Malformed:
+            refused += 1
+    assert refused
 
 
 def test_a_failed_read_is_not_taken_for_a_bad_file(sound_job, tmp_path):

@@ -152,6 +152,12 @@ def test_metadata_that_does_not_fit_is_told_of(image_job, tmp_path, caplog):
         image_job(tmp_path, "data.keep=age")
 
 
+def test_metadata_from_windows_names_files_from_macos(image_job, tmp_path):
+    write_images(tmp_path, 1, ["cafe\u0301"])
+    (tmp_path / "metadata.csv").write_text("File Name;n\r\ncaf\xe9\\000.png;1\r\n", "utf-8-sig", newline="")
+    assert image_job(tmp_path, "data.keep=n").docs()[0]["columns"] == {"n": "1"}
+
+
 def test_files_are_pinned_and_may_move(image_job, tmp_path, monkeypatch, caplog):
     write_images(tmp_path / "a/photos", 3)
     monkeypatch.chdir(tmp_path / "a")

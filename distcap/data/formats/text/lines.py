@@ -19,7 +19,7 @@ from distcap.data.formats.blocks import (
 )
 from distcap.data.formats.reader import Malformed, PieceReader, warn_once
 from distcap.data.sources.files import RangeFile
-from distcap.data.sources.names import other_model
+from distcap.data.sources.names import media_kind_of, other_model
 from distcap.encoding import binary_type, detect_encoding
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Piece
@@ -48,8 +48,9 @@ def not_text(file: RangeFile, what: str) -> NotTextError:
         if what == "binary"
         else "Save its documents as JSONL, CSV, Parquet or plain text"
     )
-    if what.startswith(("an image", "a sound file")):
-        remedy = other_model("images" if what.startswith("an image") else "audio")
+    if kind := media_kind_of(file.name):
+        what = {"images": "an image", "audio": "a sound file"}[kind] if what == "binary" else what
+        remedy = other_model(kind)
     elif what == "a tar archive":
         remedy = "Unpack it, or set data.format=webdataset if it holds a sample's files for each document"
     return NotTextError(
