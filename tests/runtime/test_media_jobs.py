@@ -85,6 +85,7 @@ def test_two_ranks_decode_their_own_files_and_give_one_ranks_bytes(job, vit, tmp
     verified(tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_files_that_do_not_decode_move_no_cut(job, vit, tmp_path, monkeypatch):
     write_images(tmp_path / "photos", 20)
     distcap.run(job("whole"))
@@ -166,6 +167,7 @@ def test_a_mixture_of_folders(job, tmp_path):
     verified(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_chunks_of_sound_on_two_ranks(job, wav2vec2, tmp_path, monkeypatch):
     for number in range(6):
         write_sound(tmp_path / f"photos/{number}.flac", tone(0.3 + number / 4, 22_050, 200 + number), 22_050)

@@ -21,10 +21,11 @@ from distcap.data.formats.columns import (
     without_columns,
 )
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, Malformed, PieceReader, ReadOptions, warn_once
+from distcap.data.stream.cells import as_mask, as_numbers, has_no_number_type, is_among, scalar_text
 from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in, with_media
 from distcap.data.stream.marks import target_of
 from distcap.data.stream.media_cells import holds_bytes, media_file
-from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
+from distcap.data.stream.saved_lists import ids_from_text
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
@@ -145,9 +146,8 @@ class RecordParser:
         if kind == "ids" and not self._verbatim:
             self._masks = (_own_mask(column or ""), *_OTHER_MASKS)
         self._reads_tools = kind == "chat" and not self._verbatim and _TOOLS not in job.tokens.chat.kwargs
-        optional = (_TOOLS,) if self._reads_tools else self._masks
         self._attachments = _ATTACHMENTS if kind == "chat" and not self._verbatim else {}
-        optional = (*optional, *self._attachments)
+        optional = (*([_TOOLS] if self._reads_tools else self._masks), *self._attachments)
         self.options = read_options(job, column, optional, verbatim=self._verbatim)
         if tokens:
             room = tokens.length - len(tokens.prefix) - len(tokens.suffix) - job.new_tokens
@@ -172,7 +172,7 @@ class RecordParser:
             if self._job.data.templates:
                 add_templates(fields, self._job.data.templates)
             for name, values in self._where:
-                if not _is_among(value_of(fields, name), values):
+                if not is_among(value_of(fields, name), values):
                     return "filtered"
             value = self._value(fields, self._columns[0])
             if value is None:
@@ -215,7 +215,7 @@ class RecordParser:
         return value
 
     def _text(self, value: Any, fields: Fields, size: int) -> tuple[str | None, int]:
-        text = value if type(value) is str else _scalar_text(value)
+        text = value if type(value) is str else scalar_text(value)
         if not text or text.isspace():
             return None, 0
         try:
@@ -261,7 +261,7 @@ class RecordParser:
         for name in self._masks:
             if (value := value_of(fields, name)) is MISSING or value is None:
                 continue
-            mask = _as_mask(value)
+            mask = as_mask(value)
             fits = mask is not None and mask.shape == ids.shape
             if name == self._masks[0] and not fits:
                 raise Malformed(f"{name!r} is not a list of {len(ids):,} numbers, one for each id")
@@ -277,7 +277,7 @@ class RecordParser:
     def _ids(self, value: Any, fields: Fields, size: int) -> tuple[NDArray[np.int32] | None, int]:
         if isinstance(value, str | int) and not isinstance(value, bool):
             value = ids_from_text(str(value), unwrap=not self._verbatim)
-        ids = _numbers(value)
+        ids = as_numbers(value)
         if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
             raise Malformed("not a flat list of token ids; other numbers need data.kind=arrays")
         if ids.size == 0 or (ids := self._unpadded(ids, fields)).size == 0:
@@ -288,50 +288,8 @@ class RecordParser:
         return ids.astype(np.int32), ids.size * 4
 
     def _array(self, value: Any, fields: Fields, size: int) -> tuple[NDArray[Any] | None, int]:
-        array = _numbers(value)
-        if _has_no_number_type(value) and array.dtype == np.float64:
+        array = as_numbers(value)
+        if has_no_number_type(value) and array.dtype == np.float64:
             array = array.astype(np.float32)
         # A copy in this machine's byte order, which torch needs, that keeps no larger buffer alive.
         return array.astype(array.dtype.newbyteorder("="), order="C") if array.size else None, array.nbytes
-
-
-def _as_mask(value: Any) -> NDArray[np.bool_] | None:
-    try:
-        if isinstance(value, str):
-            value = ids_from_text(value, unwrap=True) if spells_ids(value) else parsed(value)
-        return _numbers(value).astype(bool)
-    except Malformed:
-        return None
-
-
-def _has_no_number_type(value: Any) -> bool:
-    """JSON has no type for its numbers; models take float32."""
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, int | float) and not isinstance(value, np.generic)
-
-
-def _numbers(value: Any) -> NDArray[Any]:
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise Malformed("its lists differ in length, so they form no array") from None
-    if array.dtype.kind not in "biufc":
-        raise Malformed("the column holds something other than numbers")
-    return array
-
-
-def _scalar_text(value: Any) -> str:
-    if isinstance(value, list | dict | np.ndarray):
-        raise Malformed(f"the column holds {'an object' if isinstance(value, dict) else 'a list'}, not text")
-    try:
-        return value.decode() if isinstance(value, bytes) else as_text(value)
-    except UnicodeDecodeError:
-        raise Malformed("the column holds bytes that are not UTF-8 text") from None
-
-
-def _is_among(value: Any, texts: frozenset[str]) -> bool:
-    text = as_text(value)
-    if text.lower() in ("true", "false"):
-        return text.lower() in map(str.lower, texts)
-    return text in texts

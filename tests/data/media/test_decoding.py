@@ -208,6 +208,7 @@ def test_an_mp3_that_states_no_length_is_whole_or_malformed(sound_job, tmp_path,
         assert 10 <= len(sound_job(path).samples()[0].input) / 16_000 < 10.06
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP", "wav", "flac", "mp3", "ogg"])
 def test_a_damaged_file_decodes_or_is_malformed(tmp_path, format):
     is_sound, random, refused = format.islower(), np.random.default_rng(0), 0

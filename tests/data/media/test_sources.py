@@ -247,6 +247,10 @@ def test_webdataset_tars(image_job, processor, tmp_path, name):
     assert [doc["width"] for doc in masks] == [74] * 4
 
 
+def test_a_tar_of_text(planned, tmp_path):
+    assert planned(write_tar(tmp_path / "a.tar", 3), column="txt").texts() == ["hi"] * 3
+
+
 @pytest.mark.parametrize("damage", ["between members", "within one", "a header"])
 def test_a_damaged_tar_is_refused(image_job, tmp_path, damage):
     path = write_tar(tmp_path / "a.tar", 4)

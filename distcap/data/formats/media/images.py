@@ -13,7 +13,7 @@ LONGEST_ASPECT = 200
 
 Image.init()
 # Not every format that Pillow knows: some of those start other programs.
-_FORMATS = [
+_FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
     if name in Image.OPEN

@@ -21,7 +21,7 @@ _RATES = range(1000, 768_001)
 _UNKNOWN_LENGTH = 2**62
 _HEADER_BYTES, _STRETCH_BYTES = 1 << 14, 1 << 20
 _MARGIN_SECONDS = 0.5  # Around a stretch, for the resampler's filter and an MP3's earlier frames.
-_ROUNDING_SAMPLES = 2
+_SLACK_SECONDS = 0.1  # Encoders of MP3 disagree by a frame or two on what their stated length covers.
 _FIRST_FRAME_BYTES, _LAST_FRAMES_BYTES = 128, 8192
 _CUT_WAV = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.M)
 _STREAMED_WAV = 0x7FFF0000  # A recorder that cannot seek states about 2 or 4 GiB.
@@ -133,6 +133,6 @@ def decode_sound(file: bytes | RangeFile, rate: int, start: int, count: int) -> 
     if not np.isfinite(mono).all():
         raise Malformed("the sound holds NaN or infinity")
     clip = (mono if own == rate else soxr.resample(mono, own, rate))[start - first * ours :][:count]
-    if count - len(clip) > _ROUNDING_SAMPLES:
+    if count - len(clip) > _SLACK_SECONDS * rate:
         raise Malformed(f"the sound ends at {(start + len(clip)) / rate:.1f} s, before its header says")
     return np.pad(clip, (0, count - len(clip)))
