@@ -16,6 +16,7 @@ from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RECORD_BYTES, Document, LaneEntry, RecordParser
 from distcap.data.stream.media import MediaBuilder, MediaDecoder
+from distcap.data.stream.media_cells import MediaFile
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokenising import tokenised
@@ -87,6 +88,8 @@ class SourceProfile:
             for fields, size in reader.records():
                 if not isinstance(item := parser.parse(fields, size, reader), str):
                     part.docs.append(item)
+                    if isinstance(item.content, MediaFile) and isinstance(item.content.content, str):
+                        size = max(size, item.size)  # A path weighs more in a window than in its table.
                 if not isinstance(fields, str):
                     self._note_values(fields)
                 part.records, part.read = part.records + 1, part.read + size + RECORD_BYTES

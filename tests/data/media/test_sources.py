@@ -91,6 +91,13 @@ def test_a_small_budget_draws_on_all_of_a_large_sorted_folder(image_job, tmp_pat
     assert np.bincount([int(name[0]) for name in names(job)]).min() >= 8
 
 
+def test_a_small_budget_draws_on_all_of_a_sorted_table_of_paths(image_job, tmp_path, monkeypatch):
+    monkeypatch.setattr("distcap.data.plan.partition._WHOLE_WINDOW", 1_000_000)
+    (table := tmp_path / "a.csv").write_text("path\n" + "".join(f"{number}.jpg\n" for number in range(2000)))
+    rows = [sample.json["docs"][0]["row"] for sample in image_job(table, "data.max_docs=100").undecoded()]
+    assert len(rows) == 100 and np.bincount(np.array(rows) // 500, minlength=4).min() >= 12
+
+
 def test_a_lane_goes_on_from_every_cursor(image_job, sound_job, tmp_path):
     write_images(tmp_path / "images", 5)
     for number in range(3):
