@@ -74,6 +74,12 @@ class _PartReader:
         self._held_back = self._held_back_by_the_plan()
         if self._held_back and world_size > 1 and sum(loads[n] for n in self._numbers) > _SLOW_TO_COUNT:
             # Ending exactly would have every rank count every lane. Instead, each lane may pass its part.
+            if rank == 0:
+                _log.warning(
+                    "on several ranks, this stream may pass data.max_tokens by a sequence in each of its %d "
+                    "lanes. tokens.mode=pack, or data.max_docs, gives exactly the stored job's rows",
+                    len(self._numbers),
+                )
             earlier = [budget or 0 for budget in self._budgets]
             self._budgets = [*lane_budgets(plan, self._total or 0, self._in_docs, earlier, at_once=True)]
             self._held_back, loads = 0, lane_loads(plan.with_budgets("train", self._budgets), self._in_docs)

@@ -131,7 +131,7 @@ def test_a_stream_is_in_proportion_all_along(parts, byte_tokenizer, tokenizers_l
 
 @pytest.mark.parametrize(("world", "is_large"), [(1, True), (2, False), (2, True)])
 def test_a_stream_of_uneven_sequences_meets_its_budget(
-    save, planned, small_scale, monkeypatch, world, is_large
+    save, planned, small_scale, monkeypatch, caplog, world, is_large
 ):
     monkeypatch.setattr("distcap.live.lanes._SLOW_TO_COUNT", 0 if is_large else 10**6)
     monkeypatch.setattr("distcap.data.plan.source.TOKENISED_BYTES", 0)  # As if too large to count.
@@ -141,6 +141,7 @@ def test_a_stream_of_uneven_sequences_meets_its_budget(
         sample.length for rank in range(world) for sample in rank_samples(job.job, job.plan, rank, world)
     )
     assert 0 <= got - 80 * LENGTH < LENGTH * (8 if world > 1 and is_large else 1)
+    assert ("may pass data.max_tokens" in caplog.text) == (world > 1 and is_large)
 
 
 def test_uneven_parts_each_end_with_the_sequence_that_meets_their_share(run, save):
