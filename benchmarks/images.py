@@ -3,7 +3,6 @@
 import numpy as np
 from PIL import Image
 
-from benchmarks.capture import judge_tuning, tuned_and_plain
 from benchmarks.race import Contender, judge, race
 
 NAME, LAYER = "facebook/dinov2-small", 5
@@ -28,12 +27,11 @@ def dinov2(folder, count=48):
         "data": {"source": source, "shuffle": False},
         "capture": {"hooks": f"resid_post.{LAYER}"},
     }
-    ours, plain = tuned_and_plain(settings, "ours:images")
+    ours = Contender("distcap", "ours:images", job=settings)
     ways = [{"batch": batch, "workers": workers} for batch in (4, 16) for workers in (0, 1)]
     loop = Contender(
         "DataLoader loop", "loops:image_loader", choices=ways, name=NAME, source=source, layer=LAYER
     )
     title = f"DINOv2-small resid_post.{LAYER}, every position of {count} JPEGs of 500 by 375, float32"
-    race(title, [ours, plain, loop], count, min(count, 16), "images")
-    judge_tuning(ours, plain)
+    race(title, [ours, loop], count, min(count, 16), "images")
     judge("against the DataLoader loop", ours.rate / loop.rate, 1.5)

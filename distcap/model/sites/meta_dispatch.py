@@ -17,9 +17,6 @@ _MANY_POSITIONS = 128
 
 def run_with_meta_weights(op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
     """`op`'s result, or zeros of its shape where an absent weight meets an activation."""
-    if op is torch.ops.aten.bmm.default and args[0].is_cpu and _is_large_square(*args):
-        # Attention over an image's patches or a clip's frames would take seconds, and decides nothing.
-        return args[0].new_empty(*args[0].shape[:2], args[1].shape[2], device="meta")
     if not any(tensor.is_meta for tensor in tensors):
         return op(*args, **kwargs)
     if op is torch.ops.aten._local_scalar_dense.default:
@@ -36,8 +33,13 @@ def run_with_meta_weights(op: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     return tree_map_only(Tensor, _zeros, op(*args, **kwargs | ({"device": "meta"} if leaves_meta else {})))
 
 
-def _is_large_square(left: Tensor, right: Tensor) -> bool:
-    return left.shape[1] == right.shape[2] >= _MANY_POSITIONS
+def run_without_scores(op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    """Likewise, and attention's scores stay absent: over patches or frames they would take seconds."""
+    if op is torch.ops.aten.bmm.default and args[0].is_cpu:
+        (count, queries, _), keys = args[0].shape, args[1].shape[2]
+        if queries == keys >= _MANY_POSITIONS:
+            return args[0].new_empty(count, queries, keys, device="meta")
+    return run_with_meta_weights(op, args, kwargs, tensors)
 
 
 def _zeros(like: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from distcap.model.sites.attention import find_attention
 from distcap.model.sites.block_flow import MIXING_OPS, PROJECTIONS, BlockFlow, Found, is_norm
 from distcap.model.sites.blocks import BlockCall, find_blocks, rows_in_blocks
 from distcap.model.sites.forward import call_model, model_failure
+from distcap.model.sites.meta_dispatch import run_without_scores
 from distcap.model.sites.mlp import find_mlp
 from distcap.model.sites.modalities import MEDIA_INPUT, Shape
 from distcap.model.sites.points import Point, is_within
@@ -127,7 +128,7 @@ def _trace_media(model: nn.Module, name: str, shape: Shape) -> Trace:
     weight = next(weight for weight in model.parameters() if weight.is_floating_point())
     blank = weight.new_zeros(TRACED_SHAPE[0], *shape, device="cpu" if weight.is_meta else None)
     try:
-        trace = Trace.of(model, lambda: call_model(model, {MEDIA_INPUT: blank}))
+        trace = Trace.of(model, lambda: call_model(model, {MEDIA_INPUT: blank}), run_without_scores)
     except Exception as error:
         advice = "A model that needs more than that one tensor must be wrapped by a model.loader."
         raise DistcapError(

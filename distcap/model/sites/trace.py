@@ -66,7 +66,7 @@ class Call:
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, compute: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         """In the order of their starts."""
@@ -74,14 +74,16 @@ class Trace(TorchDispatchMode):
         self.values: list[Value] = []
         self.rows: tuple[int, ...] = TRACED_SHAPE
         """The samples, and the positions that each has in the model's blocks."""
-        self._step = 0
+        self._compute, self._step = compute, 0
         # A weak reference frees a tensor's memory, but keeps its address from being used again.
         self._held: dict[StorageWeakRef, Value] = {}
         self._open: list[Call] = []
 
     @classmethod
-    def of(cls, model: nn.Module, run: Callable[[], object]) -> "Trace":
-        trace = cls()
+    def of(
+        cls, model: nn.Module, run: Callable[[], object], compute: Callable[..., Any] = run_with_meta_weights
+    ) -> "Trace":
+        trace = cls(compute)
         with ExitStack() as stack:
             for path, module in model.named_modules():
                 before = partial(trace._enter, path)
@@ -119,7 +121,7 @@ class Trace(TorchDispatchMode):
         tensors = [tensor for item in given for tensor in output_tensors(item)]
         self._step += 1
         inputs = [self._view(tensor) for tensor in tensors]
-        result = run_with_meta_weights(func, args, kwargs, tensors)
+        result = self._compute(func, args, kwargs, tensors)
         op = func.overloadpacket.__name__.rstrip("_")
         constants = tuple(item for item in given if not output_tensors(item))
         for tensor in output_tensors(result):
