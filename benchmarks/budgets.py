@@ -69,13 +69,20 @@ def reads(folder):
 
 
 def shares(folder):
-    print("\nTwo million tokens of one CSV of over 64 MB, on 8 shares, after `plan --write`")
+    for mode in ("pack", "chunk"):
+        (folder / mode).mkdir()
+        _shares_in(folder / mode, mode)
+
+
+def _shares_in(folder, mode):
+    print(f"\nTwo million tokens of one CSV of over 64 MB in {mode} mode, on 8 shares, after `plan --write`")
     texts = [json.loads(line)["text"] for line in Path(write_texts(folder, 20_000)).read_text().splitlines()]
     with open(folder / "one.csv", "w", newline="") as file:
         csv.writer(file).writerows(
             [text] for text in ["text", *texts * (7 * 10**7 // sum(map(len, texts)) + 1)]
         )
     job = tokenising(folder / "one.csv", folder / "out", max_tokens="2M")
+    job["tokens"]["mode"] = mode
     command("plan", "--write", saved(folder, job))
     sizes, encode = [], Tokenizer.encode
 

@@ -70,6 +70,8 @@ class Rank:
         folder = self.folder
         found, manifest = find_plan(folder), None
         if found is not None:
+            if self._identity.share == 0 and not folder.exists(MANIFEST_PATH):
+                claim.repeat_warnings(found, self._job)
             found = claim.adopt(folder, found, self._job)
             manifest = manifest_of(folder, found)
             thorough = manifest is not None or self._identity.share == 0

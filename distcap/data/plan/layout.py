@@ -12,11 +12,11 @@ from distcap.data.sources.names import is_named_compressed
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.shuffle import INTERLEAVE, LaneShuffler
-from distcap.format.plan.budgets import lane_sizes
+from distcap.format.plan.budgets import lane_sizes, part_budgets, unit_of
 from distcap.format.plan.data_plan import DataPlan, Lane, Piece
 from distcap.hashing import permutation
 from distcap.job.quantities import counted
-from distcap.job.schema import Job
+from distcap.job.schema import Job, part_jobs
 
 _log = logging.getLogger(__name__)
 
@@ -87,9 +87,17 @@ def for_a_first_look(plan: DataPlan) -> DataPlan:
     return plan.model_copy(update=fields | {"lanes": [lane]})
 
 
+def warn_of_narrow_samples(job: Job, plan: DataPlan) -> None:
+    """Of a stored plan, as when it was made."""
+    weights, unit = [part.weight for part in plan.parts] or [1], unit_of(plan, job.data.max_docs is not None)
+    shares = part_budgets(weights, job.data.budget or 0, unit)
+    for own, part, share in zip(part_jobs(job) or [job], plan.part_plans or [plan], shares, strict=True):
+        warn_of_a_narrow_sample(own, part, share)
+
+
 def warn_of_a_narrow_sample(job: Job, plan: DataPlan, total: int | None) -> None:
     """A lane that shuffles in windows sees only the starts of the pieces that it has opened."""
-    if plan.shuffle != "growing_windows" or not total:
+    if plan.shuffle != "growing_windows" or not total or "train" not in plan.lanes[0].budgets:
         return
     sizes, expected = lane_sizes(plan), max(1, plan.whole.docs if job.data.max_docs else plan.whole.tokens)
     pieces, seen, share = sum(len(lane.pieces) for lane in plan.lanes), 0, total / expected

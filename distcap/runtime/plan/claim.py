@@ -97,6 +97,16 @@ def adopt(folder: Folder, plan: Plan, job: Job) -> Plan:
     return plan
 
 
+def repeat_warnings(plan: Plan, job: Job) -> None:
+    """Whoever runs a stored plan may not have seen it made. A larger budget is planned anew."""
+    if plan.data is None or not is_job_of(plan.latest_fingerprint, job):
+        return
+    if any(data.shuffle == "growing_windows" for data in plan.data.part_plans or [plan.data]):
+        from distcap.data.plan.layout import warn_of_narrow_samples  # Slow to import.
+
+        warn_of_narrow_samples(job, plan.data)
+
+
 def _may_take_more(plan: Plan, job: Job) -> bool:
     """A job that took all of another's output names a budget to take all of it again, once that has grown."""
     latest = plan.rounds[-1]
@@ -217,6 +227,7 @@ def preview_plan(job: Job, *, write: bool) -> Plan:
     folder = output_folder(job)
     found = find_plan(folder)
     if found is not None and has_shards(folder) and (write or is_job_of(found.latest_fingerprint, job)):
+        repeat_warnings(found, job)
         found = adopt(folder, found, job)
         require_same_inputs(folder, found, job)
         return found

@@ -11,6 +11,8 @@ import pytest
 from distcap.data.plan import estimate, partition
 from distcap.errors import DistcapError
 from distcap.runtime import rank
+from distcap.runtime.take_over.claims import ShardClaims
+from distcap.runtime.take_over.passes import TakeOver
 from tests.data.conftest import BOS
 from tests.data.plan.conftest import LENGTH, documents, samples
 from tests.support import commands
@@ -144,6 +146,23 @@ def test_the_last_rank_alone_finishes_a_round_that_it_was_stopped_in(run, uneven
         patch.setattr(rank.Rank, "_make_up", stop)
         run("out", uneven, world=4)
     assert read_manifest(run("out", uneven, world=4, ranks=[3]))["totals"]["train"]["docs"] == 400
+
+
+def test_with_take_over_a_rank_that_sees_the_last_shard_appear_stays_to_make_up(run, uneven, monkeypatch):
+    def the_other_rank_publishes(_):
+        held.clear()
+        with monkeypatch.context() as not_yet_merged:
+            not_yet_merged.setattr(rank, "merge", lambda *_: None)
+            run("out", uneven, world=2, ranks=[1])
+        return True
+
+    held = {"train-00010-000000"}
+    monkeypatch.setattr(ShardClaims, "is_held", lambda _, shard: str(shard) in held)
+    monkeypatch.setattr(TakeOver, "_others_finish", the_other_rank_publishes)
+    uneven |= {"lanes": 11}
+    output = run("out", uneven, world=2, ranks=[0], take_over=True)
+    assert (held, read_manifest(output)["totals"]["train"]["docs"]) == (set(), 400)
+    assert list(output.glob("receipts/lanes/round-*.json"))
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -173,6 +173,14 @@ def test_a_small_budget_reads_one_window_from_sixteen_files_and_says_so(
     job.assert_resumes(places=1)
 
 
+def test_a_stored_plan_says_again_how_little_it_sees(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(partition, "SCANNED_SOURCE", 0)
+    write_sorted(tmp_path / "a.csv")
+    for launch, docs in enumerate([280, 280, 560], 1):
+        run("out", {"source": str(tmp_path / "a.csv"), "max_docs": docs}, WHOLE, world=64, ranks=[0])
+        assert caplog.text.count("sees only about the first") == launch
+
+
 @pytest.mark.slow
 def test_planning_reads_little_for_validation_and_making_up_reads_nothing_twice(
     run, many_files, bytes_read, monkeypatch
