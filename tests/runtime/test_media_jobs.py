@@ -127,7 +127,7 @@ def test_files_that_do_not_decode_move_no_cut(job, vit, tmp_path, monkeypatch):
     for command in (
         ["show"],
         ["stats"],
-        ["report"],
+        ["report", "--to", tmp_path / "report.html"],
         ["export", "--format", "datasets", "--to", tmp_path / "x"],
     ):
         done = commands.distcap(command[0], tmp_path / "two", *command[1:])
