@@ -8,7 +8,7 @@ import transformers
 
 import distcap
 from benchmarks.live import median_seconds
-from benchmarks.race import ROUNDS, judge
+from benchmarks.race import judge
 
 NAME, BLOCK, PROMPTS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 14, 32, 32
 
@@ -38,7 +38,9 @@ def responses(folder):
                 ).tolist()
 
     print(f"\nSmolLM2-135M-Instruct in float32: {PROMPTS} greedy responses of up to {NEW_TOKENS} tokens")
-    batched, looped = median_seconds({"distcap": ours, "one prompt at a time": loop}, ROUNDS)
+    batched, looped = median_seconds(
+        {"distcap": ours, "one prompt at a time": loop}, 1
+    )  # The loop takes minutes.
     same = sum(one == other for one, other in zip(*tokens.values(), strict=True))
     print(f"  {same} of {PROMPTS} responses are the same")
     judge("against the loop", looped / batched, 3)

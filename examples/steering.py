@@ -1,6 +1,6 @@
 """Take a direction from two sets of prompts, steer with it, and print responses before and after.
 
-python examples/steering.py [--scale 1.0] [--site resid_post.14]
+python examples/steering.py [--scale 2.5] [--site resid_post.14]
 """
 
 import argparse
@@ -32,7 +32,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--site", default="resid_post.14")
-    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--scale", type=float, default=2.5)
     options = parser.parse_args(arguments)
 
     def respond(questions, *edits):

@@ -73,6 +73,9 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
         facts["adapter"] = _public_name(model.adapter.name) if model.adapter else None
         splice = (manifest.job.get("model") or {}).get("splice")
         facts["replaced by an SAE's reconstruction"] = splice["site"] if splice else None
+        edits = (manifest.job.get("model") or {}).get("edits") or []
+        facts["edited at"] = ", ".join(edit["site"] for edit in edits) or None
+        facts["responses"] = "written by the model" if manifest.job.get("generation") else None
     if plan.data and plan.data.parts:
         for part in plan.data.parts:
             source = part.data.source

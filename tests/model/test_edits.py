@@ -127,6 +127,7 @@ def test_an_edit_may_follow_a_marked_word(tiny_model):
     assert commands.distcap("verify", "out", "--recompute", 2).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_layer_at_a_time_gives_the_same_shards(settings):
     np.save("wide.npy", np.linspace(-1, 1, 32))
     edits = "[{site: resid_post.0,1, add: wide.npy, positions: '-3:'}, {site: attn_out.2, zero: true}]"

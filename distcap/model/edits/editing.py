@@ -5,14 +5,11 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from distcap.errors import DistcapError
 from distcap.format.row_selection import RowSelection
-from distcap.format.shard.sample import Sample
 from distcap.job.model_keys import EditKeys
 from distcap.job.schema import Job
 from distcap.model.edits.vectors import EDITS_KEY, load_vector
@@ -46,10 +43,6 @@ class Edits:
     @property
     def points(self) -> list[Point]:
         return [point for edit in self.each for point in edit.widths]
-
-    def masks(self, sample: Sample) -> NDArray[np.bool_]:
-        """`[edits, tokens]`."""
-        return np.stack([edit.selection.mask(sample) for edit in self.each])
 
     @contextmanager
     def applied(self, model: nn.Module, places: Sequence[Where | None]) -> Iterator[None]:

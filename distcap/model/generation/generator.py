@@ -97,9 +97,11 @@ class Generator:
     def _edit_masks(self, samples: Sequence[Sample], steps: Steps) -> NDArray[np.bool_]:
         """`[edits, sequences, columns]`, as if no response had a special token."""
         edits = self._hooked.edits
-        masks = np.zeros((len(edits.each) if edits else 0, *steps.tokens.shape), bool)
-        for row, (sample, start) in enumerate(zip(samples, steps.starts, strict=True)) if edits else ():
-            masks[:, row, start:] = edits.masks(sample)
+        selections = [edit.selection for edit in edits.each] if edits else []
+        masks = np.zeros((len(selections), *steps.tokens.shape), bool)
+        for mask, selection in zip(masks, selections, strict=True):
+            for row, sample, start in zip(mask, samples, steps.starts, strict=True):
+                row[start:] = selection.mask(sample)
         return masks
 
     @contextmanager

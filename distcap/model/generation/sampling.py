@@ -48,7 +48,7 @@ class Sampler:
         outer, inner = torch.from_numpy(-np.log(-np.log(draws))).float().to(scores.device).split(side, dim=1)
         group = (groups.logsumexp(2) + outer).argmax(1)
         members = groups[torch.arange(len(groups), device=scores.device), group]
-        return group * side + (members + inner).argmax(1)
+        return torch.add((members + inner).argmax(1), group, alpha=side)
 
 
 def _least_in_nucleus(scores: Tensor, top_p: float) -> Tensor:

@@ -1,8 +1,10 @@
 """Generation in whole jobs: ranks, resuming, planning, checking, showing and replaying."""
 
 import json
+import runpy
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,6 +111,7 @@ def test_prompts_may_come_from_a_job_that_only_tokenised(job, output, tmp_path):
     assert tokens_by_key(tmp_path / "out") == tokens_by_key(output)
 
 
+@pytest.mark.slow
 def test_a_budget_counts_the_longest_responses_and_can_be_raised(job, tmp_path):
     assert distcap.run(job(tmp_path, "data.max_tokens=120"))
     before = tokens_by_key(tmp_path)
@@ -196,6 +199,17 @@ def test_what_makes_no_sense_is_refused_at_planning(job, tmp_path, no_weights, o
     no_weights()
     with pytest.raises(distcap.DistcapError, match=message):
         distcap.run(job(tmp_path, *overrides))
+
+
+@pytest.mark.slow
+def test_the_steering_example_prints_responses_that_its_direction_changes(writer, tmp_path, capsys):
+    folder = shutil.copytree(writer("Llama")[0], tmp_path / "chat")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/steering.py"))
+    example["main"](["--model", str(folder), "--site", "resid_post.1", "--scale", "9"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[::3] == example["QUESTIONS"]
+    assert [line[10:] for line in lines[1::3]] != [line[10:] for line in lines[2::3]]
 
 
 def test_an_encoder_is_refused(family):
