@@ -59,12 +59,14 @@ def _integers(numbers: Any) -> Any:
 
 def _cells(values: Sequence[Any], name: str) -> Any:
     """As `column` types them, but a column of numbers may have empty cells."""
-    filled = [value.strip() != "" if isinstance(value, str) else value is not None for value in values]
+    if (whole := typed(values, name)).dtype != object:
+        return whole
+    filled = [value.strip() != "" if type(value) is str else value is not None for value in values]
     if all(filled):
-        return typed(values, name)
+        return whole
     numbers = typed(list(compress(values, filled)), name)
     if not len(numbers) or numbers.dtype.kind not in "if":
-        return np.fromiter(values, object, len(values))
+        return whole
     is_too_long = numbers.dtype.kind == "i" and np.abs(numbers).max() > _EXACT_IN_FLOAT
     cells = np.full(len(values), np.nan, object if is_too_long else np.float64)
     cells[np.array(filled)] = numbers

@@ -1,9 +1,10 @@
 """Maps rows back to their tokens, documents and kept columns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from distcap.format.names import JSON_MEMBER, TOKENS_MEMBER
 from distcap.format.output.reader import StoredSample
 from distcap.format.plan.geometry import Geometry
 from distcap.format.shard.receipt import ShardEntry
-from distcap.format.shard.sample import DocSpan
+from distcap.format.shard.sample import DocSpan, SampleJson
 from distcap.read.cells import typed
 from distcap.read.joined import JoinedSplit
 from distcap.read.rows import index_of
@@ -21,7 +22,9 @@ from distcap.read.split import IntArray, StoredSplit, starts_of
 from distcap.storage.background import map_ahead
 
 _PAST_ANY_POSITION = 2**31
-_OPTIONAL_FIELDS = ("path", "start_seconds", "seconds")
+_OWN_OBJECTS = (b'"docs":[{', b'"columns":{', b'"marks":{', b'"response":{')
+_DEEPEST = 200
+_FIELDS = ("file", "byte", "row", "path", "start_seconds", "seconds")
 
 
 @dataclass(frozen=True)
@@ -93,22 +96,24 @@ class Documents:
     differing: set[str] = field(default_factory=set)
     """The kept columns in which the documents of a pooled row differ."""
 
-    def add(self, spans: Sequence[Mapping[str, Any]]) -> None:
-        present = set(chain.from_iterable(spans))
-        self._extend(self.fields, spans, [name for name in _OPTIONAL_FIELDS if name in present])
-        columns = [span["columns"] for span in spans]
-        self._extend(self.columns, columns, chain.from_iterable(columns))
-        if "differing" in present:
-            self.differing.update(name for span in spans for name in span.get("differing", ()))
-        self.count += len(spans)
+    @classmethod
+    def of(cls, spans: Sequence[Mapping[str, Any]]) -> Self:
+        present, kept = set[str]().union(*spans), [span["columns"] for span in spans]
+        return cls(
+            len(spans),
+            {name: [span.get(name) for span in spans] for name in _FIELDS if name in present},
+            {name: [own.get(name) for own in kept] for name in dict.fromkeys(chain.from_iterable(kept))},
+            {name for span in spans for name in span.get("differing", ())},
+        )
 
-    def _extend(
-        self, lists: dict[str, list[Any]], records: Sequence[Mapping[str, Any]], names: Iterable[str]
-    ) -> None:
-        for name in dict.fromkeys(chain(lists, names)):
-            if name not in lists:
-                lists[name] = [None] * self.count
-            lists[name] += [record.get(name) for record in records]
+    def extend(self, other: Self) -> None:
+        for ours, theirs in ((self.fields, other.fields), (self.columns, other.columns)):
+            for name in ours | theirs:
+                if name not in ours:
+                    ours[name] = [None] * self.count
+                ours[name] += theirs.get(name) or [None] * other.count
+        self.differing |= other.differing
+        self.count += other.count
 
 
 class RowOrigins(NamedTuple):
@@ -128,32 +133,26 @@ def read_origins(split: JoinedSplit, hook: str, skip_special: bool) -> RowOrigin
     docs = Documents()
     arrays = [np.empty((4, 0), np.int64)]
     found = map_ahead(lambda shard: _shard_origins(*shard, hook, skip_special), shards, ahead)
-    for first, (own, spans) in zip(firsts, found, strict=False):
+    for first, (own, own_docs) in zip(firsts, found, strict=False):
         arrays.append(own + np.array([[first], [0], [0], [docs.count]]))
-        docs.add(spans)
+        docs.extend(own_docs)
     sequences, positions, tokens, doc_of_row = np.concatenate(arrays, axis=1)
     return RowOrigins(sequences, positions, tokens, doc_of_row, docs)
 
 
 def _shard_origins(
     split: StoredSplit, entry: ShardEntry, hook: str, skip_special: bool
-) -> tuple[IntArray, list[Mapping[str, Any]]]:
+) -> tuple[IntArray, Documents]:
     """The four arrays of `RowOrigins`, counted from the shard's start, and its documents."""
     output, pooled, listed = split.output, split.is_pooled(hook), split.positions_member(hook)
     receipt = output.receipt(entry)
     starts = index_of(output, receipt, [hook]).starts
     sequences = np.repeat(np.arange(entry.sequences), np.diff(starts))
     contents = output.contents(receipt, {JSON_MEMBER, TOKENS_MEMBER, *([listed] if listed else [])})
-    docs: list[Mapping[str, Any]] = []
-    ends: list[int] = []  # Through the shard, each sequence taking _PAST_ANY_POSITION.
-    for sequence, sample in enumerate(output.sample_jsons(entry, contents.get(JSON_MEMBER, []))):
-        spans = sample["docs"]
-        if len(spans) > 1 and not pooled:
-            docs += spans
-            ends += [sequence * _PAST_ANY_POSITION + end for end in _ends(spans)]
-        else:
-            docs.append(spans[0] if len(spans) == 1 else _shared_by(spans))
-            ends.append((sequence + 1) * _PAST_ANY_POSITION)
+    raws = contents.get(JSON_MEMBER, [])
+    ends = np.arange(1, entry.sequences + 1) * _PAST_ANY_POSITION
+    if (docs := _plain_documents(raws)) is None:
+        docs, ends = _any_documents(output.sample_jsons(entry, raws), pooled)
     positions, tokens = np.arange(len(sequences)) - starts[sequences], np.full(len(sequences), -1)
     try:
         if listed:
@@ -172,6 +171,51 @@ def _shard_origins(
         np.delete(np.arange(len(sequences)), receipt.special_rows_of(hook)) if skip_special else slice(None)
     )
     return np.stack([sequences, positions, tokens, doc_of_row])[:, kept], docs
+
+
+def _any_documents(samples: Sequence[SampleJson], pooled: bool) -> tuple[Documents, IntArray]:
+    """Also where each ends, counted through the shard with _PAST_ANY_POSITION for a sequence."""
+    docs: list[Mapping[str, Any]] = []
+    ends: list[int] = []
+    for sequence, sample in enumerate(samples):
+        spans = sample["docs"]
+        if len(spans) > 1 and not pooled:
+            docs += spans
+            ends += [sequence * _PAST_ANY_POSITION + end for end in _ends(spans)]
+        else:
+            docs.append(spans[0] if len(spans) == 1 else _shared_by(spans))
+            ends.append((sequence + 1) * _PAST_ANY_POSITION)
+    return Documents.of(docs), np.array(ends, np.int64)
+
+
+def _plain_documents(raws: Sequence[bytes]) -> Documents | None:
+    """Several times faster, for one document a sequence and columns that Arrow holds without changing them."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    from pyarrow.json import ReadOptions, read_json
+
+    def values(array: pa.Array) -> list[Any]:
+        # Arrow turns dates into timestamps, and a long integer into a float.
+        is_exact = array.type == pa.float64() and not pc.any(pc.greater(pc.abs(array), 2.0**52)).as_py()
+        if not is_exact and array.type not in (pa.string(), pa.int64(), pa.bool_(), pa.null()):
+            raise TypeError(array.type)
+        cells: list[Any] = array.to_pylist() if array.null_count else array.to_numpy(False).tolist()
+        return cells
+
+    lines = b"\n".join(raws)
+    # Arrow would make a column of each key of a kept object, and it recurses without a limit.
+    has_objects = lines.count(b":{") + lines.count(b"[{") > sum(map(lines.count, _OWN_OBJECTS))
+    if has_objects or any(raw.count(b"[") > _DEEPEST for raw in raws if len(raw) > _DEEPEST):
+        return None
+    with contextlib.suppress(pa.ArrowException, LookupError, TypeError, ValueError, OverflowError):
+        whole = ReadOptions(use_threads=False, block_size=len(lines) + 1)
+        spans = read_json(pa.BufferReader(lines), whole)["docs"].chunk(0)
+        docs = {part.name: spans.values.field(part.name) for part in spans.type.value_type}
+        is_whole = not any(docs[name].null_count for name in DocSpan.__required_keys__)
+        if is_whole and np.array_equal(spans.offsets, np.arange(len(raws) + 1)):
+            kept = {part.name: values(docs["columns"].field(part.name)) for part in docs["columns"].type}
+            return Documents(len(raws), {name: values(docs[name]) for name in _FIELDS if name in docs}, kept)
+    return None
 
 
 def _shared_by(spans: Sequence[DocSpan]) -> dict[str, Any]:

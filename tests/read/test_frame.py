@@ -69,3 +69,30 @@ def test_a_released_outputs_frame_agrees_with_its_tars(released, released_url):
                     (doc,) = (doc for doc in docs if doc["start"] <= at < doc["end"])
                     expected.append([at, tokens[at], doc["file"], doc["row"]])
     assert released.frame()[["position", "token", "file", "row"]].to_numpy().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2024-01-02", "2024-01-03 10:00:00"],
+        [2**64 + 1, 3],
+        [2**60 + 1, None],
+        [True, None],
+        [1, "one"],
+        [True, "yes"],
+        [{"a": 1}, {"b": 2}],
+        [[1], [2.5]],
+        [[None, None], [None, 1]],
+        ["é\0🙂", "two\nlines"],
+        ["\ud800", "a"],
+        ["\udc00", "a"],
+        [0.1 + 0.2, float("inf")],
+        [None, None],
+        [json.loads("[" * 300 + "]" * 300), "a"],
+    ],
+    ids=lambda cells: ascii(cells)[:30],
+)
+def test_kept_values_come_back_as_they_were_stored(tmp_path, cells):
+    samples = make_samples([3, 3], "last", columns=lambda i: {"kept": cells[i // 2]})
+    acts = distcap.load(write_output(tmp_path, samples=samples, positions="last", per_shard=2).url)
+    assert ascii(acts.column("kept").tolist()) == ascii(cells)

@@ -6,7 +6,10 @@ import io
 import json
 import time
 import zipfile
+from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -32,8 +35,9 @@ from distcap.storage.retry import DEFAULT_RETRY_SECONDS
 
 GAP_BYTES = 32_000  # Reading across a gap this small is cheaper than another request.
 _REQUEST_BYTES = 16_000_000
+_LOCAL_READ_BYTES = 1_000_000  # Larger buffers come fresh from the kernel each time.
 _VERSION_SECONDS = 60  # How long the cache trusts that a shard has not been written anew.
-_DOC_FIELDS = DocSpan.__required_keys__
+_required_fields = itemgetter(*DocSpan.__required_keys__)
 
 
 OnProgress = Callable[[int, int], None]
@@ -200,27 +204,35 @@ class Output:
                 }
             except (ValueError, KeyError):
                 raise self.damaged(entry, "is damaged") from None
-            sample_json = self.sample_json(entry, bytes(raw[JSON_MEMBER]))
+            (sample_json,) = self.sample_jsons(entry, [bytes(raw[JSON_MEMBER])])
             tokens, positions, mask = (ids.get(n) for n in (TOKENS_MEMBER, POSITIONS_MEMBER, MASK_MEMBER))
             yield StoredSample(receipt.ordinals[i], sample_json, tokens, positions, members, mask, listed)
 
     def contents(self, receipt: Receipt, members: Container[str]) -> dict[str, list[bytes]]:
         """Each sample's bytes in those of these small members that the shard has."""
         indexes = {name: index for name, index in receipt.members.items() if name in members}
-        by_member = [zip(index.offsets, index.sizes, strict=True) for index in indexes.values()]
-        ranges = [extent for sample in zip(*by_member, strict=True) for extent in sample]
-        found = list(map(bytes, self._read_ranges(receipt.shard, ranges)))
-        return {name: found[number :: len(indexes)] for number, name in enumerate(indexes)}
-
-    def sample_json(self, entry: ShardEntry, raw: bytes) -> SampleJson:
-        return self.sample_jsons(entry, [raw])[0]
+        if not indexes:
+            return {}
+        # They lie side by side, so each sample takes one range. Offsets and ends are [members, samples].
+        offsets = np.array([index.offsets for index in indexes.values()], np.int64)
+        ends = offsets + np.array([index.sizes for index in indexes.values()], np.int64)
+        firsts = offsets.min(axis=0)
+        ranges = list(zip(firsts.tolist(), (ends.max(axis=0) - firsts).tolist(), strict=True))
+        found: dict[str, list[bytes]] = {name: [] for name in indexes}
+        most = _REQUEST_BYTES if isinstance(self.folder, RemoteFolder) else _LOCAL_READ_BYTES
+        for start, end, covered in coalesce(ranges, GAP_BYTES, most):
+            content = bytes(self.read(receipt.shard, start, end))
+            cuts = ((edges[:, covered] - start).tolist() for edges in (offsets, ends))
+            for parts, lows, highs in zip(found.values(), *cuts, strict=True):
+                parts += [content[low:high] for low, high in zip(lows, highs, strict=True)]
+        return found
 
     def sample_jsons(self, entry: ShardEntry, raws: Sequence[bytes]) -> list[SampleJson]:
         """Parsed as one list, since a call costs as much as a small sample does."""
         with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
             parsed: list[SampleJson] = json.loads(f"[{b','.join(raws).decode()}]")
-            docs = (doc for sample in parsed for doc in sample["docs"])
-            if len(parsed) == len(raws) and all(doc.keys() >= _DOC_FIELDS for doc in docs):
+            deque(map(_required_fields, chain.from_iterable(map(itemgetter("docs"), parsed))), maxlen=0)
+            if len(parsed) == len(raws):
                 return parsed
         raise self.damaged(entry, "is damaged")
 

@@ -1,5 +1,6 @@
 """The receipt of a shard: what is in it, where, and how its lane got there."""
 
+import operator
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
@@ -109,10 +110,7 @@ class Receipt(VersionedRecord):
         for name, index in self.members.items():
             if not len(index.offsets) == len(index.sizes) == count:
                 raise ValueError(f"{name} does not have one entry for each sequence")
-            if any(
-                offset + size > self.shard.bytes
-                for offset, size in zip(index.offsets, index.sizes, strict=True)
-            ):
+            if max(map(operator.add, index.offsets, index.sizes), default=0) > self.shard.bytes:
                 raise ValueError(f"{name} lies outside the shard")
         return self
 
