@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from distcap.data.formats.reader import warn_once
+from distcap.storage.local import _warn_of_no_links
 from tests.support.commands import skip_unless
 from tests.support.jobs import make_texts, save_tiny_model, write_jsonl
 from tests.support.minio import HOW_TO_GET, find_minio, running_minio
@@ -35,6 +37,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_was_given_yet():
+    """A warning that is given once a process would show only in the first test to cause it."""
+    warn_once.cache_clear()
+    _warn_of_no_links.cache_clear()
 
 
 @pytest.fixture(scope="session")
