@@ -1,5 +1,7 @@
 """The SAEs that a job's hooks name: pinned for the plan, checked against their sites, and loaded."""
 
+import logging
+
 import torch
 
 from distcap.errors import DistcapError
@@ -13,6 +15,7 @@ from distcap.model.sites.structure import HEAD_SITES
 
 _KEY = "capture.hooks"
 _DEFAULT_K = 256
+_log = logging.getLogger(__name__)
 
 
 def pin_hook_saes(job: Job) -> dict[str, Pinned]:
@@ -51,5 +54,14 @@ def latents_layout(name: str, hook: Hook, width: int, sae: Autoencoder) -> tuple
             remedy="Check the site and the model.",
         )
     sae.warn_of_other_rows(str(hook.sae), hook.site_name)
-    default = f"topk:{sae.k or min(_DEFAULT_K, sae.latents)}"
-    return sae.latents, default if hook.store in (None, "auto") else hook.store
+    if hook.store not in (None, "auto"):
+        return sae.latents, hook.store
+    k = sae.k or min(_DEFAULT_K, sae.latents)
+    if hook.rows.pool and k < sae.latents:
+        _log.warning(
+            "capture.hooks: %r keeps only the %d largest latents of each pooled row, which has those of all "
+            "its tokens. Give the hook a store of topk:K: K as large as the latents that fire in a document "
+            "loses none, and neither does topk:%d.",
+            *(name, k, sae.latents),
+        )
+    return sae.latents, f"topk:{k}"
