@@ -308,21 +308,26 @@ class Activations:
         return hooks_named(name, self._hooks, self._name)
 
     def _hook_for_rows(self, name: str | None, *, by_sequence: bool = False) -> StoredHook:
-        """Rows are numbered by hook only where the hooks differ in them. `by_sequence` needs no positions."""
+        """One that stands for all those named. `by_sequence` is for a caller that needs no positions."""
         if name is not None:
             hooks = self._named(name).hooks
             require_aligned(hooks, skip_special=False)
-            return hooks[0]
-        if len({hook.rows() for hook in self._hooks.values()}) != 1:
-            problem = "The hooks differ in their number of rows: pass hook=NAME. " if self._hooks else ""
-            raise DistcapError(problem + describe_hooks(self._hooks))
-        selections = {hook.selections for hook in self._hooks.values()}
+        else:
+            hooks = list(self._hooks.values())
+            if len({hook.rows() for hook in hooks}) != 1:
+                problem = "The hooks differ in their number of rows: pass hook=NAME. " if hooks else ""
+                raise DistcapError(problem + describe_hooks(self._hooks))
+        selections = {hook.selections for hook in hooks}
         has_one_each = all(rows.is_one_row for of_parts in selections for rows in of_parts)
-        if len(selections) > 1 and not (by_sequence and has_one_each):
+        # Two positions of a packed sequence may lie in different documents.
+        plans = (part.manifest.tokens for hook in hooks for part in hook.split.parts)
+        is_packed = any(plan is not None and plan.mode == "pack" for plan in plans)
+        if len(selections) > 1 and not (by_sequence and has_one_each and not is_packed):
             raise DistcapError(
-                f"The hooks differ in their positions: pass hook=NAME. {describe_hooks(self._hooks)}"
+                "The hooks differ in their positions: pass hook=NAME, with one name. "
+                + describe_hooks(self._hooks)
             )
-        return next(iter(self._hooks.values()))
+        return hooks[0]
 
 
 def _all_rows(hook: StoredHook, decoder: RowDecoder, skip_special: bool) -> list[NDArray[Any]]:

@@ -189,7 +189,7 @@ def _any_documents(samples: Sequence[SampleJson], pooled: bool) -> tuple[Documen
 
 
 def _plain_documents(raws: Sequence[bytes]) -> Documents | None:
-    """Several times faster, for one document a sequence and columns that Arrow holds without changing them."""
+    """Several times faster, for one document a sequence and columns that Arrow leaves as they are."""
     import pyarrow as pa
     import pyarrow.compute as pc
     from pyarrow.json import ReadOptions, read_json

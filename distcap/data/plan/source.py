@@ -215,7 +215,8 @@ def _why(dropped: collections.Counter[str], job: Job, profile: SourceProfile) ->
         "filtered": f"Check data.where: {seen}",
         "short": "Lower tokens.min_length",
         "too_long": "Raise tokens.length, or change tokens.overflow",
-        "no_positions": f"None has a position of the kind {kinds}; check capture.positions",
+        "no_positions": f"None has a position of the kind {kinds}; check capture.positions"
+        + " (a match must be in the same case)" * ("{match: " in kinds),
         "malformed": "Run without data.on_bad_row=skip to see what is wrong",
     }
     return f" (dropped: {reasons}). {remedies.get(dropped.most_common(1)[0][0], 'Check data.column')}."

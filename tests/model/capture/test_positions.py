@@ -2,6 +2,7 @@
 
 import json
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -10,10 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distcap
 from distcap.errors import DistcapError
+from distcap.job.schema import parse_job
 from distcap.model.capture.inputs.chosen import RowPicker
+from distcap.runtime.identity import identify
+from distcap.runtime.rank import Rank
+from distcap.runtime.signals import StopSignal
 from tests.support import commands
 from tests.support.jobs import make_texts, read_manifest, read_samples, shard_bytes
-from tests.support.saes import latents_of, random_weights, save_saelens
+from tests.support.saes import latents_of, random_weights, save_saelens, save_sparsify
 
 TEMPLATE = (
     "{% for m in messages %}<|end|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
@@ -370,3 +375,68 @@ def test_the_mean_over_all_is_a_sentence_transformers_embedding():
     weights = inputs["attention_mask"][..., None]
     acts = distcap.capture(name, texts, "resid_post.5", pool="mean")
     assert_allclose(acts.arrays("resid_post.5"), (states * weights).sum(1) / weights.sum(1), atol=1e-5)
+
+
+def test_a_table_is_not_given_for_hooks_at_different_tokens(output):
+    acts = distcap.load(output)
+    assert acts.column("label", hook="user_[lm]a*").tolist() == list(range(len(RECORDS)))
+    for ask in (acts.frame, lambda hooks: acts.locate(0, hook=hooks)):
+        with pytest.raises(DistcapError, match="differ in their positions"):
+            ask("[fl]*st_none")
+
+
+def test_the_ends_of_a_packed_sequence_share_no_label(job, tmp_path):
+    settings = job(tmp_path, {name: ("resid_pre.0", name, None) for name in ("first", "last")})
+    settings["tokens"] |= {"mode": "pack", "length": 200}
+    distcap.run(settings)
+    acts = distcap.load(tmp_path)
+    assert acts.column("label", hook="first")[0] < acts.column("label", hook="last")[0]
+    with pytest.raises(DistcapError, match="differ in their positions"):
+        acts.column("label")
+
+
+def test_planning_warns_of_a_pool_that_the_saes_own_k_would_cut(job, plain, tmp_path, caplog):
+    settings = job(tmp_path / "cut", {"pooled": ("latents", "response", "mean")})
+    (hook,) = settings["capture"]["hooks"]
+    hook["sae"] = save_sparsify(tmp_path / "sae", WEIGHTS, k=4)
+    distcap.run(settings)
+    assert "'pooled' keeps only the 4 largest" in caplog.text and "topk:40" in caplog.text
+    assert read_manifest(tmp_path / "cut")["latents"]["train"]["pooled"]["rows_over_k"] > 0
+    caplog.clear()
+    hook["store"] = "topk:40"
+    distcap.run(settings | {"output": str(tmp_path / "whole")})
+    assert "keeps only" not in caplog.text
+    assert read_manifest(tmp_path / "whole")["latents"]["train"]["pooled"]["rows_over_k"] == 0
+
+
+@pytest.mark.slow
+def test_three_ranks_on_s3_store_each_hooks_own_rows(job, plain, bucket, tmp_path):
+    hooks = {name: HOOKS[name] for name in ("response_none", "first_none", "match_max", "user_last")}
+    one, three = (job(url, hooks, mask="prompt") for url in (tmp_path, f"{bucket}/three"))
+    one["shards"] = three["shards"] = {"size": "40kB"}
+    distcap.run(one)
+    for share in (2, 0, 1):
+        Rank(parse_job(three), identify({}, task=f"{share}/3"), StopSignal()).run()
+    acts, local = distcap.load(three["output"]), distcap.load(tmp_path)
+    assert_rows(acts, plain, hooks)
+    assert len(read_manifest(tmp_path)["shards"]) >= 3
+    assert json.loads(fsspec.open(f"{bucket}/three/manifest.json").open().read()) == read_manifest(tmp_path)
+    positions = np.concatenate([each.positions["assistant"] for each in plain])
+    assert_array_equal(acts.frame("response_none", skip_special=True)["position"], positions)
+    for hook in hooks:
+        assert acts.frame(hook).equals(local.frame(hook))
+        assert_array_equal(acts.stats(hook).mean, local.stats(hook).mean)
+
+
+def test_hooks_on_plain_arrays_have_pools_of_their_own():
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4)), torch.randn(5, 6, 3)
+    rows, arrays = model(inputs).detach().numpy(), {"kind": "arrays"}
+    hooks = [{"module": "0", "name": str(pool).lower(), "pool": pool} for pool in (None, "mean", "max")]
+    acts = distcap.capture(model, inputs, hooks, data=arrays)
+    for name, expected in {"none": rows.reshape(-1, 4), "mean": rows.mean(1), "max": rows.max(1)}.items():
+        assert_allclose(acts.arrays(name), expected, atol=1e-6)
+        assert_allclose(acts.stats(name).mean, expected.mean(0), atol=1e-6)
+        assert_array_equal(acts.frame(name)["sequence"], np.repeat(range(5), len(expected) // 5))
+    with pytest.raises(DistcapError, match="last needs tokens"):
+        distcap.capture(model, inputs, {"module": "0", "pool": "last"}, data=arrays)

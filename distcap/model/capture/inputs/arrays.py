@@ -73,9 +73,13 @@ class ArrayAdapter(InputAdapter):
     def __init__(self, job: Job, traced: TracedModel) -> None:
         super().__init__(job, traced)
         for rows in JobRows.of(job).every:
-            if not (rows.is_every_token and not rows.is_own) and not (rows.pool and rows.covers_the_text):
-                remedy = "Use all or mean, or a pool of mean or max."
-                raise DistcapError(f"{rows} needs tokens", key="capture.positions", remedy=remedy)
+            is_whole = rows.covers_the_text if rows.pool else rows.is_every_token and not rows.is_own
+            if not is_whole:
+                raise DistcapError(
+                    f"{rows} needs tokens, and arrays have no positions to choose among",
+                    key="capture.positions",
+                    remedy="Leave it out. A pool of mean or max, for the job or a hook, takes all the rows.",
+                )
         keys = model_keys(job)
         # A loader's module gets arrays as they are stored, unless the job has cast that module.
         self._dtype = None if keys.loader is not None and keys.dtype == "auto" else DTYPES[traced.plan.dtype]
