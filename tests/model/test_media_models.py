@@ -278,7 +278,7 @@ def test_waveforms_are_cast_to_the_models_dtype(jobs):
     assert worst_error(acts.arrays("resid_post.0"), expected) < 0.1
 
 
-def test_images_that_leave_their_processor_in_unlike_shapes_stop_the_job(jobs, tmp_path):
+def test_images_that_leave_their_processor_in_unlike_shapes_are_refused(jobs, tmp_path):
     jobs.saved("DINOv2")[0].save_pretrained(tmp_path)
     transformers.BitImageProcessorPil(size={"shortest_edge": 32}, do_center_crop=False).save_pretrained(
         tmp_path

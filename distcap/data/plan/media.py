@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distcap.data.formats.columns import listed_columns, matching
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, warn_once
@@ -29,6 +30,7 @@ from distcap.storage.retry import describe, retrying
 _WORDS = {"tokens": "text", "images": "images", "audio": "sound"}
 _DEFAULT_SECONDS = 30
 _USUAL_PATCH = 32  # The stride of a convolutional network's last map.
+_TRIED_SIZES = ((224, 224), (500, 200), (300, 700))
 _AST_STEPS_A_SECOND = 100
 _HUB_OPTIONS = ("token", "cache_dir", "subfolder", "local_files_only")
 
@@ -99,19 +101,42 @@ def plan_media(job: Job, model: ModelPlan, kind: MediaKind) -> MediaPlan:
         raise DistcapError(
             f"{type(loaded).__name__} is not one of transformers' own processors of {_WORDS[kind]} that need "
             "neither torchvision nor torchaudio",
-            key="tokens.tokenizer" if job.tokens.tokenizer else "model.name",
+            key=_processor_key(job),
             remedy="Name another processor in tokens.tokenizer, or prepare arrays for data.kind=arrays.",
         )
     plan = MediaPlan(processor=name, settings=json.loads(loaded.to_json_string()), origin=origin, length=1)
-    return _for_images(plan, model) if kind == "images" else _for_sound(plan, loaded, job)
+    return _for_images(plan, model, job) if kind == "images" else _for_sound(plan, loaded, job)
 
 
-def _for_images(plan: MediaPlan, model: ModelPlan) -> MediaPlan:
+def _for_images(plan: MediaPlan, model: ModelPlan, job: Job) -> MediaPlan:
     from PIL import Image
 
-    pixels, patch = Processor(plan)(Image.new("RGB", (224, 224))), model.patch or _USUAL_PATCH
+    processor, patch = Processor(plan), model.patch or _USUAL_PATCH
+    blanks = [Image.new("RGB", size) for size in _TRIED_SIZES]
+    if problem := _why_not_one_shape([processor.model_inputs(blank) for blank in blanks]):
+        raise DistcapError(
+            f"{plan.processor.removesuffix('Pil')} {problem}, but a position must mean the same place in each",
+            key=_processor_key(job),
+            remedy="Save a processor that resizes or crops to one size, and name its folder in "
+            "tokens.tokenizer, or prepare arrays for data.kind=arrays.",
+        )
+    pixels = processor(blanks[0])
     length = math.prod(max(1, side // patch) for side in pixels.shape[-2:])
     return plan.model_copy(update={"length": length, "input_bytes": pixels.nbytes})
+
+
+def _why_not_one_shape(outputs: list[list[NDArray[Any]]]) -> str | None:
+    """The model is given the pixels alone, so a mask that hides padding would be lost."""
+    shapes = sorted({pixels.shape for pixels, *_ in outputs})
+    if len(shapes) > 1:
+        return f"makes {list(shapes[0])} of one image and {list(shapes[-1])} of another"
+    if len(shapes[0]) != 3 or not all(np.all(mask == 1) for _, *rest in outputs for mask in rest):
+        return "pads, tiles or lays out an image by its proportions"
+    return None
+
+
+def _processor_key(job: Job) -> str:
+    return "tokens.tokenizer" if job.tokens.tokenizer else "model.name"
 
 
 def _for_sound(plan: MediaPlan, loaded: Any, job: Job) -> MediaPlan:
@@ -181,7 +206,7 @@ def _load_processor(job: Job, model: ModelPlan, kind: MediaKind) -> tuple[Any, P
     except Exception as error:  # The library raises many kinds for a folder that holds no processor.
         raise DistcapError(
             f"cannot load a processor of {_WORDS[kind]} from {name} ({describe(error)})",
-            key="tokens.tokenizer" if job.tokens.tokenizer else "model.name",
+            key=_processor_key(job),
             remedy="Save one beside the model, or name a Hub id or folder that has one in tokens.tokenizer.",
         ) from None
     if not Path(name).is_absolute():

@@ -48,6 +48,10 @@ class Processor:
 
     def __call__(self, item: Any, **options: Any) -> NDArray[np.float32]:
         """An image or a clip, always alone, so that nothing is padded to fit another."""
+        return np.ascontiguousarray(self.model_inputs(item, **options)[0], np.float32)
+
+    def model_inputs(self, item: Any, **options: Any) -> list[NDArray[Any]]:
+        """The pixels or the sound, then whatever goes with them, such as a mask."""
         with _float32_mode()():
             output = self.loaded(item, return_tensors="np", **self._options, **options)
-        return np.ascontiguousarray(output[self.loaded.model_input_names[0]][0], np.float32)
+        return [output[name][0] for name in self.loaded.model_input_names if name in output]
