@@ -76,7 +76,7 @@ $(BIN)/python:
 # torch goes first and alone, so that no other package's range picks its build.
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python $(INSTALL) torch
-	$(BIN)/python $(INSTALL) --editable ".[s3,peft,hdf5,xlsx,plot]"
+	$(BIN)/python $(INSTALL) --editable ".[s3,peft,hdf5,xlsx,images,heic,audio,plot]"
 	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -11,6 +11,7 @@ _MODULES = {
     "xlsx": "openpyxl",
     "plot": "matplotlib",
     "images": "PIL",
+    "heic": "pillow_heif",
     "audio": "soundfile soxr",
 }
 

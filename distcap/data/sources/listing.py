@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 from distcap.data.sources.demo import DEMO, demo_source
 from distcap.data.sources.files import content_digest, unreadable
-from distcap.data.sources.names import data_files, extension, format_of, media_kind_of, refuse_receipts
+from distcap.data.sources.names import (
+    data_files,
+    extension,
+    format_of,
+    media_kind_of,
+    refuse_a_split,
+    refuse_receipts,
+)
 from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.data_plan import Source, SourceFile
@@ -125,10 +132,7 @@ def list_entry(given: str, job: Job) -> list[FoundFile]:
     if all(file.location.startswith(root + "/") for file in found):
         by_name = {file.location.removeprefix(root + "/"): file for file in found}
         return [by_name[name] for name in data_files(list(by_name), job.data, redacted(given))]
-    if job.data.split != "train":
-        raise DistcapError(
-            f"data.split is for Hub datasets and folders, and {redacted(given)} names files. Remove it."
-        )
+    refuse_a_split(job.data, redacted(given))
     refuse_receipts([file.location for file in found])
     return found
 

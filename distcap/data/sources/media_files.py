@@ -2,30 +2,38 @@
 
 import glob
 import itertools
+import logging
 import marshal
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 
 from distcap.data.sources.files import unreadable
 from distcap.data.sources.listing import FoundFile, local_file, remote_files
 from distcap.data.sources.names import (
     METADATA_NAMES,
+    extension,
     folders_of_split,
     is_beside_the_data,
     media_kind_of,
-    warn_of_left_out_files,
+    refuse_a_split,
 )
 from distcap.data.sources.opening import is_web
-from distcap.errors import DistcapError
+from distcap.extras import require_extra
+from distcap.job.quantities import counted, first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted
 from distcap.storage.filesystems import S3_SCHEMES
 from distcap.storage.globs import local_matches
 
 _CHUNK = 4096
-_HIDDEN = re.compile(r"/(\.|__\w+/)")
+_NAMED = 5
+# What macOS, Python and Synology's thumbnails leave behind. `__background__` is a label.
+_HIDDEN = re.compile(r"/(\.|(__MACOSX|__pycache__|@eaDir)/)")
+
+_log = logging.getLogger(__name__)
 
 
 class MediaFiles:
@@ -39,7 +47,9 @@ class MediaFiles:
             self._root = os.path.abspath(os.path.expanduser(self._given))
         self._chunks: list[bytes] = []
         self._tables: list[FoundFile] = []
-        self._left_out, self._example = 0, ""
+        self._other_endings: Counter[str] = Counter()
+        self._other_splits: dict[str, int] = {}
+        self._repeated: list[str] = []
         self.folders: dict[str, int] = {}
         """How many of the files each holds. Names end with a slash."""
         files = self._of_the_kind()
@@ -56,8 +66,21 @@ class MediaFiles:
                     yield FoundFile(location, size, version)
 
     def warn_of_left_out(self) -> None:
-        if self._left_out:
-            warn_of_left_out_files(self._left_out, self._example, redacted(self._given))
+        where, kind = redacted(self._given), "images" if self._job.data.kind == "images" else "sound"
+        if endings := self._other_endings:
+            found = [f"{count:,} {ending}" for ending, count in endings.most_common()]
+            problem = f"{counted(endings.total(), 'file')} not named as {kind} ({first_few(found, _NAMED)})"
+            _log.warning("%s: leaving out %s.", where, problem)
+        if others := self._other_splits:
+            _log.warning(
+                "%s: leaving out %s outside the %s split, as in %s. A glob reads all that it matches.",
+                *(where, counted(sum(others.values()), "file"), self._job.data.split, next(iter(others))),
+            )
+        if self._repeated:
+            _log.warning(
+                "%s: leaving out %s, since a link gives those files another name that came first.",
+                *(where, first_few(self._repeated, _NAMED)),
+            )
 
     def metadata(self) -> list[FoundFile]:
         """The tables that lie beside the files, or above them within the folder or glob."""
@@ -88,6 +111,8 @@ class MediaFiles:
             if location.startswith(below) and _HIDDEN.search(location, len(below) - 1):
                 continue
             if media_kind_of(location) == kind:
+                if location.lower().endswith((".heic", ".heif")):
+                    require_extra("heic", f"reading {location}")
                 if file := local_file(found) if isinstance(found, str) else found:
                     folder = folder_of(location)
                     self.folders[folder] = self.folders.get(folder, 0) + 1
@@ -95,12 +120,13 @@ class MediaFiles:
             elif location.rpartition("/")[2] in METADATA_NAMES:
                 self._tables += [] if isinstance(found, str) else [found]
             elif not is_beside_the_data(location) and not (self._is_local and os.path.isdir(location)):
-                self._left_out, self._example = self._left_out + 1, self._example or location
+                ending = extension(location)
+                self._other_endings[f".{ending}" if ending else "with no extension"] += 1
 
     def _everything(self) -> Iterator[str | FoundFile]:
         if self._is_local:
             root = self._root
-            yield from _paths_below(root, set()) if os.path.isdir(root) else sorted(local_matches(root))
+            yield from self._below(root, set()) if os.path.isdir(root) else sorted(local_matches(root))
             return
         is_a_folder = False
         if self._given.startswith(S3_SCHEMES) and not media_kind_of(self._given):
@@ -112,36 +138,33 @@ class MediaFiles:
         if not is_a_folder:
             yield from sorted(remote_files(self._given, self._job))
 
+    def _below(self, folder: str, visited: set[str]) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in visited:  # Links may form a loop.
+            self._repeated.append(folder)
+            return
+        visited.add(real)
+        try:
+            with os.scandir(folder) as entries:
+                names = sorted(e.name + "/" * e.is_dir() for e in entries if not e.name.startswith("."))
+        except OSError as error:
+            raise unreadable(folder, error) from None
+        for name in names:
+            if name.endswith("/"):
+                yield from self._below(f"{folder}/{name[:-1]}", visited)
+            else:
+                yield f"{folder}/{name}"
+
     def _choose_split(self) -> None:
         split, given = self._job.data.split, redacted(self._given)
         if not self.is_a_folder:
-            if split != "train":
-                raise DistcapError(
-                    f"data.split is for Hub datasets and folders, and {given} names files. Remove it."
-                )
+            refuse_a_split(self._job.data, given)
             return
         start = len(self._root) + 1
         chosen = set(folders_of_split([folder[start:] for folder in self.folders], split, given))
         for folder in [folder for folder in self.folders if folder[start:] not in chosen]:
-            self._left_out, self._example = self._left_out + self.folders.pop(folder), self._example or folder
+            self._other_splits[folder] = self.folders.pop(folder)
 
 
 def folder_of(location: str) -> str:
     end = location.find("?") if "?" in location and is_web(location) else -1  # A signature may hold slashes.
     return location[: location.rfind("/", 0, end if end > 0 else None) + 1]
-
-
-def _paths_below(folder: str, visited: set[str]) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in visited:  # Links may form a loop.
-        return
-    visited.add(real)
-    try:
-        with os.scandir(folder) as entries:
-            names = sorted(e.name + "/" * e.is_dir() for e in entries if not e.name.startswith("."))
-    except OSError as error:
-        raise unreadable(folder, error) from None
-    for name in names:
-        if name.endswith("/"):
-            yield from _paths_below(f"{folder}/{name[:-1]}", visited)
-        else:
-            yield f"{folder}/{name}"

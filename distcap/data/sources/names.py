@@ -32,7 +32,7 @@ _EXTENSIONS: dict[Format, str] = {
     "webdataset": "tar tgz",
 }
 _MEDIA_EXTENSIONS: dict[MediaKind, str] = {
-    "images": "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2",
+    "images": "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm pnm avif jp2 heic heif",
     "audio": "wav wave flac mp3 ogg oga opus aif aiff au",
 }
 _MEDIA_KINDS = {extension: kind for kind, names in _MEDIA_EXTENSIONS.items() for extension in names.split()}
@@ -60,9 +60,11 @@ def extension(name: str) -> str:
 
 
 def media_kind_of(name: str) -> MediaKind | None:
-    return _MEDIA_KINDS.get(
-        (extension(name) if "?" in name else name.rpartition(".")[2].lower()) if "." in name else ""
-    )
+    ending = name.rpartition(".")[2].lower() if "." in name else ""
+    # Outside a URL, a question mark may well be part of the name.
+    if "?" in name and (name.lower().startswith("http") or ending not in _MEDIA_KINDS):
+        ending = extension(name)
+    return _MEDIA_KINDS.get(ending)
 
 
 def other_model(kind: MediaKind) -> str:
@@ -162,16 +164,16 @@ def _of_a_known_format(names: list[str], data: DataKeys) -> list[str]:
 
 def warn_of_left_out(candidates: Sequence[str], chosen: Sequence[str], where: str) -> None:
     if left_out := sorted(set(candidates) - set(chosen)):
-        warn_of_left_out_files(
-            len(left_out), left_out[0], where, " A glob reads exactly the files that it matches."
+        _log.warning(
+            "%s: leaving out files of another split or format (%s of them, such as %s). "
+            "A glob reads exactly the files that it matches.",
+            *(where, f"{len(left_out):,}", left_out[0]),
         )
 
 
-def warn_of_left_out_files(count: int, example: str, where: str, advice: str = "") -> None:
-    _log.warning(
-        "%s: leaving out files of another split or format (%s of them, such as %s).%s",
-        *(where, f"{count:,}", example, advice),
-    )
+def refuse_a_split(data: DataKeys, where: str) -> None:
+    if data.split != "train":
+        raise DistcapError(f"data.split is for Hub datasets and folders, and {where} names files. Remove it.")
 
 
 def folders_of_split(folders: list[str], split: str, where: str) -> list[str]:
@@ -180,7 +182,11 @@ def folders_of_split(folders: list[str], split: str, where: str) -> list[str]:
     tops = {folder: folder[: folder.find("/", start) + 1] for folder in folders}
     names = sorted(set(tops.values()))
     by_split = [named for usual in _SPLIT_WORDS if (named := _named(names, usual))]
-    if split == "train" and len(by_split) < 2 and by_split != [names]:
+    # Among many labels, `bullet_train` and `test_tube` are two more.
+    are_many = 2 * sum(map(len, by_split)) >= len(names)
+    bare = [name for name in names if re.fullmatch("|".join(_SPLIT_WORDS.values()), name[start:-1], re.I)]
+    is_divided = by_split == [names] or (len(by_split) > 1 and (are_many or len(bare) > 1))
+    if split == "train" and not is_divided:
         return folders
     chosen = set(_of_split(names, split, where))
     return [folder for folder in folders if tops[folder] in chosen]

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pillow_heif
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,11 +13,12 @@ import torch
 import transformers
 from PIL import Image
 
+from distcap import extras
 from distcap.data.formats.media.images import decode_image
 from distcap.data.formats.media.sound import decode_sound, sound_length
 from distcap.data.formats.reader import Malformed
 from distcap.errors import DistcapError
-from tests.support.media import encoded, picture, tone, write_images, write_sound
+from tests.support.media import MediaJob, encoded, picture, tone, write_images, write_sound
 
 PIXELS = np.asarray(picture(3))
 GREY = PIXELS[..., 0]
@@ -81,6 +83,39 @@ def test_an_image_becomes_upright_rgb(name):
 def test_an_image_that_cannot_be_used_is_malformed(raw, problem):
     with pytest.raises(Malformed, match=problem):
         decode_image(raw)
+
+
+def test_a_phones_heic_is_upright_and_never_skipped_for_want_of_its_extra(image_job, tmp_path, monkeypatch):
+    pixels = np.zeros((64, 128, 3), np.uint8)
+    pixels[:, :64] = 200, 30, 90
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Turn it clockwise.
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(path := tmp_path / "IMG.HEIC", exif=exif.tobytes())
+    raw = path.read_bytes()
+    assert np.abs(np.asarray(decode_image(raw), float) - np.rot90(pixels, -1)).mean() < 4
+    assert [(doc["width"], doc["height"]) for doc in image_job(tmp_path).docs()] == [(64, 128)]
+    with pytest.raises(Malformed, match="does not decode"):
+        decode_image(raw[:-20])
+    monkeypatch.setitem(extras._MODULES, "heic", "not_installed")
+    for attempt in (lambda: image_job(tmp_path, "data.on_bad_row=skip"), lambda: decode_image(raw)):
+        with pytest.raises(DistcapError, match="needs the 'heic' extra"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Detr", {"size": {"shortest_edge": 32, "longest_edge": 64}}),
+        ("Detr", {"size": {"max_height": 32, "max_width": 32}, "pad_size": {"height": 32, "width": 32}}),
+        ("Siglip2", {}),
+        ("LlavaNext", {}),
+    ],
+)
+def test_a_processor_that_keeps_proportions_is_refused_at_planning(name, options, tmp_path):
+    getattr(transformers, f"{name}ImageProcessorPil")(**options).save_pretrained(tmp_path / "processor")
+    write_images(tmp_path / "photos", 1)
+    with pytest.raises(DistcapError, match=f"{name}ImageProcessor .* one size"):
+        MediaJob(tmp_path / "processor", "images", tmp_path / "photos")
 
 
 def test_a_tiny_image_keeps_its_axes(image_job, processor, tmp_path):

@@ -37,7 +37,15 @@ def assert_are(job, images, processor):
 
 def test_a_folder_gives_the_processors_output_with_labels(image_job, processor, tmp_path, caplog):
     images = write_images(tmp_path, 7)
-    for junk in ("cat/._000.png", "__MACOSX/a.png", "Thumbs.db", "README.md", "cat/clip.heic"):
+    for junk in (
+        "cat/._000.png",
+        "__MACOSX/a.png",
+        "Thumbs.db",
+        "README.md",
+        "cat/clip.MOV",
+        "a.mov",
+        "NOTES",
+    ):
         (tmp_path / junk).parent.mkdir(exist_ok=True)
         (tmp_path / junk).write_bytes(b"junk")
     job = image_job(tmp_path, "data.keep=label")
@@ -45,7 +53,7 @@ def test_a_folder_gives_the_processors_output_with_labels(image_job, processor, 
     assert [(doc["file"], doc["columns"], doc["height"]) for doc in docs] == [
         (name, {"label": name[:3]}, 20) for name in images
     ]
-    assert "(1 of them" in caplog.text and "clip.heic" in caplog.text
+    assert "3 files not named as images (2 .mov, 1 with no extension)" in caplog.text
     seen = np.asarray(image_of(job.job, job.plan, docs[0], as_seen=True)).transpose(2, 0, 1)
     plain = processor(picture(0), do_rescale=False, do_normalize=False)["pixel_values"][0]
     np.testing.assert_array_equal(seen, plain)
@@ -120,6 +128,19 @@ def test_only_folders_name_splits(image_job, tmp_path):
     ]
     write_images(tmp_path / "vehicles", 4, ("train", "car"))
     assert len(names(image_job(tmp_path / "vehicles"))) == 4
+    write_images(tmp_path / "classes", 5, ("bullet_train", "test_tube", "cat", "dog", "yawl"))
+    assert len(names(image_job(tmp_path / "classes"))) == 5
+    write_images(tmp_path / "extras", 5, ("train", "val", "a", "b", "c"))
+    assert names(image_job(tmp_path / "extras")) == ["000.png"]
+
+
+def test_odd_names_are_read_and_thumbnails_and_second_links_are_not(image_job, tmp_path, caplog):
+    images = write_images(tmp_path, 3, ("__background__", "Ñandú [1]", "cat"))
+    picture(4).save(tmp_path / "cat/w=1?h=2.PNG")
+    write_images(tmp_path / "cat/@eaDir", 1)
+    (tmp_path / "kitten").symlink_to(tmp_path / "cat")
+    assert sorted(doc["file"] for doc in image_job(tmp_path).docs()) == sorted([*images, "cat/w=1?h=2.PNG"])
+    assert f"leaving out {tmp_path}/kitten" in caplog.text
 
 
 @pytest.mark.parametrize("table", ["metadata.csv", "metadata.jsonl"])

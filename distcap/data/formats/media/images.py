@@ -1,11 +1,14 @@
 """Decodes an image with Pillow, as upright 8-bit RGB."""
 
 import io
+import re
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from distcap.data.formats.reader import Malformed, warn_once
+from distcap.errors import DistcapError
+from distcap.extras import require_extra
 
 MOST_PIXELS = 80_000_000
 LONGEST_ASPECT = 200
@@ -18,25 +21,38 @@ _FORMATS: list[str] = [
     for name in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
     if name in Image.OPEN
 ]
+_HEIC = re.compile(rb"....ftyp(....){0,8}he(ic|ix|im|is|vc|vx)", re.S)
+
+
+def _opened(raw: bytes) -> Image.Image:
+    if not _HEIC.match(raw):
+        return Image.open(io.BytesIO(raw), formats=_FORMATS)
+    # Not a malformed record: a rank that lacks the library would skip what the others decode.
+    require_extra("heic", "reading HEIC images")
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(raw))
 
 
 def decode_image(raw: bytes) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(raw), formats=_FORMATS)
+        image = _opened(raw)
         _check_size(*image.size)
         if image.format != "MPO" and getattr(image, "is_animated", False):
             warn_once("an image has several frames or pages. Only the first of each is used.")
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return as_rgb(image)
-    except (Malformed, MemoryError):
+    except (Malformed, DistcapError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise Malformed("not an image that can be decoded" if raw else "the file is empty") from None
     except Image.DecompressionBombError:
         raise Malformed(f"the image is past the limit of {MOST_PIXELS:,} pixels") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
-        raise Malformed(f"the image does not decode ({str(error)[:200] or type(error).__name__})") from None
+        raise Malformed(
+            f"the image does not decode ({str(error).strip()[:200] or type(error).__name__})"
+        ) from None
 
 
 def _check_size(width: int, height: int) -> None:
