@@ -115,7 +115,7 @@ def _for_images(plan: MediaPlan, model: ModelPlan, job: Job) -> MediaPlan:
     blanks = [Image.new("RGB", size) for size in _TRIED_SIZES]
     if problem := _why_not_one_shape([processor.model_inputs(blank) for blank in blanks]):
         raise DistcapError(
-            f"{plan.processor.removesuffix('Pil')} {problem}, but a position must mean the same place in each",
+            f"{plan.processor.removesuffix('Pil')} {problem}, but a position must always mean one place",
             key=_processor_key(job),
             remedy="Save a processor that resizes or crops to one size, and name its folder in "
             "tokens.tokenizer, or prepare arrays for data.kind=arrays.",

@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -31,7 +32,20 @@ def _opened(raw: bytes) -> Image.Image:
     require_extra("heic", "reading HEIC images")
     from pillow_heif import HeifImageFile
 
+    if _is_cut_short(raw):
+        raise Malformed("the image does not decode (the file is cut short)")
     return HeifImageFile(io.BytesIO(raw))
+
+
+def _is_cut_short(heic: bytes) -> bool:
+    """Whether the box of pixels states more bytes than follow. libheif would make up the missing part."""
+    at = 0
+    while at + 16 <= len(heic):
+        size, name, long_size = struct.unpack_from(">I4sQ", heic, at)
+        at += (long_size if size == 1 else size) or len(heic)
+        if name == b"mdat" and at > len(heic):
+            return True
+    return False
 
 
 def decode_image(raw: bytes) -> Image.Image:
