@@ -74,6 +74,8 @@ def plan_tokens(job: Job, model: ModelPlan | None, kind: Kind) -> tuple[Tokenize
             f"capture.positions={asking.positions} needs the place of each token in the text, which "
             f"{tokenizer.name} does not give. Use a tokenizer that has a tokenizer.json."
         )
+    if tokenizer is None and job.generation is not None and job.generation.stop:
+        raise DistcapError("strings need a tokenizer", key="generation.stop", remedy="Set tokens.tokenizer.")
     if tokenizer and kind == "bytes":
         _check_lossless(job, tokenizer)
     prefix, suffix = _prefix_and_suffix(job, kind, mode, tokenizer) if tokenizer else ([], [])

@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -121,13 +122,16 @@ def test_a_budget_counts_the_longest_responses_and_can_be_raised(job, tmp_path):
     assert commands.distcap("verify", tmp_path).returncode == 0
 
 
-def test_a_stream_gives_the_stored_rows_and_resumes(job, output):
-    batches = list(distcap.stream(job("none"), 16))
+def test_a_stream_gives_the_stored_rows_and_resumes(job, output, caplog):
+    stream = partial(distcap.stream, job("none"), 16, buffer=1)  # So small that a resume could skip samples.
+    batches = list(stream())
     stored = torch.from_numpy(np.concatenate([sample["resid_post.1.npy"] for sample in read_samples(output)]))
     distances = torch.cdist(torch.cat(batches).double(), stored.double())
     assert distances.shape[0] == distances.shape[1]
     assert max(distances.amin(0).max(), distances.amin(1).max()) < 1e-3
-    assert torch.equal(torch.cat(list(distcap.stream(job("none"), 16, start=3))), torch.cat(batches[3:]))
+    start = len(batches) - 2
+    assert torch.equal(torch.cat(list(stream(start=start))), torch.cat(batches[start:]))
+    assert "it writes the earlier ones again" in caplog.text
 
 
 def test_ctrl_c_stops_a_rank_between_two_tokens(job, tmp_path, monkeypatch):
@@ -210,6 +214,32 @@ def test_the_steering_example_prints_responses_that_its_direction_changes(writer
     lines = capsys.readouterr().out.splitlines()
     assert lines[::3] == example["QUESTIONS"]
     assert [line[10:] for line in lines[1::3]] != [line[10:] for line in lines[2::3]]
+
+
+@pytest.mark.slow
+def test_an_offloaded_model_writes_the_same_responses_to_s3(job, output, bucket):
+    offload = "run.device_map=auto", "run.max_memory={cpu: 60kB}"
+    assert distcap.run(job(f"{bucket}/out", *offload))
+    found = [item["tokens"].tolist() for item in distcap.load(f"{bucket}/out")]
+    assert found == list(tokens_by_key(output).values())
+
+
+@pytest.mark.slow
+def test_each_part_of_a_mixture_has_draws_of_its_own(job, tmp_path):
+    sources = {name: str(write_jsonl(tmp_path / f"{name}.jsonl", PROMPTS[:1])) for name in ("a", "b")}
+    parts = [{"name": name, "weight": 1, "source": source} for name, source in sources.items()]
+    assert distcap.run(job(tmp_path / "out") | {"data": {"mix": parts, "max_docs": 2}})
+    first, second = tokens_by_key(tmp_path / "out").values()
+    assert first != second
+
+
+def test_ids_without_a_tokenizer_get_a_response_but_no_text(family):
+    folder, model = family("Llama")
+    respond = partial(distcap.capture, folder, [[3, 4]], "resid_post.0", tokens={"bos": False})
+    [item] = respond(generation={"max_new_tokens": 4})
+    assert (item["tokens"].tolist(), item["response"]["text"]) == (generated(model, [3, 4], 4), "")
+    with pytest.raises(distcap.DistcapError, match="strings need a tokenizer"):
+        respond(generation={"stop": "."})
 
 
 def test_an_encoder_is_refused(family):
