@@ -55,7 +55,7 @@ class JobRows:
     def stores_marks(self) -> bool:
         """`assistant` as it was first released has its marks in the positions alone, and keeps its bytes."""
         only_the_jobs = not any(rows.is_own for rows in self.captured) and not (self.mask or self.edited)
-        return not (self.default.is_released and only_the_jobs and not self.generates)
+        return not (self.default.fits_format_1 and only_the_jobs and not self.generates)
 
     @property
     def needs_turns(self) -> RowSelection | None:

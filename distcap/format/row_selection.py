@@ -27,7 +27,7 @@ class Selectable(Protocol):
     @property
     def positions(self) -> NDArray[np.int32] | None: ...
     @property
-    def forced(self) -> NDArray[np.int32] | None: ...
+    def probe_positions(self) -> NDArray[np.int32] | None: ...
     @property
     def json(self) -> Mapping[str, Any]: ...
 
@@ -66,7 +66,7 @@ class RowSelection:
         return self.positions, "last" if self.last_only else self.pool
 
     @property
-    def is_released(self) -> bool:
+    def fits_format_1(self) -> bool:
         return self.keys in [(name, None) for name in ("all", "content", "last", "mean", "assistant")]
 
     @property
@@ -147,8 +147,8 @@ class RowSelection:
 
     def choose(self, sample: Selectable) -> NDArray[np.int32]:
         """The chosen tokens' positions, from the tokens and the JSON alone."""
-        if sample.forced is not None and not self.covers_the_text:
-            return sample.forced
+        if sample.probe_positions is not None and not self.covers_the_text:
+            return sample.probe_positions
         special = np.zeros(sample.length, bool) if sample.special is None else sample.special
         mark = self.mark
         return self.among(special, None if mark is None else marked_in(sample.json, mark, sample.length))
@@ -158,7 +158,7 @@ class RowSelection:
         flags[self.choose(sample)] = True
         return flags
 
-    def listed(self, sample: S) -> S:
+    def with_positions(self, sample: S) -> S:
         """The sample with `positions` as this, the job's own selection, has them."""
         positions = self.choose(sample) if self.stores_positions else None
         return replace(sample, positions=positions)  # type: ignore[type-var]

@@ -138,7 +138,7 @@ class Activations:
             item["mask"] = torch.from_numpy(mask.copy())
         for name, hook in self._hooks.items():
             record = places[hook.split][0].hooks[hook.name]
-            if record.has_own_rows and (own := samples[hook.split].listed.get(hook.name)) is not None:
+            if record.has_own_rows and (own := samples[hook.split].hook_positions.get(hook.name)) is not None:
                 item[f"{name}.positions"] = torch.from_numpy(own.astype(np.int64))
             item[name] = RowDecoder(name, record)(
                 [samples[hook.split].members[m].copy() for m in record.members]

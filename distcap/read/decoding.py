@@ -53,10 +53,6 @@ class Scaling(NamedTuple):
         return cls(mean.float(), None, (directions / spreads @ directions.T).float())
 
 
-def is_top_k(record: HookRecord) -> bool:
-    return record.store.startswith("topk")
-
-
 def check_normalize(normalize: Normalize, name: str, record: HookRecord, sparse: bool) -> None:
     if normalize not in get_args(Normalize):
         raise DistcapError(
@@ -65,7 +61,7 @@ def check_normalize(normalize: Normalize, name: str, record: HookRecord, sparse:
     if is_pair(record) or record.store == "sign":
         kind = "top-k log-probabilities" if is_pair(record) else "signs"
         raise DistcapError(f"{name!r} holds {kind}, which cannot be normalised. Leave out normalize.")
-    if sparse and is_top_k(record) and normalize not in ("max", "norm"):
+    if sparse and record.is_top_k and normalize not in ("max", "norm"):
         raise DistcapError(
             f"normalize={normalize!r} would make the rows of {name!r} dense",
             remedy="Use max or norm, or leave out sparse.",
@@ -110,7 +106,7 @@ class RowDecoder:
         """`sparse` leaves a top-k store as pairs. `may_overflow` checks each batch against `dtype`."""
         check_dtype(dtype)
         self.name, self.record, self._may_overflow = name, record, may_overflow
-        self.gives_pairs = is_pair(record) or (sparse and is_top_k(record))
+        self.gives_pairs = is_pair(record) or (sparse and record.is_top_k)
         self.columns = record.layout[0].columns if self.gives_pairs else record.width
         self.dtype = dtype or (torch.bool if record.store == "sign" else torch.float32)
         self._device = usable_device(device)
@@ -133,7 +129,7 @@ class RowDecoder:
         return self.to_tensor(self.unpack(members), item_axes)
 
     def unpack(self, members: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
-        if is_top_k(self.record) and members[1].view(np.uint32).max(initial=0) >= self.record.width:
+        if self.record.is_top_k and members[1].view(np.uint32).max(initial=0) >= self.record.width:
             raise DamageError(f"an index of {self.name!r} lies outside its width", remedy=REPAIR)
         if self.record.store in _PLAIN_STORES or self.gives_pairs:
             return members
@@ -175,7 +171,7 @@ def has_norm(record: HookRecord) -> bool:
 
 
 def row_norms(record: HookRecord, members: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
-    rows = members[0] if is_top_k(record) else decode(record, members)
+    rows = members[0] if record.is_top_k else decode(record, members)
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows)), np.float64)
 
 

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError, suggestion
 from distcap.format.names import JSON_MEMBER, MANIFEST_PATH, TOKENS_MEMBER
-from distcap.format.output.manifest import Manifest
 from distcap.format.output.reader import Output, StoredSample
 from distcap.format.plan.hooks import HookRecord, decode
-from distcap.format.records import DamageError, Split
+from distcap.format.records import VERIFY, DamageError, Split
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.receipt import Receipt, ShardEntry
 from distcap.job.quantities import first_few
@@ -155,7 +154,7 @@ class StoredSplit:
 
     def _damaged(self, reason: str) -> DamageError:
         where = self.output.folder.where(MANIFEST_PATH)
-        return DamageError(f"{where} is damaged ({reason}). Run `distcap verify` on the output.")
+        return DamageError(f"is damaged ({reason})", key=where, remedy=VERIFY)
 
 
 def row_counts(receipt: Receipt, hook: HookRecord) -> IntArray:
@@ -166,10 +165,6 @@ def row_counts(receipt: Receipt, hook: HookRecord) -> IntArray:
 def is_pair(hook: HookRecord) -> bool:
     """Logits stay values and indices: a zero in place of the others would be a likely token."""
     return hook.site == "logits"
-
-
-def stores_positions(manifest: Manifest) -> bool:
-    return manifest.tokens is not None and manifest.rows.stores_positions
 
 
 def dense_rows(hook: HookRecord, sample: StoredSample) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from distcap.convert.export.destination import staged_folder
 from distcap.convert.export.source import Exported, ExportSource
 from distcap.errors import DistcapError
 from distcap.format.output.reader import StoredSample
-from distcap.read.split import is_pair, stores_positions
+from distcap.read.split import is_pair
 
 
 def export(source: ExportSource, target: Path) -> Exported:
@@ -21,7 +21,7 @@ def export(source: ExportSource, target: Path) -> Exported:
     def record(key: str, sample: StoredSample) -> dict[str, Any]:
         values: dict[str, Any] = {"__key__": key, "input_ids": sample.tokens, "positions": sample.positions}
         values |= {"json": json.dumps(sample.json), "mask": sample.mask}
-        values |= {f"{name}.positions": positions for name, positions in sample.listed.items()}
+        values |= {f"{name}.positions": positions for name, positions in sample.hook_positions.items()}
         for name in source.hooks:
             if is_pair(hook := manifest.hooks[name]):
                 largest, indices = (sample.members[member] for member in hook.members)
@@ -43,7 +43,7 @@ def _features(source: ExportSource) -> datasets.Features:
     features: dict[str, Any] = {"__key__": datasets.Value("string"), "json": datasets.Value("string")}
     if manifest.tokens:
         features["input_ids"] = datasets.List(datasets.Value("int32"))
-    if stores_positions(manifest):
+    if manifest.tokens and manifest.rows.stores_positions:
         features["positions"] = datasets.List(datasets.Value("int32"))
     if manifest.mask is not None:
         features["mask"] = datasets.List(datasets.Value("bool"))

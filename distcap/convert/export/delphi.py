@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from distcap.convert.batching import in_batches
 from distcap.convert.export.destination import staged_folder
-from distcap.convert.export.source import Exported, ExportSource
+from distcap.convert.export.source import Exported, ExportSource, short_ones_note
 from distcap.errors import DistcapError
 from distcap.format.names import TOKENS_MEMBER
 from distcap.format.output.reader import StoredSample
-from distcap.job.quantities import counted
 
 _FEWEST_FILES = 5  # As delphi makes. It loads one at a time.
 _UINT16_END = 2**16
@@ -59,8 +58,7 @@ def export(source: ExportSource, target: Path) -> Exported:
         for files in hooks:
             files.finish(staging / "tokens", (full, length), config)
         (staging / "tokens").unlink()
-    short = source.split.sequences - full
-    notes = [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
+    notes = short_ones_note(source, full, length)
     if length % _EXAMPLE_TOKENS:
         notes.append(
             f"In delphi, set example_ctx_len to a divisor of {length}: {_EXAMPLE_TOKENS} is not one."

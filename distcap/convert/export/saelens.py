@@ -6,10 +6,9 @@ import datasets
 
 from distcap.convert.export.arrow_folder import write_arrow_folder
 from distcap.convert.export.destination import staged_folder
-from distcap.convert.export.source import Exported, ExportSource
+from distcap.convert.export.source import Exported, ExportSource, short_ones_note
 from distcap.errors import DistcapError
 from distcap.format.plan.hooks import HookRecord
-from distcap.job.quantities import counted
 from distcap.job.site_names import saelens_name
 
 
@@ -59,8 +58,7 @@ def export(source: ExportSource, target: Path) -> Exported:
     size = source.dense_bytes(signs=False) * full * length // source.split.totals.tokens
     with staged_folder(target, size) as folder:
         write_arrow_folder(folder, source, features, records)
-    short = source.split.sequences - full
-    notes = [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
+    notes = short_ones_note(source, full, length)
     notes += [
         f"In SAELens, set hook_name={column!r}, context_size={length} and d_in={source.columns(hook)}."
         for column, hook in columns.items()

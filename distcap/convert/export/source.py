@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
 from distcap.format.output.reader import OnProgress, StoredSample
+from distcap.job.quantities import counted
 from distcap.read.split import StoredSplit, dense_rows, is_pair, row_counts
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -81,6 +82,11 @@ class ExportSource:
     def rows(self, sample: StoredSample, hook: str, *, signs: bool = True) -> NDArray[Any]:
         rows = dense_rows(self.split.hooks[hook], sample)
         return rows.astype(self.dtype_of(hook, signs=signs), copy=False)
+
+
+def short_ones_note(source: ExportSource, full: int, length: int) -> list[str]:
+    short = source.split.sequences - full
+    return [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
 
 
 def array_bytes(record: dict[str, Any]) -> int:

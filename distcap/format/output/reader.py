@@ -52,12 +52,12 @@ class StoredSample(NamedTuple):
     members: dict[str, NDArray[Any]]
     """Of the hooks that were asked for, still encoded, and read-only."""
     mask: NDArray[np.bool_] | None
-    listed: dict[str, NDArray[np.int32]]
+    hook_positions: dict[str, NDArray[np.int32]]
     """The positions of each of those hooks that has them in a member."""
 
     def positions_of(self, hook: str, rows: int) -> NDArray[np.int32]:
         """Of each of a hook's rows. A pooled row has 0."""
-        return self.listed[hook] if hook in self.listed else np.arange(rows, dtype=np.int32)
+        return self.hook_positions[hook] if hook in self.hook_positions else np.arange(rows, dtype=np.int32)
 
 
 class Output:

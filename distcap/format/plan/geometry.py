@@ -19,11 +19,6 @@ class Frames(OutputRecord):
     stride: _Count
     offset: int
 
-    @property
-    def seconds(self) -> float:
-        """From one frame to the next."""
-        return self.stride / self.rate
-
     def count(self, seconds: float) -> int:
         return max(0, (round(seconds * self.rate) + self.offset) // self.stride)
 

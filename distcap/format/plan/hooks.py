@@ -86,7 +86,7 @@ class HookRecord(OutputRecord):
         layout = members_of("", self.store, self.width)
         if len(layout) != len(self.members) or layout[0].columns > self.width:
             raise ValueError(f"the members do not fit the store {self.store}")
-        if self.sae is not None and not self.store.startswith("topk"):
+        if self.sae is not None and not self.is_top_k:
             raise ValueError(f"latents cannot have the store {self.store}")
         return self
 
@@ -94,6 +94,10 @@ class HookRecord(OutputRecord):
     def has_own_rows(self) -> bool:
         """The positions and special rows that are recorded for the whole job are not this hook's."""
         return self.positions is not None or self.geometry is not None
+
+    @property
+    def is_top_k(self) -> bool:
+        return self.store.startswith("topk")
 
     @property
     def is_loss(self) -> bool:
@@ -135,7 +139,7 @@ def decode(hook: HookRecord, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         return scales
     if hook.store == "sign":
         return np.unpackbits(first, axis=-1, count=hook.width).view(np.bool_)
-    if hook.store.startswith("topk"):
+    if hook.is_top_k:
         dense = np.zeros((len(first), hook.width), np.float32)
         np.put_along_axis(dense, arrays[1], first, axis=-1)
         return dense

@@ -224,7 +224,7 @@ class Plan(VersionedRecord):
 
 def needed_format(plan: Plan) -> Literal[1, 2]:
     """1, unless the first release would misread the output, or call it damaged."""
-    has_new_rows = not plan.rows.is_released or any(hook.has_own_rows for hook in plan.hooks.values())
+    has_new_rows = not plan.rows.fits_format_1 or any(hook.has_own_rows for hook in plan.hooks.values())
     return 2 if has_new_rows or plan.mask is not None else 1
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distcap.format.names import MASK_MEMBER, POSITIONS_MEMBER, TOKENS_MEMBER
+from distcap.format.plan.geometry import Geometry
 from distcap.format.plan.hooks import HookRecord
 from distcap.format.row_selection import Flags, RowSelection, S, Selectable
 
@@ -15,9 +16,16 @@ ID_DTYPE: np.dtype[Any] = np.dtype("<i4")
 MASK_DTYPE: np.dtype[Any] = np.dtype(np.bool_)
 
 
-def _seconds(sample: Selectable) -> float | None:
+def seconds_of(sample: Selectable) -> float | None:
+    """A clip's length. None for an image."""
     seconds: float | None = sample.json["docs"][0].get("seconds")
     return seconds
+
+
+def chosen_in(geometry: Geometry, rows: RowSelection, sample: Selectable) -> NDArray[np.int32]:
+    """The positions that a selection takes of an image or a clip."""
+    seconds = seconds_of(sample)
+    return rows.among(geometry.special_at(seconds), end=geometry.unpadded(seconds))
 
 
 class Selections:
@@ -65,14 +73,13 @@ class Selections:
     def special(self, sample: Selectable, hook: str) -> Flags | None:
         """For each of the hook's positions. None for arrays, of which nothing is known."""
         geometry = self.hooks[hook].geometry
-        return sample.special if geometry is None else geometry.special_at(_seconds(sample))
+        return sample.special if geometry is None else geometry.special_at(seconds_of(sample))
 
     def indices(self, sample: Selectable, hook: str) -> NDArray[np.int32]:
         """The positions that the hook's rows are made of."""
         if (geometry := self.hooks[hook].geometry) is None:
             return self.of(hook).indices(sample)
-        seconds = _seconds(sample)
-        return self.of(hook).among(geometry.special_at(seconds), end=geometry.unpadded(seconds))
+        return chosen_in(geometry, self.of(hook), sample)
 
     def with_rows(self, sample: S) -> S | None:
         """An image or a clip, unless a hook finds no position in it. For lanes, which know no hooks."""

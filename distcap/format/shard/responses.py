@@ -35,4 +35,6 @@ class Responses:
         if "gzip_ratio" in json:
             json["gzip_ratio"] = gzip_ratio(tokens)
         special = np.isin(tokens, self._special_ids)
-        return self._rows.listed(dataclasses.replace(sample, input=tokens, special=special, json=json))
+        return self._rows.with_positions(
+            dataclasses.replace(sample, input=tokens, special=special, json=json)
+        )

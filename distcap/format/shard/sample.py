@@ -76,7 +76,7 @@ class Sample:
     """Those of the job's own selection. None for all tokens, and for a pool."""
     cursor: Cursor = field(default_factory=dict)
     """A lane opened here yields the sample after this one first."""
-    forced: NDArray[np.int32] | None = None
+    probe_positions: NDArray[np.int32] | None = None
     """For the trial's probes, which are made up: the positions that every sparse selection takes."""
     media: Media | None = None
     """Of an image or a clip. Its input is the processor's output, or until it is decoded the bytes held."""

@@ -53,7 +53,7 @@ class PlainModel:
                 if array is None or array.shape != shape or array.dtype != member.dtype:
                     return f"{member.name} is not {member.dtype} {list(shape)}"
             arrays = [stored[member] for member in hook.members]
-            if hook.store.startswith("topk") and not 0 <= arrays[1].min() <= arrays[1].max() < hook.width:
+            if hook.is_top_k and not 0 <= arrays[1].min() <= arrays[1].max() < hook.width:
                 return f"{name} has an index beyond its {hook.width} channels"
             errors = row_errors(_gaps(hook, arrays, plain[name]), plain[name].values)
             allowance = rounding[name] + _STORE_ROUNDING.get(hook.store, 0)
@@ -70,7 +70,7 @@ def _with_spare_ids(hook: HookRecord) -> HookRecord:
 
 
 def _gaps(hook: HookRecord, arrays: list[NDArray[Any]], plain: HookRows) -> Tensor:
-    if not hook.store.startswith("topk"):
+    if not hook.is_top_k:
         rows = torch.tensor(decode(hook, arrays))
         # A wrong sign weighs as much as the value that has it.
         return plain.values * (rows != (plain.values > 0)) if hook.store == "sign" else rows - plain.values

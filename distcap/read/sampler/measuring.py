@@ -18,7 +18,6 @@ from distcap.read.decoding import (
     check_dtype,
     check_normalize,
     has_norm,
-    is_top_k,
     refuse_overflow,
     row_norms,
 )
@@ -69,7 +68,7 @@ def decoders_for(
     sparse: bool = False,
 ) -> dict[StoredHook, RowDecoder]:
     check_dtype(dtype)
-    if sparse and not any(is_top_k(hook.record) for hook in hooks):
+    if sparse and not any(hook.record.is_top_k for hook in hooks):
         raise DistcapError(
             f"sparse=True is for a top-k store, and {hooks[0].name!r} is read as {hooks[0].record.store}",
             remedy="Leave it out.",

@@ -20,6 +20,7 @@ from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import MediaPlan
 from distcap.format.plan.geometry import Geometry
 from distcap.format.plan.hooks import HookRecord
+from distcap.format.plan.selections import chosen_in, seconds_of
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
@@ -50,12 +51,7 @@ class Choice(NamedTuple):
     """They come first in the model's tensor, and the hook does not say so."""
 
     def positions(self, sample: Sample) -> NDArray[np.int32]:
-        seconds = _seconds(sample)
-        return self.rows.among(self.geometry.special_at(seconds), end=self.geometry.unpadded(seconds))
-
-
-def _seconds(sample: Sample) -> float | None:
-    return sample.json["docs"][0].get("seconds")
+        return chosen_in(self.geometry, self.rows, sample)
 
 
 class MediaBatch(InputBatch):
@@ -71,7 +67,7 @@ class MediaBatch(InputBatch):
         self._at_sites = at_sites
         self.samples, self._dtype, self._choice, self._hooks = samples, dtype, choice, hooks
         self._views: dict[Choice, MediaBatch] = {}
-        special = [choice.geometry.special_at(_seconds(sample)) for sample in samples]
+        special = [choice.geometry.special_at(seconds_of(sample)) for sample in samples]
         self._length, self.pool = len(special[0]), choice.rows.pool
         cells = np.arange(len(samples) * self._length).reshape(len(samples), -1)
         positions = [choice.positions(sample) for sample in samples]
@@ -110,7 +106,7 @@ class MediaBatch(InputBatch):
     def _flags(self, rows: RowSelection) -> NDArray[np.bool_]:
         """For each of a site's rows, whether it is chosen."""
         choice = Choice(self._at_sites(), rows)
-        length = len(choice.geometry.special_at(_seconds(self.samples[0])))
+        length = len(choice.geometry.special_at(seconds_of(self.samples[0])))
         return np.concatenate([np.isin(np.arange(length), choice.positions(s)) for s in self.samples])
 
     def _flat(self, name: str, tensor: Tensor, width: int) -> Tensor:
@@ -224,7 +220,7 @@ class MediaAdapter(InputAdapter):
 
     def _shortened(self, sample: Sample) -> Sample:
         """The start of a long waveform, if every hook finds a row there."""
-        seconds = _seconds(sample) or 0
+        seconds = seconds_of(sample) or 0
         if sample.input.ndim > 1 or seconds <= _PROBE_SECONDS:
             return sample
         doc = sample.json["docs"][0].copy()

@@ -172,7 +172,11 @@ class TokenAdapter(InputAdapter):
             sparse = np.arange(len(ids), dtype=np.int32)[::-3][::-1]
             positions = None if samples[0].positions is None else sparse
             return dataclasses.replace(
-                samples[0], input=ids, special=np.zeros(len(ids), bool), positions=positions, forced=sparse
+                samples[0],
+                input=ids,
+                special=np.zeros(len(ids), bool),
+                positions=positions,
+                probe_positions=sparse,
             )
 
         return [probe(ids) for ids in tokens], [probe(ids[:shortest]) for ids in tokens[::2]]
