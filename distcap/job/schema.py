@@ -20,6 +20,14 @@ from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.job.yaml_text import read_yaml
 
+_SECTIONS: dict[str, type[Section]] = {
+    "model": ModelKeys,
+    "data": DataKeys,
+    "tokens": TokenKeys,
+    "generation": GenerationKeys,
+    "capture": CaptureKeys,
+    "run": RunKeys,
+}
 LENT_PREFIX = "in-memory "
 """Of `model.loader` where the module is lent. Nothing can load that one again."""
 
@@ -150,7 +158,9 @@ def _refusal(problems: list[ErrorDetails]) -> DistcapError:
     key = redacted(_key(problem))
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
-        return DistcapError("unknown key", key=redacted(f"{key}.{cause.key}".lstrip(".")), remedy=str(cause))
+        homes = [name for name, section in _SECTIONS.items() if not key and cause.key in section.model_fields]
+        remedy = f"It belongs under {' or '.join(homes)}." if homes else str(cause)
+        return DistcapError("unknown key", key=redacted(f"{key}.{cause.key}".lstrip(".")), remedy=remedy)
     if problem["type"] == "missing":
         missing = "data.source" if key == "data" else key
         return DistcapError(f"{missing} is missing", remedy="Add it to the job.")

@@ -198,3 +198,8 @@ def test_a_credential_is_neither_stored_nor_repeated(load, override):
 )
 def test_an_override_that_the_same_job_needs_is_repeated(override):
     assert not may_hold_secrets(override)
+
+
+def test_a_key_outside_its_section_is_told_where_it_belongs():
+    with pytest.raises(DistcapError, match=r"keep: unknown key\. It belongs under data\."):
+        parse_job({"output": "runs/a", "data": {"source": "demo"}, "keep": "label"})
