@@ -6,6 +6,7 @@ from distcap import DistcapError, Job
 from distcap.job.fingerprint import fingerprint, stored_settings
 from distcap.job.overrides import may_hold_secrets
 from distcap.job.quantities import parse_count, parse_size
+from distcap.job.schema import parse_job
 from distcap.job.secrets import redacted
 
 JOB = """\
