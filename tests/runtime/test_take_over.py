@@ -20,6 +20,7 @@ from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal
 from distcap.runtime.take_over import claims, passes
 from distcap.runtime.take_over.claims import ShardClaims
+from distcap.runtime.take_over.heartbeat import read_heartbeat
 from distcap.storage.local import LocalFolder
 from distcap.storage.opening import open_folder
 from tests.support import commands
@@ -174,7 +175,8 @@ def test_a_waiting_rank_starts_on_a_claim_as_soon_as_it_is_given_up(on_disk, cas
     def sleep(_):
         polls.append(1)
         assert len(polls) == 1, "it waits for a claim that is gone"
-        stopped.withdraw()
+        with stopped.kept_alive():
+            pass
 
     monkeypatch.setattr(claims, "_LEAST_SECONDS", 1000)
     monkeypatch.setattr(passes, "time", type("Timer", (), {"sleep": sleep}))
@@ -197,6 +199,37 @@ def test_a_claim_is_respected_twice_as_long_each_time_it_is_taken(tmp_path, monk
     third.published(SHARD)
     assert third.patience == 150
     assert not list(tmp_path.glob(".staging/*"))
+
+
+def test_a_rank_that_has_written_nothing_overrules_only_the_dead_and_the_hung(place, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(claims, "time", type("Timer", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(claims, "_BEAT_SECONDS", 0.01)
+    folder, other, quick = open_folder(place.url), SHARD._replace(number=2), SHARD._replace(number=3)
+    owner, idle, measured = (ShardClaims(folder) for _ in range(3))
+    assert measured.take(quick)
+    measured.published(quick)
+
+    def heartbeat():
+        return read_heartbeat(folder, folder.read(f".staging/{SHARD}.claim-0.part"))
+
+    def has_changed(before):
+        return heartbeat() != before
+
+    def overrules_later():
+        now[0] += 20
+        return idle.take(SHARD)
+
+    with owner.kept_alive():
+        assert owner.take(SHARD) and owner.take(other)
+        assert not idle.take(SHARD) and not measured.take(other)
+        for now[0] in (20, 600, 3000):
+            wait_until(partial(has_changed, heartbeat()))
+            assert not idle.take(SHARD)
+        assert measured.take(other), "a rank that knows its own pace overrules a slow one"
+        now[0] = 3600
+        wait_until(overrules_later)
+    wait_until(lambda: not [path for path in place.sizes(".staging") if "heartbeat" in path])
 
 
 @pytest.mark.slow

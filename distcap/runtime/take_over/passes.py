@@ -98,10 +98,8 @@ class TakeOver:
     def _write(self, source: WorkSource) -> None:
         plain = folder_sink(self._folder, self._plan)
         sink = plain._replace(open=lambda work: _ClaimedShard(plain.open(work), work.shard, self._claims))
-        try:
+        with self._claims.kept_alive():
             Stages(source, self._load, sink, self._progress, self._stop, self._admit).run()
-        finally:
-            self._claims.withdraw()
         self._folder.before_writing()
 
     def _admit(self, work: ShardWork) -> bool:
