@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from distcap.job.schema import Job
 from distcap.model.layerwise.adapting import Rewrite, showing_weights
 from distcap.model.layerwise.checkpoint import BlockReader
+from distcap.model.layerwise.kernel_queue import KernelQueue
 from distcap.model.layerwise.passes import Attributes, in_step, pause
 from distcap.model.layerwise.quantised import forget_packed, is_packed
 from distcap.model.layerwise.rule import MemoryBudget, adapter_options
@@ -46,6 +47,7 @@ class StreamedBlocks:
         self._forms: dict[nn.Parameter, Callable[[], Tensor]] = {}
         self._formed: dict[nn.Parameter, Tensor] = {}
         self._rewrites: dict[nn.Parameter, Rewrite] = {}
+        self._kernels = KernelQueue(budget.device)
         self._loaded: int | None = None
         self._next: tuple[int, Future[dict[str, Tensor]], threading.Event] | None = None
         if (adapter := traced.plan.adapter) is not None:
@@ -75,6 +77,7 @@ class StreamedBlocks:
     def sweep(self, runs: Sequence[Callable[[], T]], own: Attributes, step: Step) -> list[T]:
         def before(run: int, block: int) -> None:
             self._load(block, step)
+            self._kernels.limit()
             step(run)
 
         # Our attention is switched on in the model's configurations, for one pass.
@@ -132,6 +135,7 @@ class StreamedBlocks:
                 self._formed[weight] = self._forms[weight]()
                 weight.data = self._absent[weight]
         self._loaded = number
+        self._kernels.drain()  # As in `_unload`: a rewrite has freed matrices that it may still be reading.
         if len(self._paths) > 1:
             self._read((number + 1) % len(self._paths))
 
@@ -153,9 +157,8 @@ class StreamedBlocks:
     def _unload(self) -> None:
         if self._loaded is None:
             return
-        if self.budget.device.type == "cuda":
-            # The reader's stream will be given this memory, and does not wait for the block's kernels.
-            torch.cuda.current_stream(self.budget.device).synchronize()
+        # The reader's stream will be given this memory, and does not wait for the block's kernels.
+        self._kernels.drain()
         for key, (module, name) in self.reader.places[self._paths[self._loaded]].items():
             weight = self._weights[self._loaded][key]
             weight.data = self._absent[weight]

@@ -9,9 +9,9 @@ import mmap
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, Self
 
@@ -147,18 +147,24 @@ class BlockReader:
             self.bytes_read += tensor.nbytes
             if self._device.type == "cpu":  # Or the pass would wait for the disk, page by page.
                 tensor.reshape(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
-            with self._beside_the_pass():  # transformers calls this from threads of its own.
+            with self._on_own_stream():  # transformers calls this from threads of its own.
                 return tensor.to(self._device, dtype)
 
         sources = {key: _Deferred(files(file)(key), fetch) for key, file in self._files[block].items()}
-        with self._beside_the_pass():
+        with self._on_own_stream():
             weights = self._converted(block, sources)
         if self._stream is not None:
             self._stream.synchronize()
         return weights
 
-    def _beside_the_pass(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        # A new thread is on GPU 0, and going back to its stream would open a context there for every rank.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
 
     def _reopen(self, file: str) -> Callable[[str], Tensor]:
         if _version(file) != self._versions[file]:
