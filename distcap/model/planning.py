@@ -20,7 +20,7 @@ from distcap.model.edits.editing import Edits
 from distcap.model.edits.vectors import pin_vectors
 from distcap.model.generation.settings import check_model, pin_decoding
 from distcap.model.layerwise.rule import refuse_obstacle
-from distcap.model.loading.adapters import adapter_config
+from distcap.model.loading.adapters import adapter_config, adapter_options
 from distcap.model.loading.loader import restoring_modules
 from distcap.model.loading.meta_model import (
     DTYPES,
@@ -68,7 +68,7 @@ def pin_model(job: Job) -> ModelPlan:
         dtype = checkpoint_dtype(module, keys, pinned) if keys.dtype == "auto" else keys.dtype
     adapter = None
     if keys.adapter is not None:
-        options.pop("subfolder", None)
+        options = adapter_options(keys)
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
     limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}

@@ -22,7 +22,7 @@ from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
 from distcap.model.kernels.patching import loaded_blocks, patch, patch_library
 from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
-from distcap.model.loading.meta_model import DTYPES
+from distcap.model.loading.meta_model import DTYPES, configs_of
 from distcap.model.loading.traced_model import model_keys
 from distcap.model.sites.forward import one_line, takes_mask
 from distcap.model.sites.points import Point, attach
@@ -106,9 +106,7 @@ def _attending(
 
 
 def _use(hooked: HookedModel, kind: Callable[[Layout], AttentionKernel], undo: ExitStack) -> None:
-    configs = (getattr(module, "config", None) for module in hooked.model.modules())
-    distinct = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
-    patch(undo, hooked, "attending", partial(_attending, list(distinct.values()), kind))
+    patch(undo, hooked, "attending", partial(_attending, configs_of(hooked.model), kind))
 
 
 class _OwnValue:

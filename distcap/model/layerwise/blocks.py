@@ -7,9 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from distcap.job.schema import Job
 from distcap.model.layerwise.adapting import Rewrite, showing_weights
@@ -17,10 +15,11 @@ from distcap.model.layerwise.checkpoint import BlockReader
 from distcap.model.layerwise.kernel_queue import KernelQueue
 from distcap.model.layerwise.passes import Attributes, in_step, pause
 from distcap.model.layerwise.quantised import forget_packed, is_packed
-from distcap.model.layerwise.rule import MemoryBudget, adapter_options
-from distcap.model.loading.adapters import add_adapter
+from distcap.model.layerwise.rule import MemoryBudget
+from distcap.model.loading.adapters import adapter_options, add_adapter
 from distcap.model.loading.devices import Placement
-from distcap.model.loading.traced_model import TracedModel
+from distcap.model.loading.meta_model import configs_of
+from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.loading.weights import load_model
 from distcap.model.sites.points import current_pass
 from distcap.storage.background import in_background
@@ -51,7 +50,8 @@ class StreamedBlocks:
         self._loaded: int | None = None
         self._next: tuple[int, Future[dict[str, Tensor]], threading.Event] | None = None
         if (adapter := traced.plan.adapter) is not None:
-            add_adapter(self.model, adapter, adapter_options(job), [*unneeded], budget.device, self._adapting)
+            options = adapter_options(model_keys(job))
+            add_adapter(self.model, adapter, options, [*unneeded], budget.device, self._adapting)
             self.model.requires_grad_(False)
         for number, path in enumerate(self._paths):
             block = self.model.get_submodule(path)
@@ -81,11 +81,8 @@ class StreamedBlocks:
             step(run)
 
         # Our attention is switched on in the model's configurations, for one pass.
-        found = (getattr(module, "config", None) for module in self.model.modules())
-        configs = {id(config): config for config in found if isinstance(config, PreTrainedConfig)}
-        return in_step(
-            runs, [*own, *((c, "_attn_implementation_internal") for c in configs.values())], before
-        )
+        switches = [(config, "_attn_implementation_internal") for config in configs_of(self.model)]
+        return in_step(runs, [*own, *switches], before)
 
     def close(self) -> None:
         self._cancel()

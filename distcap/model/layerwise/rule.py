@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,10 +14,9 @@ from distcap.job.schema import Job
 from distcap.model.layerwise.adapting import adapter_obstacle
 from distcap.model.layerwise.checkpoint import is_streamed
 from distcap.model.layerwise.quantised import bytes_an_element, method_of, quantiser_obstacle
-from distcap.model.loading.adapters import adapter_config
+from distcap.model.loading.adapters import adapter_config, adapter_options
 from distcap.model.loading.devices import Placement, total_host_memory
 from distcap.model.loading.meta_model import DTYPES
-from distcap.model.loading.pinning import hub_options
 from distcap.model.loading.placement import LEAST_BATCH_ROOM, batch_room, gpus_of, memory_budgets
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sites.points import is_within_any
@@ -97,10 +96,6 @@ def _matrix_bytes(traced: TracedModel, block: nn.Module, device: torch.device) -
     return math.ceil(sum(sizes.values()))
 
 
-def adapter_options(job: Job) -> dict[str, Any]:
-    return {key: value for key, value in hub_options(model_keys(job).kwargs).items() if key != "subfolder"}
-
-
 def _blocks(traced: TracedModel, unneeded: Sequence[str]) -> list[str]:
     paths = dict.fromkeys(block.path for block in traced.structure.blocks) if traced.structure else {}
     return [path for path in paths if not is_within_any(path, unneeded)]
@@ -135,7 +130,7 @@ def obstacle(job: Job, traced: TracedModel, unneeded: Sequence[str]) -> str | No
         return why
     if traced.plan.adapter is None:
         return None
-    config = adapter_config(traced.plan.adapter, adapter_options(job))
+    config = adapter_config(traced.plan.adapter, adapter_options(keys))
     return adapter_obstacle(config, method_of(traced.module))
 
 

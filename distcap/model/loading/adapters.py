@@ -10,10 +10,17 @@ from torch import Tensor, nn
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.plan.model_plan import Pinned
+from distcap.job.model_keys import ModelKeys
+from distcap.model.loading.pinning import hub_options
 from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import is_within_any
 
 _SAVED_PREFIX = "base_model.model."
+
+
+def adapter_options(keys: ModelKeys) -> dict[str, Any]:
+    """Where an adapter's files come from. A subfolder is the model's alone."""
+    return {key: value for key, value in hub_options(keys.kwargs).items() if key != "subfolder"}
 
 
 def adapter_config(adapter: Pinned, options: Mapping[str, Any]) -> Any:

@@ -105,9 +105,8 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
                 del attached[number]
         for weight, data, requires_grad, grad, grad_data in weights:
             weight.data = data
-            if (
-                weight.requires_grad != requires_grad
-            ):  # One made in inference mode refuses even its own value.
+            # One made in inference mode refuses even its own value.
+            if weight.requires_grad != requires_grad:
                 weight.requires_grad = requires_grad
             if grad is not None and grad_data is not None:
                 grad.data = grad_data

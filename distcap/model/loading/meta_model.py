@@ -156,6 +156,14 @@ def text_config(model: nn.Module) -> Any:
     return config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
 
 
+def configs_of(model: nn.Module) -> list[transformers.PreTrainedConfig]:
+    """Those of all its parts, each once."""
+    found = (getattr(module, "config", None) for module in model.modules())
+    return list(
+        {id(each): each for each in found if isinstance(each, transformers.PreTrainedConfig)}.values()
+    )
+
+
 def context_of(model: nn.Module) -> int | None:
     for path, module in model.named_modules():
         # RoBERTa counts its positions from after the padding id.

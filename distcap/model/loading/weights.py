@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
-from distcap.model.loading.adapters import add_adapter
+from distcap.model.loading.adapters import adapter_options, add_adapter
 from distcap.model.loading.checkpoint import reading_unmapped, refuse_misfit, skipping_files
 from distcap.model.loading.cpu import uses_onednn
 from distcap.model.loading.devices import Placement, warn_of_offload
 from distcap.model.loading.meta_model import DTYPES, loading_kwargs, quiet_transformers, text_config
-from distcap.model.loading.pinning import hub_options, refuse_changes
+from distcap.model.loading.pinning import refuse_changes
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import is_within_any
@@ -68,8 +68,7 @@ def load_model(
     so the adapter is left to the caller.
     """
     keys, plan = model_keys(job), traced.plan
-    options = hub_options(keys.kwargs)
-    options.pop("subfolder", None)
+    options = adapter_options(keys)
     if plan.adapter is not None:
         refuse_changes("model.adapter", plan.adapter, options)
     folder = _offload_folder(placement)

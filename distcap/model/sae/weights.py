@@ -34,13 +34,13 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         if self._shapes_only:
-            self._strike(name, shape)
+            self._mark_taken(name, shape)
             return torch.empty(shape, device="meta")
         return self.take_values(name, *shape)
 
     def take_values(self, name: str, *shape: int) -> Tensor:
         """In float32, whatever the model computes in: its rounding is no part of what an SAE costs."""
-        self._strike(name, shape)
+        self._mark_taken(name, shape)
         with self._readable():
             if self._is_npz:
                 with np.load(self._path) as arrays:
@@ -58,7 +58,7 @@ class Weights:
             raise self._refusal(f"it has no tensor {name}")
         return self._left[name]
 
-    def _strike(self, name: str, shape: tuple[int, ...]) -> None:
+    def _mark_taken(self, name: str, shape: tuple[int, ...]) -> None:
         if (found := self._shape(name)) != shape:
             raise self._refusal(f"{name} has the shape {list(found)}, and the others call for {list(shape)}")
         del self._left[name]

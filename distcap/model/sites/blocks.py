@@ -105,8 +105,7 @@ def _last_exit(trace: Trace, block: Call) -> Point:
     for call in trace.calls:
         if call.start > block.end and is_norm(call.module) and call.inputs:
             given = call.inputs[0].value
-            if given.op in ("mul", "div") and [view.value for view in given.inputs] == [
-                block.outputs[0].value
-            ]:
+            operands = [view.value for view in given.inputs]
+            if given.op in ("mul", "div") and operands == [block.outputs[0].value]:
                 return trace.point_at(call, "input")
     return trace.point_at(block, "output")

@@ -39,7 +39,7 @@ def refuse(problem: str) -> NoReturn:
 def choose_hooks(
     capture: CaptureKeys, model: nn.Module, structure: Structure | None, model_name: str
 ) -> dict[str, Hook]:
-    """`structure` is None where the input is not tokens."""
+    """`structure` is None where the input is arrays."""
     hooks: dict[str, Hook] = {}
     for keys in capture.hooks:
         if keys.site is None:
