@@ -9,4 +9,12 @@
 #SBATCH --open-mode=append
 #SBATCH --requeue
 
-exec distcap merge "$@"
+said=$(distcap merge "$@" 2>&1)
+status=$?
+printf '%s\n' "$said"
+
+# Tasks that end together can each miss that the other has. What they leave to do needs the model, and so a task.
+if ((status == 1)) && [[ $said == *'needs a further round'* && -n ${DISTCAP_SUBMIT_ONE_TASK-} ]]; then
+  eval "$DISTCAP_SUBMIT_ONE_TASK"' "$@"' && echo "That task runs the round and writes the manifest."
+fi
+exit "$status"

@@ -133,6 +133,10 @@ for ((first = 0; first < tasks; first += array_size)); do
   printf 'Submitted array %s: tasks %s of %s. Their logs go to slurm-logs/.\n' "$array" "$list" "$tasks"
 done
 
+# For the merge, should it find that the budget has yet to be made up.
+printf -v DISTCAP_SUBMIT_ONE_TASK '%q ' sbatch --export=ALL ${defaults[@]+"${defaults[@]}"} "$@" --array=0 \
+  "$here/task.sbatch" 1 "$ranks"
+export DISTCAP_SUBMIT_ONE_TASK
 # After any ending, since a job that waits for success pends for ever once a task fails.
 merging=(--dependency="afterany${arrays// /:}" --kill-on-invalid-dep=yes "$here/merge.sbatch" "${job[@]}")
 # Some partitions turn away a job that asks for no GPU.

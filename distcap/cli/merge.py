@@ -27,9 +27,14 @@ def merge(arguments: OutputOrJob) -> None:
         folder.probe()
     manifest = merging.merge(folder, plan)
     if manifest is None:
-        found = shard_status(folder, read_plan(folder))
+        later = read_plan(folder)
+        found = shard_status(folder, later)
         say_unfinished(folder.name, found)
         refuse_lost(folder.name, found)
+        if len(later.rounds) > len(plan.rounds) and later.makes_up():
+            # launch/merge.sbatch looks for "a further round", and submits a task for it.
+            problem = f"every rank has ended, but {folder.name} needs a further round to make up its budget"
+            raise FailureError(problem, remedy="Run the job again; one rank is usually enough.")
         raise FailureError(f"{folder.name} cannot be merged until its missing shards are written.")
     config = datasets_config(manifest)
     if folder.read_if_present(DATASETS_PATH) != config:  # The first release wrote none.

@@ -175,8 +175,12 @@ class Rank:
         return manifest
 
     def _others_run(self) -> bool:
-        launches = read_rank_records(self.folder)
-        return any(launch.running and launch.share != self._identity.share for launch in launches)
+        """A task's ranks start again together, and would each leave the work to another. Its first stays."""
+        me = self._identity
+        others = [each for each in read_rank_records(self.folder) if each.running and each.share != me.share]
+        if me.tasks > 1 and me.rank == 0:
+            return any((each.task, each.tasks) != (me.task, me.tasks) for each in others)
+        return bool(others)
 
     def _make_up(self, plan: Plan) -> Manifest | None:
         """Ranks that finished earlier have left, so this one sees to the whole round."""

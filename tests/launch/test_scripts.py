@@ -68,6 +68,22 @@ def test_a_users_words_reach_every_command_as_they_were_typed(programs):
     assert not (programs.folder / "ran").exists()
 
 
+@pytest.mark.parametrize("problem", ["needs a further round to make up its budget", "cannot be merged"])
+def test_the_merge_submits_one_task_only_for_a_round_that_it_opened(programs, problem):
+    programs.set("distcap", f"[[ $1 != merge ]] || {{ echo 'error: out {problem}' >&2; exit 1; }}")
+    programs.set("sbatch", '[[ $* != *merge.sbatch* ]] || bash "${@: -4}" >log; echo $? >status; echo 17')
+    assert (
+        programs.submit("--tasks=8", "--ranks=2", *AWKWARD, "--", "--gpus=2", "--comment", "a b; c")[0] == 0
+    )
+    assert (programs.folder / "status").read_text() == "1\n"
+    assert problem in (programs.folder / "log").read_text()
+    _, array, _, _, *further = programs.calls
+    one_task = [{"--array=0-7": "--array=0", "8": "1"}.get(word, word) for word in array]
+    one_task.remove("--parsable")
+    assert further == [one_task] * ("further" in problem)
+    assert not (programs.folder / "ran").exists()
+
+
 def test_make_passes_its_variables_on_and_leaves_ranks_to_the_gpus_unless_told(programs):
     (programs.folder / "launch").symlink_to(ROOT / "launch")
     make = ["make", "-f", ROOT / "Makefile", "VENV=.", "-o", ".installed", "slurm", "TASKS=8"]

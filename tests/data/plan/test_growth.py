@@ -10,6 +10,7 @@ import pytest
 
 from distcap.data.plan import estimate, partition
 from distcap.errors import DistcapError
+from distcap.format.output.rank_record import read_rank_records
 from distcap.runtime import rank
 from distcap.runtime.take_over.claims import ShardClaims
 from distcap.runtime.take_over.passes import TakeOver
@@ -146,6 +147,52 @@ def test_the_last_rank_alone_finishes_a_round_that_it_was_stopped_in(run, uneven
         patch.setattr(rank.Rank, "_make_up", stop)
         run("out", uneven, world=4)
     assert read_manifest(run("out", uneven, world=4, ranks=[3]))["totals"]["train"]["docs"] == 400
+
+
+def test_a_task_of_two_ranks_that_is_requeued_while_making_up_finishes_the_job(run, uneven, monkeypatch):
+    def run_task(task, ranks=None):
+        for name, value in {"ID": task, "COUNT": 4, "MIN": 0, "MAX": 3}.items():
+            monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+        return run("out", uneven, world=2, ranks=ranks)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    def with_the_last_task_running(folder):
+        return [r.model_copy(update={"outcome": "running"}) for r in read_rank_records(folder) if r.task == 3]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rank.Rank, "_make_up", stop)
+        list(map(run_task, range(4)))
+    monkeypatch.setattr(rank, "read_rank_records", with_the_last_task_running)
+    assert not (run_task(3, [1]) / "manifest.json").exists()
+    assert read_manifest(run_task(3, [0]))["totals"]["train"]["docs"] == 400
+
+
+def test_a_merge_that_opens_a_round_says_so_and_one_rank_finishes_it(run, uneven, monkeypatch):
+    with monkeypatch.context() as each_misses_the_other:
+        each_misses_the_other.setattr(rank, "merge", lambda *_: None)
+        output = run("out", uneven, world=2)
+    first, second = (commands.distcap("merge", output) for _ in range(2))
+    assert (first.returncode, "needs a further round" in first.stderr) == (1, True)
+    assert (second.returncode, "needs a further round" in second.stderr) == (1, False)
+    assert read_manifest(run("out", uneven))["totals"]["train"]["docs"] == 400
+
+
+def test_ranks_that_both_make_up_at_once_give_the_shards_of_one(run, save, monkeypatch):
+    data, keys = {"source": save("a.jsonl", make_texts(400, longest=12)), "lanes": 6}, {"mode": "truncate"}
+    data["max_tokens"], make_up = 3000, rank.Rank._make_up
+
+    def overtaken(self, plan):
+        monkeypatch.setattr(rank.Rank, "_make_up", make_up)
+        run("out", data, keys)
+        return make_up(self, plan)
+
+    expected = shard_bytes(run("alone", data, keys))
+    monkeypatch.setattr(rank.Rank, "_make_up", overtaken)
+    output = run("out", data, keys, world=2)
+    assert (rank.Rank._make_up, shard_bytes(output)) == (make_up, expected)
+    assert "is complete" in commands.distcap("status", output).stdout
 
 
 def test_with_take_over_a_rank_that_sees_the_last_shard_appear_stays_to_make_up(run, uneven, monkeypatch):
