@@ -58,6 +58,7 @@ def left_out(manifest: Manifest) -> list[str]:
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items() if count)
     cut = f"Cut to tokens.length: {counted(manifest.truncated, 'document')}."
     notes = [f"Dropped: {dropped}."] * bool(dropped) + [cut] * bool(manifest.truncated)
+    notes += _spent_on_bad_files(manifest)
     for name, hook in manifest.hooks.items():
         if rows := sum(split[name].rows_over_k for split in manifest.latents.values() if name in split):
             notes.append(
@@ -65,6 +66,17 @@ def left_out(manifest: Manifest) -> list[str]:
                 "largest. A larger K in the hook's store keeps more."
             )
     return notes
+
+
+def _spent_on_bad_files(manifest: Manifest) -> list[str]:
+    """Shards of images and sound are cut before they are decoded, so none takes a bad one's place."""
+    keys, got = manifest.job.get("data", {}), manifest.totals["train"].docs
+    if not manifest.media or not manifest.dropped.get("malformed") or "train" in manifest.shortfall:
+        return []
+    reason = "A file that fails as it is decoded uses up its part of the budget"
+    if got < (asked := keys.get("max_docs") or 0):
+        return [f"{reason}, so there are {got:,} of {asked:,} documents. Raise data.max_docs for more."]
+    return [f"{reason}. Raise data.max_tokens to make up for any."] if keys.get("max_tokens") else []
 
 
 def shortfalls(manifest: Manifest) -> list[str]:

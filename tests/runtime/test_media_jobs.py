@@ -8,6 +8,8 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import webdataset
+import yaml
 from PIL import Image
 
 import distcap
@@ -132,6 +134,67 @@ def test_files_that_do_not_decode_move_no_cut(job, vit, tmp_path, monkeypatch):
     ):
         done = commands.distcap(command[0], tmp_path / "two", *command[1:])
         assert done.returncode == 0, done.stderr
+
+
+def test_a_budget_that_bad_files_used_up_is_told_of_and_its_empty_shard_is_read(job, tmp_path, caplog):
+    write_images(tmp_path / "photos", 12)
+    distcap.run(job("whole"))
+    order, output = files_of(tmp_path / "whole"), tmp_path / "out"
+    for name in order[:3]:
+        (tmp_path / "photos" / name).write_bytes(b"")
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(job("out", "data.on_bad_row=skip")))
+    done = commands.distcap("generate", file, "data.max_docs=8")
+    said = done.stdout + done.stderr + caplog.text
+    assert "there are 5 of 8 documents" in said and "It uses up its part of the budget" in said
+    assert commands.distcap("generate", file, "data.max_docs=11").returncode == 0
+    assert files_of(output) == order[3:11]
+
+    shards = sorted(map(str, (output / "shards").iterdir()))
+    assert not list(webdataset.WebDataset(shards[:1], shardshuffle=False, empty_check=False))
+    assert len(list(datasets.load_dataset(str(output), split="train", streaming=True))) == 8
+    exports = [["export", "--format", name, "--to", tmp_path / name] for name in ("npz", "hdf5", "datasets")]
+    for name, *options in (
+        ["status"],
+        ["merge"],
+        ["verify", "--recompute", 8],
+        ["show"],
+        ["stats"],
+        *exports,
+    ):
+        done = commands.distcap(name, output, *options)
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_images_and_sound_under_the_launcher_and_streamed(job, wav2vec2, tmp_path):
+    write_images(tmp_path / "photos", 14)
+    (tmp_path / "photos/cat/bad.png").write_text("<html>")
+    for number in range(6):
+        write_sound(tmp_path / f"clips/{number}.flac", tone(0.3 + number / 4, 22_050, 200 + number), 22_050)
+    sound = (
+        f"model.name={wav2vec2[0]}",
+        f"data.source={tmp_path}/clips",
+        "tokens.mode=chunk",
+        "tokens.length=25",
+    )
+    cases = {"images": ["data.on_bad_row=skip"], "sound": sound}
+    jobs = [job(f"{name}-two", *keys) for name, keys in cases.items()]
+    (script := tmp_path / "both.py").write_text(
+        f"import distcap\nfor job in {jobs!r}:\n    distcap.run(job)\n"
+    )
+    done = commands.launch("accelerate", "launch", "--multi_gpu", "--num_processes", 2, script)
+    assert done.returncode == 0, done.stderr
+    for name, keys in cases.items():
+        distcap.run(job(f"{name}-one", *keys))
+        assert shard_bytes(tmp_path / f"{name}-two") == shard_bytes(tmp_path / f"{name}-one")
+        logs = [json.loads(path.read_text()) for path in (tmp_path / f"{name}-two/logs").glob("*-of-2.json")]
+        assert {log["share"] for log in logs} == {0, 1}
+    stored = np.concatenate([sample[f"{HOOK}.npy"] for sample in read_samples(tmp_path / "sound-one")])
+    streamed = torch.cat(list(distcap.stream(job("unused", *sound), 16)))
+    distances = torch.cdist(streamed.double(), torch.from_numpy(stored).double())
+    assert (
+        streamed.shape == stored.shape and distances.amin(0).max() < 1e-3 and distances.amin(1).max() < 1e-3
+    )
 
 
 def test_a_budget_is_raised_and_changes_are_noticed(job, vit, tmp_path):

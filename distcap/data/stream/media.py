@@ -81,7 +81,9 @@ class MediaDecoder:
             else:
                 item = self._sound(file, stretch)
         except Malformed as problem:
-            self._bad(doc, problem)
+            self._bad(
+                doc, problem, "" if self.job.data.budget is None else " It uses up its part of the budget."
+            )
             return None
         assert sample.media is not None
         json = sample.json.copy()
@@ -110,12 +112,12 @@ class MediaDecoder:
         if file.size > (limit := self.job.data.max_doc_bytes):
             raise Malformed(f"larger than data.max_doc_bytes ({format_size(limit)})")
 
-    def _bad(self, doc: Document, problem: Malformed) -> DropReason:
+    def _bad(self, doc: Document, problem: Malformed, note: str = "") -> DropReason:
         reason = bad_row(self.origin(doc), problem, self.job)
         self._skips += 1
         if self._skips <= _NAMED_SKIPS:
             more = " Further ones are only counted." if self._skips == _NAMED_SKIPS else ""
-            warn_once(f"skipping {self.origin(doc)}: {problem}.{more}")
+            warn_once(f"skipping {self.origin(doc)}: {problem}.{note}{more}")
         return reason
 
 
