@@ -32,7 +32,7 @@ def matching(name: str, names: Iterable[str]) -> str | None:
     return next((other for other in names if plain_name(other) == plain_name(name)), None)
 
 
-def _root(name: str, names: Iterable[str]) -> str | None:
+def column_holding(name: str, names: Iterable[str]) -> str | None:
     """The column that holds `name`, which may be a path into it, as in `meta.language`."""
     names = list(names)
     return matching(name, names) or matching(name.partition(".")[0], names)
@@ -40,7 +40,7 @@ def _root(name: str, names: Iterable[str]) -> str | None:
 
 def value_of(fields: Fields, name: str) -> Any:
     value = fields.get(name, MISSING)
-    if value is not MISSING or (root := _root(name, fields)) is None:
+    if value is not MISSING or (root := column_holding(name, fields)) is None:
         return value
     if plain_name(root) == plain_name(name) or fields[root] is None:
         return fields[root]
@@ -50,7 +50,7 @@ def value_of(fields: Fields, name: str) -> Any:
 def without_columns(fields: Fields, names: Iterable[str]) -> Fields:
     rest = dict(fields)
     for name in names:
-        if (root := _root(name, rest)) is None:
+        if (root := column_holding(name, rest)) is None:
             continue
         if plain_name(root) == plain_name(name):
             del rest[root]
@@ -127,20 +127,22 @@ def no_such_column(name: str, names: Iterable[str], options: ReadOptions, locati
 
 def holds_the_document(column: str, options: ReadOptions) -> bool:
     """Any column may, until the plan has chosen."""
-    return not options.needed or any(_root(name, [column]) for name in (*options.needed, *options.optional))
+    return not options.needed or any(
+        column_holding(name, [column]) for name in (*options.needed, *options.optional)
+    )
 
 
 def wanted_columns(names: list[str], options: ReadOptions, location: str) -> list[str]:
     """Those of a table's columns that the job reads; all of them until the plan has chosen."""
     data = options.data
-    chosen = [root for name in options.optional if (root := _root(name, names))]
+    chosen = [root for name in options.optional if (root := column_holding(name, names))]
     required = [
         *options.needed,
         *options.marking,
         *source_columns((*data.labels, *data.templates), data.templates),
     ]
     for name in required + (list(filter(None, names)) if data.keeps_all else []):
-        root = _root(name, names)
+        root = column_holding(name, names)
         if root is None:
             raise no_such_column(name, names, options, location)
         if names.count(root) > 1:

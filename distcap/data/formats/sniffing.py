@@ -57,10 +57,9 @@ def detect_formats(files: SourceFiles, options: ReadOptions) -> Source:
     data, settled = options.data, list(files.source.files)
     if data.kind == "bytes" or data.text_unit == "file" or is_listed(files.source):
         return files.source
-    is_remote = files.source.repository or any("://" in folder for folder in files.source.folders)
     is_large = sum(file.size for file in settled) > _LARGE_SOURCE
     few = _LARGE_SOURCE_FILES_CHECKED if is_large else _LOCAL_FILES_CHECKED
-    few = _REMOTE_FILES_CHECKED if is_remote else few
+    few = _REMOTE_FILES_CHECKED if files.source.is_remote else few
     seen: collections.Counter[str] = collections.Counter()
     with_layouts: set[str] = set()
     for index, planned in enumerate(settled):

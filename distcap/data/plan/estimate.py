@@ -64,9 +64,7 @@ class SourceProfile:
         self.values: dict[str, dict[str, None]] = {}
         """Some values of each column that the job filters by or keeps."""
         self._columns: list[str] = []
-        self.is_local = is_local = not source.repository and not any(
-            "://" in folder for folder in source.folders
-        )
+        self.is_local = is_local = not source.is_remote
         is_small = total <= (_READ_WHOLE_LOCALLY if is_local else _SMALLEST_SAMPLE)
         room = _LARGEST_SAMPLE * 2 if is_small else max(_SMALLEST_SAMPLE, min(_LARGEST_SAMPLE, total // 16))
         pieces = split_files(files, total if is_small else total // _PIECES, parser.options)

@@ -1,6 +1,5 @@
 """Pins a source of images or sound files as listings, one for each lane, that no rank has to make again."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,13 +11,14 @@ from distcap.data.sources.listed_files import ListedFile, Listing
 from distcap.data.sources.listing import (
     DIGESTED_BYTES,
     FoundFile,
+    common_folder,
     digest_of,
     find_source,
     host_of,
     is_on_the_hub,
+    named_twice,
     refuse_hub_keys,
     shown,
-    twice,
 )
 from distcap.data.sources.media_files import MediaFiles, folder_of
 from distcap.data.sources.names import format_of, media_kind_of
@@ -57,7 +57,7 @@ def find_media_source(job: Job) -> Source:
     hosts: dict[str, list[str]] = {}
     for folder in (folder for entry in entries for folder in entry.folders):
         hosts.setdefault(host_of(folder), []).append(folder)
-    folders = [folder_of(os.path.commonprefix(group)) for group in hosts.values()]  # noqa: RUF071
+    folders = [common_folder(group) for group in hosts.values()]
     tables = []
     for table in dict.fromkeys(found):
         folders += [] if (folder := folder_of(table.location)) in folders else [folder]
@@ -106,7 +106,7 @@ def _once_each(entries: Sequence[MediaFiles]) -> Iterator[FoundFile]:
         for file in entry:
             if len(entries) > 1 and entries_in[folder_of(file.location)] > 1:
                 if file.location in seen:
-                    raise twice(file.location)
+                    raise named_twice(file.location)
                 seen.add(file.location)
             yield file
 

@@ -11,6 +11,7 @@ from distcap.data.formats.columns import (
     MISSING,
     as_json,
     check_depth,
+    column_holding,
     listed_columns,
     matching,
     no_such_column,
@@ -52,7 +53,7 @@ class FileColumns:
             self._read(files, index)
         names = [*self._is_used, LABEL]
         for name in self._named:
-            if not matching(name, names) and not matching(name.partition(".")[0], names):
+            if not column_holding(name, names):
                 raise no_such_column(name, dict.fromkeys(names), ReadOptions(data, job.seed), shown(data))
         self._nulls = dict.fromkeys(name for name, is_used in self._is_used.items() if is_used)
         self._has_tables = bool(tables.files)

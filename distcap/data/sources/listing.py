@@ -61,7 +61,7 @@ def refuse_hub_keys(data: DataKeys) -> None:
             raise DistcapError(f"data.{key} is for Hub datasets, and data.source is not one. Remove it.")
 
 
-def twice(location: str) -> DistcapError:
+def named_twice(location: str) -> DistcapError:
     return DistcapError(f"data.source names {location} twice. Data is never repeated: name it once.")
 
 
@@ -85,10 +85,10 @@ def _files_source(job: Job) -> Source:
     hosts: dict[str, list[str]] = {}
     for file in found:
         if file.location in seen:
-            raise twice(file.location)
+            raise named_twice(file.location)
         seen.add(file.location)
         hosts.setdefault(host_of(file.location), []).append(file.location.partition("?")[0])
-    folders = {host: _common_folder(group) for host, group in hosts.items()}
+    folders = {host: common_folder(group) for host, group in hosts.items()}
     is_small = sum(file.size for file in found) <= DIGESTED_BYTES
     files = []
     for file in found:
@@ -106,7 +106,7 @@ def _files_source(job: Job) -> Source:
     return Source(folders=list(folders.values()), files=files)
 
 
-def _common_folder(locations: list[str]) -> str:
+def common_folder(locations: list[str]) -> str:
     prefix = os.path.commonprefix(locations)  # noqa: RUF071 (commonpath would drop a slash of "s3://")
     return prefix[: prefix.rfind("/") + 1]
 

@@ -21,7 +21,7 @@ from distcap.job.schema import Job, part_jobs
 
 def is_local(plan: DataPlan) -> bool:
     sources = [part.data.source for part in plan.parts] or [plan.source]
-    return not any(s.repository or any("://" in folder for folder in s.folders) for s in sources)
+    return not any(source.is_remote for source in sources)
 
 
 def image_of(job: Job, plan: DataPlan, doc: DocSpan, *, as_seen: bool = False) -> Any:

@@ -136,6 +136,10 @@ class Source(OutputRecord):
     metadata: list[SourceFile] = Field(default_factory=list, exclude_if=lambda files: not files)
     """The tables that gave columns to listed files."""
 
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.repository) or any("://" in folder for folder in self.folders)
+
 
 class Piece(NamedTuple):
     file: Natural
