@@ -219,9 +219,8 @@ class Stages:
                 if not self._admit(work):
                     continue
             work = work.decoded(self._check_halted)
-            if (
-                not work.samples
-            ):  # None decoded. The shard is stored empty, since the later ones keep their numbers.
+            # If none decoded, the shard is stored empty, since the later ones keep their numbers.
+            if not work.samples:
                 self._writing.write([(work, NoRows([], []))])
                 continue
             self._shards.put(work, _held_bytes(work.samples), self._check_halted)

@@ -17,7 +17,7 @@ from distcap.data.plan.estimate import (
     measure,
 )
 from distcap.data.plan.layout import lay_out, warn_of_a_narrow_sample
-from distcap.data.plan.listing import find_media_source, lay_out_listings
+from distcap.data.plan.listed import find_media_source, lay_out_listings
 from distcap.data.plan.media import media_kind, plan_media
 from distcap.data.plan.tokens import plan_tokens, suited_to, warn_of_padding
 from distcap.data.plan.validation import lanes_have_their_parts

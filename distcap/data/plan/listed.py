@@ -72,7 +72,7 @@ def find_media_source(job: Job) -> Source:
             )
         )
     count = sum(count for entry in entries for count in entry.folders.values())
-    whole = {folder for entry in entries if entry.is_a_folder for folder in entry.folders}
+    whole_folders = {folder for entry in entries if entry.is_a_folder for folder in entry.folders}
     is_small = count <= _DIGESTED_FILES and sum(file.size for e in entries for file in e) <= DIGESTED_BYTES
     numbers = {host: number for number, host in enumerate(hosts)}
 
@@ -82,7 +82,7 @@ def find_media_source(job: Job) -> Source:
         return ListedFile(file.location[len(folders[number]) :], number, file.size, file.version, digest, {})
 
     source = Source(folders=folders, metadata=tables)
-    return _with_listings(job, source, map(listed, _once_each(entries)), count, whole)
+    return _with_listings(job, source, map(listed, _once_each(entries)), count, whole_folders)
 
 
 def _from_the_hub(job: Job, source: Source) -> Source:
@@ -112,7 +112,7 @@ def _once_each(entries: Sequence[MediaFiles]) -> Iterator[FoundFile]:
 
 
 def _with_listings(
-    job: Job, source: Source, files: Iterable[ListedFile], count: int, whole: set[str]
+    job: Job, source: Source, files: Iterable[ListedFile], count: int, whole_folders: set[str]
 ) -> Source:
     """Shuffled, each listing is a uniform sample of the files. Otherwise they follow each other."""
     data = job.data
@@ -129,7 +129,7 @@ def _with_listings(
     for file, lane in zip(files, places * len(listings) // count, strict=True):
         file.columns.update(columns.of(source.folders[file.folder] + file.name))
         listings[lane].add(file)
-    columns.warn_of_unmatched(whole)
+    columns.warn_of_unmatched(whole_folders)
     return source.model_copy(update={"files": [listing.finish() for listing in listings]})
 
 
