@@ -26,7 +26,7 @@ class WebDatasetReader(PieceReader):
         is_packed = is_compressed(stored.peek())
         blocks = self._watched(decompress(self.file, stored, _BLOCK) if is_packed else read_blocks(self.file))
         stream = as_stream(blocks)
-        members = (member | {"__url__": ""} for member in tar_file_iterator(stream))
+        members = (member | {"__url__": ""} for member in tar_file_iterator(stream, select_files=_is_visible))
         try:
             for row, sample in enumerate(group_by_keys(members)):
                 self._stored = (stored if is_packed else stream).tell()
@@ -47,6 +47,11 @@ class WebDatasetReader(PieceReader):
 
     def progress(self) -> float:
         return self._stored / self.piece.size
+
+
+def _is_visible(member: str) -> bool:
+    """macOS's tar puts a `._` file before each member, which would part an image from its label."""
+    return not member.rpartition("/")[2].startswith(".")
 
 
 def _record(sample: dict[str, Any]) -> RawRecord:

@@ -275,6 +275,15 @@ def test_webdataset_tars(image_job, processor, tmp_path, name):
     assert [doc["width"] for doc in masks] == [74] * 4
 
 
+def test_a_tar_from_macos_keeps_each_image_with_its_label(image_job, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name, raw in {"0.png": encoded(picture(0)), "0.cls": b"7"}.items():
+            for member, content in ((f"cat/._{name}", b"\0\5\26\7"), (f"cat/{name}", raw)):
+                (tmp_path / "member").write_bytes(content)
+                tar.add(tmp_path / "member", member)
+    assert [doc["columns"] for doc in image_job(tmp_path / "a.tar", "data.keep=cls").docs()] == [{"cls": 7}]
+
+
 def test_a_tar_of_text(planned, tmp_path):
     assert planned(write_tar(tmp_path / "a.tar", 3), column="txt").texts() == ["hi"] * 3
 
