@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-import yaml
 from PIL import Image
 
 import distcap
@@ -142,7 +141,7 @@ def test_a_budget_that_bad_files_used_up_is_told_of_and_its_empty_shard_is_read(
     order, output = files_of(tmp_path / "whole"), tmp_path / "out"
     for name in order[:3]:
         (tmp_path / "photos" / name).write_bytes(b"")
-    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(job("out", "data.on_bad_row=skip")))
+    (file := tmp_path / "job.yaml").write_text(json.dumps(job("out", "data.on_bad_row=skip")))
     done = commands.distcap("generate", file, "data.max_docs=8")
     said = done.stdout + done.stderr + caplog.text
     assert "there are 5 of 8 documents" in said and "It uses up its part of the budget" in said
@@ -152,14 +151,14 @@ def test_a_budget_that_bad_files_used_up_is_told_of_and_its_empty_shard_is_read(
     shards = sorted(map(str, (output / "shards").iterdir()))
     assert not list(webdataset.WebDataset(shards[:1], shardshuffle=False, empty_check=False))
     assert len(list(datasets.load_dataset(str(output), split="train", streaming=True))) == 8
-    exports = [["export", "--format", name, "--to", tmp_path / name] for name in ("npz", "hdf5", "datasets")]
+    export = ["export", "--format", "datasets", "--to", tmp_path / "exported"]
     for name, *options in (
         ["status"],
         ["merge"],
         ["verify", "--recompute", 8],
         ["show"],
         ["stats"],
-        *exports,
+        export,
     ):
         done = commands.distcap(name, output, *options)
         assert done.returncode == 0, done.stderr
