@@ -34,7 +34,7 @@ def _opened(raw: bytes) -> Image.Image:
 
     if _is_cut_short(raw):
         raise Malformed("the image does not decode (the file is cut short)")
-    return HeifImageFile(io.BytesIO(raw))
+    return HeifImageFile(io.BytesIO(raw))  # type: ignore[no-untyped-call]
 
 
 def _is_cut_short(heic: bytes) -> bool:
