@@ -130,8 +130,14 @@ def readable(names: Sequence[str], data: DataKeys, where: str) -> tuple[list[str
             key="data.source",
             remedy=f"{other_model(media_kind_of(media) or 'images')}, or set data.kind=bytes for raw bytes.",
         )
+    others = f", only such as {candidates[0]}" if candidates else ""
+    if not known and data.kind in _MEDIA_EXTENSIONS:
+        raise DistcapError(
+            f"{where} holds no file that this model takes{others}",
+            key="data.source",
+            remedy=f"Convert them to one of {_MEDIA_EXTENSIONS[data.kind].replace(' ', ', ')}.",
+        )
     if not known:
-        others = f", only such as {candidates[0]}" if candidates else ""
         raise DistcapError(
             f"data.source: {where} holds no data file{others}. The extensions are {', '.join(_FORMATS)}; "
             "for other files set data.format, data.text_unit=file or data.kind=bytes."

@@ -356,6 +356,10 @@ def test_a_source_of_another_kind_is_refused(image_job, sound_job, tmp_path):
     for source in (tmp_path / "photos", tmp_path / "photos/cat/000.png"):
         with pytest.raises(DistcapError, match=r"000.png.* Name a model of images"):
             sound_job(source)
+    (tmp_path / "memos").mkdir()
+    (tmp_path / "memos/a.m4a").write_bytes(b"\0\0\0 ftypM4A ")
+    with pytest.raises(DistcapError, match=r"a.m4a. Convert them to one of wav"):
+        sound_job(tmp_path / "memos")
     (tmp_path / "a.jsonl").write_text('{"text": "a cat"}\n')
     with pytest.raises(DistcapError, match="none seems to hold the images"):
         image_job(tmp_path / "a.jsonl")
