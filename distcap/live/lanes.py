@@ -15,7 +15,7 @@ from operator import itemgetter
 
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.media import Place
-from distcap.format.plan.budgets import lane_budgets, lane_loads, part_budgets, unit_of
+from distcap.format.plan.budgets import lane_budgets, lane_loads, part_shares
 from distcap.format.plan.data_plan import DataPlan, LaneCounts
 from distcap.format.shard.sample import Cursor, Sample
 from distcap.job.schema import Job
@@ -95,8 +95,7 @@ class _PartReader:
 
     @property
     def _share(self) -> int:
-        weights = [part.weight for part in self._plan.parts] or [1]
-        return part_budgets(weights, self._total or 0, unit_of(self._plan, self._in_docs))[self._number]
+        return part_shares(self._plan, self._total or 0, self._in_docs)[self._number]
 
     def _held_back_by_the_plan(self) -> int:
         """Where sequences differ in length, it leaves room for each lane's last one."""

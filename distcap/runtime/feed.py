@@ -13,7 +13,7 @@ from distcap.format.output.inventory import (
     LaneEnd,
     LaneInventory,
     list_lane_records,
-    list_tars,
+    list_tars_of,
     read_lane_end,
     take_inventory,
 )
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 # Opening a lane anew can mean decompressing files from their start, so short gaps are read through.
 _WORTH_SKIPPING = 16
-_FEW_LANES = 4
 
 
 class ShardWork(NamedTuple):
@@ -85,28 +84,27 @@ class Feed:
         if self._unfinished:
             self._source_of(self._rounds[-1])
 
-    def _source_of(self, stretch: Round) -> "Lanes":
+    def _source_of(self, in_round: Round) -> "Lanes":
         """All rounds have the same one, unless it is another job's output and has grown."""
         from distcap.data.stream.lanes import Lanes  # Slow to import, and loads the tokenizer.
 
-        if stretch.source not in self._sources:
+        if in_round.source not in self._sources:
             assert self._plan.data is not None
-            data = self._plan.data.with_budgets("train", self._source_budgets).with_revision(stretch.source)
+            data = self._plan.data.with_budgets("train", self._source_budgets).with_revision(in_round.source)
             upcoming = sorted({lane.number for lane in self._unfinished})
             place = self._plan.selections.with_rows
-            self._sources[stretch.source] = Lanes(self._job, data, upcoming=upcoming, place=place)
-        return self._sources[stretch.source]
+            self._sources[in_round.source] = Lanes(self._job, data, upcoming=upcoming, place=place)
+        return self._sources[in_round.source]
 
     def is_mine(self, shard: ShardId) -> bool:
         return self._slices.share_of(shard) == self._share
 
     def bytes_finished(self) -> int:
         """Of this rank's slice."""
-        every = list_tars(self._folder) if len(self.lanes) > _FEW_LANES else None
         return sum(
             entry.size
-            for lane in self.lanes
-            for number, entry in (list_tars(self._folder, lane) if every is None else every)[lane].items()
+            for lane, tars in list_tars_of(self._folder, self.lanes).items()
+            for number, entry in tars.items()
             if self.is_mine(ShardId(lane, number))
         )
 
@@ -158,9 +156,9 @@ class Feed:
     ) -> Generator[ShardWork, None, None]:
         lane, (number, cursor, receipt) = inventory.lane, start
         counts = LaneCounts()
-        for budget, stretch in self._stretches(lane):
-            with closing(self._source_of(stretch).open(lane.split, lane.number, cursor, budget)) as reader:
-                for cut in cut_shards(_checked(reader, check), self._sizes.cost, stretch.limits):
+        for budget, in_round in self._rounds_with_budgets(lane):
+            with closing(self._source_of(in_round).open(lane.split, lane.number, cursor, budget)) as reader:
+                for cut in cut_shards(_checked(reader, check), self._sizes.cost, in_round.limits):
                     if receipt and not _are_those_of(receipt, cut.samples):
                         raise self._changed(lane)
                     yield ShardWork(ShardId(lane, number), cursor, cut.samples, cut.bytes)
@@ -173,7 +171,7 @@ class Feed:
         end = LaneEnd(fingerprint=self._plan.fingerprint, shards=number, counts=counts, cursor=cursor)
         self._folder.create(lane.end_path, end.to_bytes())
 
-    def _stretches(self, lane: LaneId) -> list[tuple[int | None, Round]]:
+    def _rounds_with_budgets(self, lane: LaneId) -> list[tuple[int | None, Round]]:
         """The lane's rounds, so that it is always cut alike, each after its budget. None is the source's."""
         if lane.split != "train":
             return [(None, self._rounds[0])]

@@ -64,15 +64,14 @@ class SourceProfile:
         self.values: dict[str, dict[str, None]] = {}
         """Some values of each column that the job filters by or keeps."""
         self._columns: list[str] = []
-        self.is_local = is_local = not source.is_remote
-        is_small = total <= (_READ_WHOLE_LOCALLY if is_local else _SMALLEST_SAMPLE)
+        is_small = total <= (_SMALLEST_SAMPLE if source.is_remote else _READ_WHOLE_LOCALLY)
         room = _LARGEST_SAMPLE * 2 if is_small else max(_SMALLEST_SAMPLE, min(_LARGEST_SAMPLE, total // 16))
         pieces = split_files(files, total if is_small else total // _PIECES, parser.options)
         limit = room // min(_PIECES, len(pieces))
         for piece in stratified_order(pieces, job.seed):
             self.pieces.append(self._read(files, piece, parser, limit))
             room -= self.pieces[-1].read + RECORD_BYTES
-            if room <= 0 or (not is_local and not is_small and len(self.pieces) == _PIECES * 4):
+            if room <= 0 or (source.is_remote and not is_small and len(self.pieces) == _PIECES * 4):
                 break
         self.is_whole = len(self.pieces) == len(pieces) and all(part.is_whole for part in self.pieces)
         self.docs = [doc for part in self.pieces for doc in part.docs]

@@ -12,7 +12,7 @@ from distcap.data.sources.names import is_named_compressed
 from distcap.data.sources.opening import SourceFiles
 from distcap.data.stream.documents import RecordParser
 from distcap.data.stream.shuffle import INTERLEAVE, LaneShuffler
-from distcap.format.plan.budgets import lane_sizes, part_budgets, unit_of
+from distcap.format.plan.budgets import lane_sizes, part_shares
 from distcap.format.plan.data_plan import DataPlan, Lane, Piece
 from distcap.hashing import permutation
 from distcap.job.quantities import counted
@@ -26,7 +26,7 @@ def lay_out(job: Job, plan: DataPlan, files: SourceFiles, profile: SourceProfile
     data, total = job.data, profile.size
     unpacked = max(1, profile.extrapolate(lambda part: part.read))
     is_small, is_sampled = total < partition.SMALL_SOURCE, bool(data.budget or data.validation_tokens)
-    is_scanned = is_small or (profile.is_local and total <= partition.SCANNED_SOURCE)
+    is_scanned = is_small or (not plan.source.is_remote and total <= partition.SCANNED_SOURCE)
     wanted = partition.wanted_lanes(total, unpacked) if data.lanes == "auto" else data.lanes
     size, window = partition.piece_bytes(total, wanted), partition.window_bytes(total, data.shuffle)
     options = RecordParser(job, plan.kind, plan.column, plan.tokens).options
@@ -89,8 +89,7 @@ def for_a_first_look(plan: DataPlan) -> DataPlan:
 
 def warn_of_narrow_samples(job: Job, plan: DataPlan) -> None:
     """Of a stored plan, as when it was made."""
-    weights, unit = [part.weight for part in plan.parts] or [1], unit_of(plan, job.data.max_docs is not None)
-    shares = part_budgets(weights, job.data.budget or 0, unit)
+    shares = part_shares(plan, job.data.budget or 0, job.data.max_docs is not None)
     for own, part, share in zip(part_jobs(job) or [job], plan.part_plans or [plan], shares, strict=True):
         warn_of_a_narrow_sample(own, part, share)
 

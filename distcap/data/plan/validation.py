@@ -38,7 +38,7 @@ def lanes_have_their_parts(job: Job, plan: DataPlan, tokenizer: Tokenizer | None
     """What a lane gives in the source's order, it also gives shuffled. So no whole window is read."""
     assert plan.tokens is not None
     lanes = [number for number, lane in enumerate(plan.lanes) if lane.budgets["validation"]]
-    streams, length = _dealt if plan.shuffle == "records" else _unshuffled, plan.tokens.length
+    streams, length = _hashed if plan.shuffle == "records" else _unshuffled, plan.tokens.length
     for lane, entries in zip(lanes, streams(job, plan, lanes), strict=True):
         part = plan.lanes[lane].budgets["validation"]
         # Another order can pack a special token fewer into each sequence.
@@ -61,7 +61,7 @@ def _unshuffled(job: Job, plan: DataPlan, lanes: Sequence[int]) -> Iterator[_Ent
             yield shuffler.entries(LanePosition())
 
 
-def _dealt(job: Job, plan: DataPlan, lanes: Sequence[int]) -> Iterator[_Entries]:
+def _hashed(job: Job, plan: DataPlan, lanes: Sequence[int]) -> Iterator[_Entries]:
     """From the start of one pass, in which the later lanes' records wait for their turn."""
     records = SourceScanner(job, plan, SourceFiles(job, plan.source), lanes).in_source_order(lanes)
     waiting: dict[int, deque[Document | DropReason]] = {lane: deque() for lane in lanes}

@@ -1,4 +1,4 @@
-"""Deals a source's records to lanes by a hash of each, so that any start of a lane is a uniform sample.
+"""Assigns a source's records to lanes by a hash of each, so that any start of a lane is a uniform sample.
 
 That takes a pass over the whole source, in any format. One pass serves many lanes: their documents wait in a
 temporary file, and only their places are held in memory.

@@ -36,7 +36,7 @@ def takes_a_grown_source(plan: Plan, larger: Plan) -> bool:
     return wanted.source != plan.rounds[-1].source and set(wanted.budgets) == {None}
 
 
-def top_up(folder: Folder, plan: Plan) -> bool:
+def open_make_up_round(folder: Folder, plan: Plan) -> bool:
     """Once every lane has ended, open a round if the budget lacks what some can give. Says if so."""
     latest = plan.rounds[-1]
     if plan.algorithm == 1 or None in latest.budgets:

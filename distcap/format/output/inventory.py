@@ -1,25 +1,21 @@
 """Finds out which shards are finished, from listings alone wherever that settles it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import xxhash
-from pydantic import Field
 
 from distcap.format.names import LANE_RECORDS, SHARDS, LaneId, ShardId, parse_receipt_name, parse_shard_name
 from distcap.format.plan.data_plan import LaneCounts
-from distcap.format.records import (
-    Natural,
-    VersionedRecord,
-    damaged,
-    find_record,
-)
+from distcap.format.records import Natural, VersionedRecord, damaged, find_record, when_set
 from distcap.format.shard.receipt import Receipt, read_receipt
 from distcap.storage.folder import FileInfo, Folder
 
+FEW_LANES = 4
+"""Up to this many lanes' shards are listed lane by lane. For more, one listing of all is cheaper."""
 _MOST_MISSING = 100_000  # A damaged record or a stray name can put a lane's end anywhere.
 
 
@@ -29,7 +25,7 @@ class LaneEnd(VersionedRecord):
     fingerprint: str
     shards: Natural
     counts: LaneCounts
-    cursor: dict[str, Any] | None = Field(default=None, exclude_if=lambda cursor: cursor is None)
+    cursor: dict[str, Any] | None = when_set()
     """Where a round that makes up for others goes on."""
 
 
@@ -81,6 +77,11 @@ def list_tars(folder: Folder, lane: LaneId | None = None) -> dict[LaneId, dict[i
         if shard := parse_shard_name(name):
             tars[shard.lane][shard.number] = entry
     return tars
+
+
+def list_tars_of(folder: Folder, lanes: Sequence[LaneId]) -> dict[LaneId, dict[int, FileInfo]]:
+    every = list_tars(folder) if len(lanes) > FEW_LANES else None
+    return {lane: (list_tars(folder, lane) if every is None else every)[lane] for lane in lanes}
 
 
 def list_lane_records(folder: Folder) -> set[str]:

@@ -3,20 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 from distcap.format.names import MANIFEST_PATH, SHARDS, LaneId, ShardId
-from distcap.format.output.inventory import list_lane_records
+from distcap.format.output.inventory import FEW_LANES, list_lane_records
 from distcap.format.output.summary import LaneSummary
 from distcap.format.records import damaged, find_record
 from distcap.format.shard.receipt import ShardEntry
 from distcap.storage.background import map_ahead
 from distcap.storage.folder import Folder
 
-_FEW_LANES = 4
-
 
 def lost_among(folder: Folder, entries: Sequence[ShardEntry]) -> list[ShardId]:
     """Scratch disks are purged, and copies are cut short. A shard of the wrong size is damage."""
     lanes = {entry.path.removeprefix(f"{SHARDS}/").rpartition("-")[0] for entry in entries}
-    prefixes = lanes if len(lanes) <= _FEW_LANES else [""]
+    prefixes = lanes if len(lanes) <= FEW_LANES else [""]
     there = {f"{SHARDS}/{n}": info for p in prefixes for n, info in folder.entries(SHARDS, p).items()}
     lost = []
     for entry in entries:
@@ -30,7 +28,7 @@ def lost_among(folder: Folder, entries: Sequence[ShardEntry]) -> list[ShardId]:
 
 
 def lost_shards(folder: Folder, lanes: Iterable[LaneId]) -> list[ShardId]:
-    """Those that the lanes' summaries promise. Elsewhere, a lost shard is like one that was never written."""
+    """Those that the lanes' summaries list. Elsewhere, a lost shard is like one that was never written."""
     records = list_lane_records(folder)
     paths = [lane.summary_path for lane in lanes if lane.summary_path in records]
     summaries = map_ahead(lambda path: find_record(LaneSummary, folder, path), paths, folder.requests_at_once)
@@ -38,9 +36,9 @@ def lost_shards(folder: Folder, lanes: Iterable[LaneId]) -> list[ShardId]:
 
 
 def reopen(folder: Folder, lanes: Sequence[LaneId], *, has_manifest: bool) -> None:
-    """Withdraw what promises these lanes' lost shards. Many ranks may do so at once, if each then merges.
+    """Delete the records that list these lanes' lost shards. Many ranks may at once, if each then merges.
 
-    `has_manifest` says that the caller found one, and that it is outgrown or promises a lost shard.
+    `has_manifest` says that the caller found one, and that it is outgrown or lists a lost shard.
     The statistics stay for the merge to replace, or a slow rank could remove those of a new summary.
     """
     short = {shard.lane for shard in lost_shards(folder, lanes)}

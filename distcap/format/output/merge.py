@@ -10,8 +10,8 @@ from statistics import median, stdev
 from distcap.errors import DistcapError
 from distcap.format.names import DATASETS_PATH, MANIFEST_PATH, RECEIPTS, SHARDS, LaneId
 from distcap.format.output.datasets_config import datasets_config
-from distcap.format.output.growth import is_superseded, top_up
-from distcap.format.output.inventory import list_lane_records, list_tars, take_inventory
+from distcap.format.output.growth import is_superseded, open_make_up_round
+from distcap.format.output.inventory import list_lane_records, list_tars, list_tars_of, take_inventory
 from distcap.format.output.losses import lost_among
 from distcap.format.output.manifest import LatentCounts, Manifest, find_manifest
 from distcap.format.output.summary import (
@@ -78,16 +78,15 @@ def _merge(folder: Folder, plan: Plan, lanes: Sequence[LaneId] | None) -> Manife
     records = list_lane_records(folder)
     ended = [lane for lane in (plan.lanes if lanes is None else lanes) if lane.end_path in records]
     ready = [lane for lane in ended if lane.summary_path not in records]
-    tars = list_tars(folder) if len(ready) > 4 else None
-    for lane in ready:
-        inventory = take_inventory(folder, lane, None if tars is None else tars[lane])
+    for lane, tars in list_tars_of(folder, ready).items():
+        inventory = take_inventory(folder, lane, tars)
         if inventory.complete:
             write_summary(plan, inventory)
     # Listed again after our own writes: of two ranks that finish together, the later one sees both.
     records = list_lane_records(folder)
     if any(lane.summary_path not in records for lane in plan.lanes):
         return None
-    if top_up(folder, plan):
+    if open_make_up_round(folder, plan):
         return None
     try:
         summaries = map_ahead(partial(read_summary, folder, plan), plan.lanes, folder.requests_at_once)

@@ -8,13 +8,7 @@ from distcap.format.names import LaneId, ShardId
 from distcap.format.output.inventory import LaneInventory
 from distcap.format.plan.data_plan import LaneCounts
 from distcap.format.plan.job_plan import Plan
-from distcap.format.records import (
-    Natural,
-    VersionedRecord,
-    damaged,
-    read_record,
-    when_set,
-)
+from distcap.format.records import Natural, VersionedRecord, damaged, read_record, when_set
 from distcap.format.shard.receipt import Receipt, ShardEntry, Undecoded
 from distcap.format.shard.statistics import Statistics, combined, pack_statistics, read_statistics
 from distcap.storage.background import map_ahead

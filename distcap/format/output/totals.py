@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from distcap.format.output.manifest import PartTotals, Shortfall, Totals
 from distcap.format.output.summary import LaneSummary
-from distcap.format.plan.budgets import part_budgets, unit_of
+from distcap.format.plan.budgets import part_shares
 from distcap.format.plan.job_plan import Plan
 from distcap.format.records import Split
 
@@ -42,7 +42,7 @@ def shortfall_of(plan: Plan, split: Split, lanes: Mapping[int, LaneSummary]) -> 
     )
     if not asked or (data := plan.data) is None:
         return None
-    shares = part_budgets([part.weight for part in data.parts] or [1], asked, unit_of(data, in_docs))
+    shares = part_shares(data, asked, in_docs)
     lacks, exhausted = [], True
     for numbers, share in zip(data.part_lanes or [range(plan.lane_count)], shares, strict=True):
         counts = [lane.counts for lane in _among(lanes, numbers)]

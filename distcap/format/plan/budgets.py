@@ -46,8 +46,7 @@ def lane_budgets(
     """
     earlier, ends = earlier or [0] * len(plan.lanes), ends or {}
     if plan.parts:
-        weights, budgets = [part.weight for part in plan.parts], []
-        shares = part_budgets(weights, total, unit_of(plan, in_docs))
+        shares, budgets = part_shares(plan, total, in_docs), []
         for part, lanes, share in zip(plan.parts, plan.part_lanes, shares, strict=True):
             own = {lane - lanes.start: counts for lane, counts in ends.items() if lane in lanes}
             least = earlier[lanes.start : lanes.stop]
@@ -92,6 +91,11 @@ def _order(plan: DataPlan, in_docs: bool, earlier: Sequence[int]) -> _Order:
         return found
 
     return amounts
+
+
+def part_shares(plan: DataPlan, total: int, in_docs: bool) -> list[int]:
+    """Each part's budget. A single source counts as one part."""
+    return part_budgets([part.weight for part in plan.parts] or [1], total, unit_of(plan, in_docs))
 
 
 def part_budgets(weights: Sequence[float], total: int, unit: int) -> list[int]:

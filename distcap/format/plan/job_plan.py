@@ -99,7 +99,7 @@ class Round(VersionedRecord):
     limits: ShardLimits
     """Of the shards that this round adds."""
     estimate: Estimate
-    source: str | None = Field(default=None, exclude_if=lambda source: source is None)
+    source: str | None = when_set()
     """The revision of the output that is the source, which can grow too."""
 
     @property
