@@ -68,7 +68,7 @@ def test_a_pages_examples_run(page, starting_folder, tmp_path, monkeypatch):
 
 
 def test_the_readmes_job_is_the_demo(tmp_path):
-    (text,) = (text for language, text, _ in blocks(ROOT / "README.md") if language == "yaml")
+    (text,) = (text for _, text, _ in blocks(ROOT / "README.md") if text.startswith("# job.yaml"))
     (tmp_path / "job.yaml").write_text(text)
     assert distcap.Job.from_file(tmp_path / "job.yaml") == distcap.Job.from_file(ROOT / "configs/demo.yaml")
 
