@@ -7,9 +7,34 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.numpy import load_file
 
-from tests.combinations.inputs import ASSISTANT, DIRECTION, END, IDS, SAE, SAE_K, SPECIAL, USER
+import distcap
+from tests.combinations.inputs import ASSISTANT, END, IDS, SAE_K, SPECIAL, USER
+from tests.support.jobs import read_samples
 from tests.support.saes import latents_of
+
+# As a share of the largest value.
+ROUNDING = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3, "int8": 8e-3}
+
+
+def assert_holds_the_plain_rows(job, split):
+    acts, samples = distcap.load(job["output"], split), read_samples(job["output"], split)
+    sequences = [Sequence(job, sample) for sample in samples]
+    assert len(acts) == len(sequences) > 0
+    for hook in job["capture"]["hooks"]:
+        expected = np.concatenate([sequence.rows(hook) for sequence in sequences])
+        rounding = ROUNDING[hook.get("store", "float32")] * np.abs(expected).max()
+        np.testing.assert_allclose(acts.arrays(hook["name"]), expected, rtol=0, atol=rounding)
+        assert len(acts.frame(hook["name"])) == len(expected)
+    for sample, sequence in zip(samples, sequences, strict=True):
+        if "mask" in job["capture"]:
+            assert (
+                np.flatnonzero(sample["mask.npy"]).tolist()
+                == sequence.chosen(job["capture"]["mask"]).tolist()
+            )
+        if "generation" in job and not job["generation"]["temperature"]:
+            assert sequence.shortfall_from_greedy() < 1e-3
 
 
 class Sequence:
@@ -43,7 +68,7 @@ class Sequence:
         given = self._job["capture"] | hook
         rows = self._rows[hook["site"]][self.chosen(given.get("positions", "all"))]
         if "sae" in hook:
-            rows = latents_of(rows, SAE, k=SAE_K)
+            rows = latents_of(rows, load_file(Path(hook["sae"], "sae_weights.safetensors")), k=SAE_K)
         pool = "mean" if given.get("positions") == "mean" else given.get("pool")
         pools = {None: rows, "mean": rows.mean(0)[None], "max": rows.max(0)[None], "last": rows[-1:]}
         rows = pools[pool]
@@ -70,7 +95,7 @@ class Sequence:
 
     @torch.no_grad()
     def _plain_pass(self):
-        model, seen = _model(self._job["model"]["name"]), {}
+        model, seen = _model(str(Path(self._job["model"]["name"]).resolve())), {}
 
         def visit(site, module, args, output):
             rows = output[0] if isinstance(output, tuple) else output
@@ -99,10 +124,10 @@ class Sequence:
 
 
 def _apply(edit, rows, positions):
-    direction = torch.from_numpy(DIRECTION)
     if "add" in edit:
-        rows[positions] += edit["scale"] * direction
+        rows[positions] += edit["scale"] * torch.from_numpy(np.load(edit["add"]))
     elif "project_out" in edit:
+        direction = torch.from_numpy(np.load(edit["project_out"]))
         rows[positions] -= (rows[positions] @ direction)[:, None] * direction / (direction @ direction)
     else:
         rows[positions] = 0

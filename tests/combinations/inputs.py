@@ -20,9 +20,7 @@ TEMPLATE = (
     "<s>{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-SAE = random_weights(WIDTH, 48)
 SAE_K = 6
-DIRECTION = np.random.default_rng(0).normal(size=WIDTH).astype(np.float32)
 _SIZE = {"hidden_size": WIDTH, "intermediate_size": 40, "num_hidden_layers": 3, "num_attention_heads": 4}
 
 
@@ -33,8 +31,8 @@ def save_inputs(folder):
     transformers.ViTModel(config).save_pretrained(folder / "vit")
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 12, "width": 12}}
     (folder / "vit/preprocessor_config.json").write_text(json.dumps(processor))
-    save_saelens(folder / "sae", SAE, architecture="topk", k=SAE_K)
-    np.save(folder / "direction.npy", DIRECTION)
+    save_saelens(folder / "sae", random_weights(WIDTH, 48), architecture="topk", k=SAE_K)
+    np.save(folder / "direction.npy", np.random.default_rng(0).normal(size=WIDTH).astype(np.float32))
     rng = random.Random(0)
     for name, roles in {"text": (), "prompts": ("user",), "chats": ("user", "assistant")}.items():
         lines = [json.dumps(_record(rng, roles)) + "\n" for _ in range(150)]

@@ -4,14 +4,12 @@ import json
 import os
 import random
 
-import numpy as np
 import pytest
 
 import distcap
-from tests.combinations.expected import Sequence
+from tests.combinations.expected import ROUNDING, assert_holds_the_plain_rows
 from tests.combinations.inputs import save_inputs
 from tests.support import commands
-from tests.support.jobs import read_samples
 
 JOBS = int(os.environ.get("DISTCAP_COMBINATIONS", "40"))
 ANYWHERE = ["all", "all", "content", "mean", "first", "last", -2, "-3:", "1:"]
@@ -20,8 +18,6 @@ OF_TURNS = ["user", "response", "prompt"]
 OF_COLUMNS = [{"match": "word"}, {"span": ["start", "end"]}]
 # In the order of a pass.
 SITES = ["resid_post.0", "mlp_out.1", "resid_post.1", "mlp_out.2", "resid_post.2"]
-# As a share of the largest value.
-ROUNDING = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3, "int8": 8e-3}
 
 
 @pytest.fixture(scope="module")
@@ -152,22 +148,3 @@ def test_a_drawn_job_equals_the_plain_pass_or_is_refused(seed, inputs, tmp_path,
         assert_holds_the_plain_rows(job, split)
     verified = commands.distcap("verify", tmp_path / "job.yaml", "--recompute", 2)
     assert verified.returncode == 0, verified.stdout + verified.stderr
-
-
-def assert_holds_the_plain_rows(job, split):
-    acts, samples = distcap.load(job["output"], split), read_samples(job["output"], split)
-    sequences = [Sequence(job, sample) for sample in samples]
-    assert len(acts) == len(sequences) > 0
-    for hook in job["capture"]["hooks"]:
-        expected = np.concatenate([sequence.rows(hook) for sequence in sequences])
-        rounding = ROUNDING[hook.get("store", "float32")] * np.abs(expected).max()
-        np.testing.assert_allclose(acts.arrays(hook["name"]), expected, rtol=0, atol=rounding)
-        assert len(acts.frame(hook["name"])) == len(expected)
-    for sample, sequence in zip(samples, sequences, strict=True):
-        if "mask" in job["capture"]:
-            assert (
-                np.flatnonzero(sample["mask.npy"]).tolist()
-                == sequence.chosen(job["capture"]["mask"]).tolist()
-            )
-        if "generation" in job and not job["generation"]["temperature"]:
-            assert sequence.shortfall_from_greedy() < 1e-3
