@@ -30,7 +30,13 @@ class CopyStream:
         """Returns a function that waits for the copies started so far."""
         event = torch.cuda.Event(blocking=True)  # The writer sleeps on it, and spins no core.
         event.record(self._stream)
-        return event.synchronize
+
+        def wait() -> None:
+            # A new thread starts on GPU 0, where its first call of CUDA would open a context for every rank.
+            with torch.cuda.device(self._device):
+                event.synchronize()
+
+        return wait
 
 
 def has_copy_stream(device: torch.device) -> bool:

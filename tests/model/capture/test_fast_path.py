@@ -204,6 +204,7 @@ class SlowCuda:
         patch.setattr(torch.cuda, "Stream", lambda _: stream)
         patch.setattr(torch.cuda, "current_stream", lambda _: None)
         patch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+        patch.setattr(torch.cuda, "device", contextlib.nullcontext)
         patch.setattr(torch.cuda, "Event", event)
 
 
