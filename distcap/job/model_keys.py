@@ -133,6 +133,12 @@ class ModelKeys(Section):
     )
     """Changes to activations, applied in order, also while generating."""
 
+    @property
+    def hub_options(self) -> Options:
+        """Those of `kwargs` that say where files come from."""
+        names = ("token", "cache_dir", "subfolder", "local_files_only")
+        return {name: self.kwargs[name] for name in names if name in self.kwargs}
+
     @model_validator(mode="after")
     def _named_once(self) -> Self:
         if (self.name is None) == (self.loader is None):

@@ -35,3 +35,12 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     return redacted(value) if isinstance(value, str) else value
+
+
+def message_of(error: BaseException) -> str:
+    """Another library's message, fit to stand inside one of ours."""
+    return redacted(" ".join(str(error).split()))[:400].rstrip(".")
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {message_of(error)}"

@@ -31,7 +31,7 @@ from distcap.model.loading.meta_model import (
     dtype_name,
     vocab_size_of,
 )
-from distcap.model.loading.pinning import hub_options, pin
+from distcap.model.loading.pinning import pin
 from distcap.model.loading.traced_model import TracedModel, loaders_module, model_keys, trace_model
 from distcap.model.sae.encoders import encoder_bytes, latents_layout, load_encoders, pin_hook_saes
 from distcap.model.sae.splice import Splice, pin_splice
@@ -54,7 +54,7 @@ class HookPlan(NamedTuple):
 @restoring_modules()
 def pin_model(job: Job) -> ModelPlan:
     keys, seconds = model_keys(job), job.run.retry_seconds
-    options = hub_options(keys.kwargs)
+    options = keys.hub_options
     if keys.adapter is not None:
         require_extra("peft", "model.adapter")  # Before anything is downloaded.
     if keys.loader is not None:

@@ -32,7 +32,6 @@ _DEFAULT_SECONDS = 30
 _USUAL_PATCH = 32  # The stride of a convolutional network's last map.
 _TRIED_SIZES = ((224, 224), (500, 200), (300, 700))
 _AST_STEPS_A_SECOND = 100
-_HUB_OPTIONS = ("token", "cache_dir", "subfolder", "local_files_only")
 
 
 def media_kind(job: Job, model: ModelPlan | None) -> MediaKind | None:
@@ -175,7 +174,7 @@ def _load_processor(job: Job, model: ModelPlan, kind: MediaKind) -> tuple[Any, P
         return processor_within(lent), None
     config = getattr(lent_to(job).module, "config", None)
     assert job.model is not None
-    options = {key: job.model.kwargs[key] for key in _HUB_OPTIONS if key in job.model.kwargs}
+    options = job.model.hub_options
     if job.tokens.tokenizer:
         (name, revision), options = pin_tokenizer(job.tokens.tokenizer, job), {}
     elif job.model.loader is None:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
+from distcap.job.secrets import message_of
 from distcap.model.capture.batching import Limits
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
-from distcap.model.sites.forward import message_of
 from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
 from distcap.model.tolerance import excess, row_errors
 

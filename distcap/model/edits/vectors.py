@@ -11,10 +11,9 @@ from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import ModelKeys
 from distcap.job.quantities import first_few
-from distcap.job.secrets import redacted
+from distcap.job.secrets import one_line, redacted
 from distcap.model.loading.digests import file_digest
 from distcap.model.sae.files import pinned_files
-from distcap.model.sites.forward import one_line
 
 EDITS_KEY = "model.edits"
 

@@ -11,7 +11,7 @@ from torch import nn
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Decoding, Pinned
 from distcap.job.schema import Job
-from distcap.model.loading.pinning import AbsentFileError, fetch, hub_options
+from distcap.model.loading.pinning import AbsentFileError, fetch
 from distcap.model.loading.traced_model import TracedModel, model_keys
 
 _log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _from_file(job: Job, pinned: Pinned) -> dict[str, Any] | None:
     keys = model_keys(job)
     if keys.loader is not None:
         return None
-    options = hub_options(keys.kwargs)
+    options = keys.hub_options
     file = Path(pinned.name, options.get("subfolder", ""), _FILE)
     if pinned.revision is not None:
         try:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distcap.errors import DistcapError
+from distcap.job.secrets import one_line
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import allowance_of
 from distcap.model.generation.steps import Steps, Way
-from distcap.model.sites.forward import call_model, one_line
+from distcap.model.sites.forward import call_model
 from distcap.model.sites.points import output_tensors
 from distcap.model.tolerance import excess, row_errors
 

@@ -16,6 +16,7 @@ from transformers.integrations import sdpa_attention
 
 from distcap.errors import DistcapError
 from distcap.format.shard.sample import Sample
+from distcap.job.secrets import one_line
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capture.inputs.layout import Layout, PaddedLayout, UnpaddedLayout
 from distcap.model.capture.inputs.tokens import TokenAdapter, TokenBatch
@@ -24,7 +25,7 @@ from distcap.model.kernels.tiled_attention import Scoring, TiledAttention
 from distcap.model.kernels.varlen_attention import VarlenAttention, has_varlen_kernels, kernel_for
 from distcap.model.loading.meta_model import DTYPES, configs_of
 from distcap.model.loading.traced_model import model_keys
-from distcap.model.sites.forward import one_line, takes_mask
+from distcap.model.sites.forward import takes_mask
 from distcap.model.sites.points import Point, attach
 from distcap.model.sites.structure import is_causal
 from distcap.model.sites.trace import TRACED_SHAPE

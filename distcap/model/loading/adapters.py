@@ -11,8 +11,7 @@ from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import ModelKeys
-from distcap.model.loading.pinning import hub_options
-from distcap.model.sites.forward import one_line
+from distcap.job.secrets import one_line
 from distcap.model.sites.points import is_within_any
 
 _SAVED_PREFIX = "base_model.model."
@@ -20,7 +19,7 @@ _SAVED_PREFIX = "base_model.model."
 
 def adapter_options(keys: ModelKeys) -> dict[str, Any]:
     """Where an adapter's files come from. A subfolder is the model's alone."""
-    return {key: value for key, value in hub_options(keys.kwargs).items() if key != "subfolder"}
+    return {key: value for key, value in keys.hub_options.items() if key != "subfolder"}
 
 
 def adapter_config(adapter: Pinned, options: Mapping[str, Any]) -> Any:

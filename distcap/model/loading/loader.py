@@ -14,7 +14,7 @@ import xxhash
 from torch import nn
 
 from distcap.errors import DistcapError, suggestion
-from distcap.model.sites.forward import one_line
+from distcap.job.secrets import one_line
 
 _restore: ContextVar[ExitStack | None] = ContextVar("restore", default=None)
 

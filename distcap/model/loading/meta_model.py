@@ -22,8 +22,7 @@ from transformers.utils.hub import cached_file
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ComputeDtype, Pinned
 from distcap.job.model_keys import ModelKeys
-from distcap.model.loading.pinning import hub_options
-from distcap.model.sites.forward import one_line
+from distcap.job.secrets import one_line
 
 DTYPES: dict[ComputeDtype, torch.dtype] = {
     "float32": torch.float32,
@@ -86,7 +85,7 @@ def _builder(config: Any, keys: ModelKeys, pinned: Pinned) -> Any:
     if reference := own.get("AutoModelForCausalLM") or own.get("AutoModel"):
         # The auto classes would take the code from the main branch, not from the pinned commit.
         kind: Any = get_class_from_dynamic_module(
-            reference, pinned.name, revision=pinned.revision, **hub_options(keys.kwargs)
+            reference, pinned.name, revision=pinned.revision, **keys.hub_options
         )
         return kind._from_config
     return partial(_auto_class(config).from_config, trust_remote_code=False)
@@ -116,7 +115,7 @@ def checkpoint_dtype(meta_model: Any, keys: ModelKeys, pinned: Pinned) -> Comput
     """What the configuration says, or else what the weights' header does."""
     if meta_model.checkpoint_dtype is not None:
         return dtype_name(meta_model.checkpoint_dtype)
-    counts = _tensor_dtypes(pinned, hub_options(keys.kwargs))
+    counts = _tensor_dtypes(pinned, keys.hub_options)
     commonest = next((dtype for dtype, _ in counts.most_common() if "F" in dtype), "F32")
     return _SAFETENSORS_DTYPES.get(commonest, "float32")
 

@@ -23,13 +23,6 @@ class AbsentFileError(DistcapError):
         """The repository is there."""
 
 
-def hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `model.kwargs` that say where files come from."""
-    return {
-        key: kwargs[key] for key in ("token", "cache_dir", "subfolder", "local_files_only") if key in kwargs
-    }
-
-
 def pin(
     key: str, name: str, revision: str | None, config: str, options: Mapping[str, Any], seconds: float
 ) -> Pinned:

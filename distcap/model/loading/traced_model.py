@@ -12,7 +12,7 @@ from distcap.job.model_keys import ModelKeys
 from distcap.job.schema import Job, lent_to
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import DTYPES, build_meta_model, quiet_transformers
-from distcap.model.loading.pinning import hub_options, refuse_changes
+from distcap.model.loading.pinning import refuse_changes
 from distcap.model.sites.modalities import Shape, traced_shape
 from distcap.model.sites.structure import Structure, find_structure
 
@@ -52,7 +52,7 @@ def trace_model(job: Job, plan: ModelPlan, given: Shape | None = None) -> Traced
     keys = model_keys(job)
     name = keys.name or plan.name
     if keys.loader is None:
-        refuse_changes("model.name", plan, hub_options(keys.kwargs))
+        refuse_changes("model.name", plan, keys.hub_options)
         module = build_meta_model(keys, plan)
     else:
         module, files = loaders_module(job)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError, FailureError
 from distcap.job.schema import Job
+from distcap.job.secrets import one_line
 from distcap.model.loading.adapters import adapter_options, add_adapter
 from distcap.model.loading.checkpoint import reading_unmapped, refuse_misfit, skipping_files
 from distcap.model.loading.cpu import uses_onednn
@@ -21,7 +22,6 @@ from distcap.model.loading.devices import Placement, warn_of_offload
 from distcap.model.loading.meta_model import DTYPES, loading_kwargs, quiet_transformers, text_config
 from distcap.model.loading.pinning import refuse_changes
 from distcap.model.loading.traced_model import TracedModel, model_keys
-from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import is_within_any
 from distcap.storage.retry import retrying
 

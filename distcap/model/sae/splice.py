@@ -12,13 +12,13 @@ from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import Pinned
 from distcap.job.model_keys import CaptureKeys, HookKeys, SpliceKeys
 from distcap.job.schema import Job
+from distcap.job.secrets import one_line
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.traced_model import TracedModel, model_keys
 from distcap.model.sae.autoencoder import Autoencoder
 from distcap.model.sae.files import pin_sae, pinned_files
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook, choose_hooks
-from distcap.model.sites.forward import one_line
 from distcap.model.sites.points import Point, attach, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors

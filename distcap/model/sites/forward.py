@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from distcap.errors import DistcapError
-from distcap.job.secrets import redacted
+from distcap.job.secrets import one_line
 from distcap.model.sites.modalities import MEDIA_INPUT, modality_of, tower_of
 from distcap.model.sites.points import Point, attach
 
@@ -59,15 +59,6 @@ def run_to_hooks(
         call_model(model, inputs)
     if waiting:
         raise DistcapError(f"capture.hooks: {min(waiting)!r} did not fire in a pass. Hook another module.")
-
-
-def message_of(error: BaseException) -> str:
-    """Another library's, fit to stand inside one of ours."""
-    return redacted(" ".join(str(error).split()))[:400].rstrip(".")
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {message_of(error)}"
 
 
 def model_failure(name: str, given: str, error: BaseException) -> str:
