@@ -7,7 +7,9 @@ from distcap.format.shard.sample import Finish
 Decode = Callable[[list[int]], str]
 
 _CONTEXT = 4
-"""Tokens that are decoded before a stretch. Alone, it could lose its first space or half a character."""
+"""Tokens that are decoded before a stretch. Alone, it could lose its first space."""
+_CONTINUATION_BYTES = 3
+"""The most that a character has in UTF-8, after its first."""
 
 
 class Endings:
@@ -23,7 +25,11 @@ class Endings:
         if tokens[-1] in self._end_ids:
             return "eos"
         if self._stop:
-            latest = self._text(tokens, max(start, len(tokens) - self._reach))
+            first = len(tokens) - self._reach
+            if first - _CONTINUATION_BYTES < start:
+                latest = self._text(tokens, start)
+            else:
+                _, latest = self._from_a_whole_character(tokens, first, len(tokens))
             if any(string in latest for string in self._stop):
                 return "stop"
         return "length" if len(tokens) >= longest else None
@@ -34,8 +40,18 @@ class Endings:
         return text[: min((text.index(string) for string in self._stop if string in text), default=None)]
 
     def _text(self, tokens: list[int], start: int) -> str:
-        first = max(0, start - _CONTEXT)
-        before, whole = self._decode(tokens[first:start]), self._decode(tokens[first:])
+        first, before = self._from_a_whole_character(tokens, max(0, start - _CONTEXT), start)
+        whole = self._decode(tokens[first:])
         if whole.startswith(before):
             return whole[len(before) :]
-        return self._decode(tokens[start:])  # The stretch begins inside a character.
+        return self._decode(tokens[start:])  # Its first tokens changed how those before them read.
+
+    def _from_a_whole_character(self, tokens: list[int], start: int, end: int) -> tuple[int, str]:
+        """A start at or just before this one, and the text from there.
+
+        For half a character, a SentencePiece tokenizer turns the whole run of byte tokens into U+FFFD.
+        """
+        for first in range(start, max(0, start - _CONTINUATION_BYTES) - 1, -1):
+            if not (text := self._decode(tokens[first:end])).startswith("\ufffd"):
+                break
+        return first, text

@@ -80,3 +80,18 @@ def test_batches_cover_each_prompt_once_within_their_capacity(prompts, sequences
         assert len(lengths) * lengths.max() <= tokens
         assert pads or len(set(lengths)) == 1
         assert not 0 < beyond < lengths.max()
+
+
+def as_sentencepiece(ids):
+    """One broken character turns a whole run of byte tokens into U+FFFD."""
+    return tokenizers.decoders.ByteFallback().decode([f"<0x{byte:02X}>" for byte in ids])
+
+
+@pytest.mark.parametrize("prompt", ["a", "龘龘", "😀😀é"])
+@pytest.mark.parametrize("words", ["龘", "龘龘龘龘", "😀😀😀é"])
+def test_characters_spelt_in_bytes_keep_their_text_and_do_not_hide_a_stop_string(prompt, words):
+    endings = Endings([], ["\n"], as_sentencepiece)
+    start, tokens = len(prompt.encode()), list(f"{prompt}{words}\n".encode())
+    found = [endings.finish(tokens[:end], start, 99) for end in range(start + 1, len(tokens) + 1)]
+    assert found == [None] * len(words.encode()) + ["stop"]
+    assert endings.text(tokens, start, "stop") == words
