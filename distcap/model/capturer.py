@@ -157,10 +157,10 @@ class Capturer:
             return work()
         free_memory()  # Only now has the traceback let go of the pass's tensors.
         if len(samples) == 1:
-            raise FailureError(
-                f"out of memory on the one sequence from {samples[0].origin()}. "
-                "Set run.layerwise=true, or a lower run.max_memory or tokens.length."
-            )
+            remedy = "Set run.layerwise=true, or a lower run.max_memory or tokens.length."
+            if self._job.generation is not None:  # Which cannot run a layer at a time.
+                remedy = "Set run.device_map=auto, or a lower tokens.length or generation.max_new_tokens."
+            raise FailureError(f"out of memory on the one sequence from {samples[0].origin()}. {remedy}")
         return None
 
     @contextmanager

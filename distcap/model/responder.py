@@ -70,8 +70,10 @@ class Responder:
                 batch = [samples[left[number]] for number in numbers]
                 respond = partial(self._generator.respond, batch, self._way, advanced)
                 if (answered := self._capturer.attempt(respond, batch)) is None:
-                    self._capacity = self._capacity._replace(sequences=len(batch) // 2)
-                    _log.warning("Out of memory: going on with %d responses at once.", len(batch) // 2)
+                    # A limit on the responses instead would hold back the short prompts too.
+                    tokens = len(batch) * max(sample.length for sample in batch) // 2
+                    self._capacity = self._capacity._replace(tokens=tokens)
+                    _log.warning("Out of memory: going on with a cache of %d tokens.", tokens)
                     break
                 done.update(zip((left[number] for number in numbers), answered, strict=True))
         return [done[index] for index in range(len(samples))]

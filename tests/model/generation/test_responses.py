@@ -198,6 +198,23 @@ def test_batches_are_halved_when_memory_runs_out(writer, monkeypatch, caplog):
     assert "Out of memory: going on with" in caplog.text
 
 
+def test_long_prompts_that_ran_out_of_memory_leave_short_ones_their_large_batches(writer, monkeypatch):
+    whole, sizes = Generator.respond, []
+
+    def limited(self, samples, *others):
+        if len(samples) * max(sample.length for sample in samples) > 60:
+            raise torch.OutOfMemoryError
+        sizes.append(len(samples))
+        return whole(self, samples, *others)
+
+    monkeypatch.setattr(Generator, "respond", limited)
+    model, options = writer("Llama")[1], {"generation": {"max_new_tokens": 2}, "tokens": {"bos": False}}
+    respond(model, [[5] * 40] * 2 + [[6] * 2] * 8, **options)
+    assert sizes == [1, 1, 8]
+    with pytest.raises(distcap.DistcapError, match=r"out of memory.*generation\.max_new_tokens"):
+        respond(model, [[5] * 60], **options)
+
+
 def test_logits_that_are_not_finite_stop_the_job(writer, tmp_path):
     np.save(tmp_path / "v.npy", np.full(WIDTH, 1e30))
     edit = {"site": "final_norm", "add": tmp_path / "v.npy", "scale": 1e30, "positions": "response"}
