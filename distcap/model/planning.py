@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import MediaPlan
@@ -18,7 +19,7 @@ from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
 from distcap.model.edits.editing import Edits
 from distcap.model.edits.vectors import pin_vectors
-from distcap.model.generation.settings import check_model, pin_decoding
+from distcap.model.generation.settings import pin_decoding
 from distcap.model.layerwise.rule import refuse_obstacle
 from distcap.model.loading.adapters import adapter_config, adapter_options
 from distcap.model.loading.loader import restoring_modules
@@ -71,17 +72,17 @@ def pin_model(job: Job) -> ModelPlan:
         options = adapter_options(keys)
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
-    limits: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
-    limits["blocks"] = blocks_of(module)
-    limits["takes"] = modality_of(module)
+    facts: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
+    facts["blocks"] = blocks_of(module)
+    facts["takes"] = modality_of(module)
     patch = getattr(getattr(tower_of(module), "config", None), "patch_size", None)
-    limits["patch"] = patch if limits["takes"] == "images" and isinstance(patch, int) else None
-    limits["bidirectional"] = limits["takes"] != "tokens" or _is_bidirectional(module)
+    facts["patch"] = patch if facts["takes"] == "images" and isinstance(patch, int) else None
+    facts["bidirectional"] = facts["takes"] != "tokens" or _is_bidirectional(module)
     splice = None if keys.splice is None else pin_splice(job)
     saes = pin_hook_saes(job)
-    limits["vectors"] = pin_vectors(keys)
-    limits["decoding"] = None if job.generation is None else pin_decoding(job, pinned, module)
-    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **limits)
+    facts["vectors"] = pin_vectors(keys)
+    facts["decoding"] = None if job.generation is None else pin_decoding(job, pinned, module)
+    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **facts)
 
 
 def _is_bidirectional(module: torch.nn.Module) -> bool:
@@ -95,7 +96,7 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample, media: MediaPlan | N
     traced = trace_model(job, model, example.input.shape)
     hooks = choose_hooks(job.capture, traced.module, traced.structure, traced.name)
     if job.generation is not None:
-        check_model(traced)
+        _check_generates(traced)
     if model_keys(job).edits:
         Edits(job, traced, hooks)  # It refuses what does not fit.
     adapter = input_adapter(job, traced)
@@ -143,6 +144,18 @@ def plan_hooks(job: Job, model: ModelPlan, example: Sample, media: MediaPlan | N
     refuse_obstacle(job, traced, unneeded)
     weight_bytes = _weight_bytes(job, traced, unneeded) + encoder_bytes(saes)
     return HookPlan(records, weight_bytes + _checked_splice_bytes(job, traced, hooks))
+
+
+def _check_generates(traced: TracedModel) -> None:
+    if traced.structure is None or traced.structure.head is None:
+        problem = f"{traced.name} is not a causal language model with a plain head, so it cannot write"
+        raise DistcapError(problem, key="generation", remedy="Remove the section, or use another model.")
+    if traced.plan.dtype != "float32":
+        _log.warning(
+            "generation: in %s, rounding can decide between two tokens that are nearly tied, so a response "
+            "may change with the batch size or the hardware. model.dtype=float32 all but rules that out.",
+            traced.plan.dtype,
+        )
 
 
 def _checked_splice_bytes(job: Job, traced: TracedModel, hooks: dict[str, Hook]) -> int:

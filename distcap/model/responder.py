@@ -66,7 +66,7 @@ class Responder:
         done: dict[int, Sample] = {}
         while left := [index for index in range(len(samples)) if index not in done]:
             lengths = [len(samples[index].prompt) for index in left]
-            for numbers in prompt_batches(lengths, self._generator.room, self._capacity):
+            for numbers in prompt_batches(lengths, self._generator.new_tokens, self._capacity):
                 batch = [samples[left[number]] for number in numbers]
                 respond = partial(self._generator.respond, batch, self._way, advanced)
                 if (answered := self._capturer.attempt(respond, batch)) is None:

@@ -33,7 +33,7 @@ def _nudged_rows(hooked: HookedModel, samples: Sequence[Sample]) -> dict[str, Ho
 
 
 def allowance_of(hooked: HookedModel, rows: Callable[[], Tensor]) -> float:
-    """The same measure, for what any pass gives."""
+    """The same measure for any rows, such as the logits that generation chooses from."""
     if hooked.plan.dtype == "float32":
         return 0.0
     exact = rows()

@@ -29,7 +29,7 @@ class Generator:
     def __init__(self, hooked: HookedModel, tokens: TokenPlan, rows: RowSelection, decode: Decode) -> None:
         keys, decoding = hooked.job.generation, hooked.plan.decoding
         assert keys is not None and decoding is not None
-        self._hooked, self._tokens, self.room = hooked, tokens, keys.max_new_tokens
+        self._hooked, self._tokens, self.new_tokens = hooked, tokens, keys.max_new_tokens
         self.rotary_switch = rotary_switch_of(hooked.model)
         self._sampler = Sampler(keys, decoding, hooked.job.seed)
         self._endings = Endings(decoding.end_ids, keys.stop, decode)
@@ -48,11 +48,11 @@ class Generator:
 
     def respond(self, samples: Sequence[Sample], way: Way, advanced: Callable[[float], None]) -> list[Sample]:
         """The samples with responses in place of their stand-ins. `advanced` often hears of tokens done."""
-        steps = Steps(self._hooked, [sample.prompt for sample in samples], self.room, way)
+        steps = Steps(self._hooked, [sample.prompt for sample in samples], self.new_tokens, way)
         masks = self._edit_masks(samples, steps)
         sequences = [sample.prompt.tolist() for sample in samples]
         active, done = list(range(len(samples))), dict[int, Sample]()
-        for step in range(self.room):
+        for step in range(self.new_tokens):
             if step and steps.end == self.rotary_switch + 1:
                 steps.forget()  # From here on, the earlier tokens are rotated differently too.
             with self.settings():
@@ -74,10 +74,10 @@ class Generator:
 
     def _choose(self, logits: torch.Tensor, steps: Steps, samples: Sequence[Sample], step: int) -> list[int]:
         logits = logits[:, : self._tokens.vocab_size]  # A head is often padded with ids that are no tokens.
-        is_sound = logits.amax(1).isfinite()
+        is_finite = logits.amax(1).isfinite()
         seen = torch.from_numpy(steps.tokens[:, : steps.end])
         tokens = self._sampler.choose(logits, seen, [sample.key for sample in samples], step)
-        chosen: list[int] = tokens.where(is_sound, -1).tolist()
+        chosen: list[int] = tokens.where(is_finite, -1).tolist()
         if -1 in chosen:
             raise DistcapError(
                 f"the logits are not finite at token {step} of the response to "
@@ -89,7 +89,7 @@ class Generator:
 
     def _if_finished(self, sample: Sample, tokens: list[int]) -> Sample | None:
         start = len(sample.prompt)
-        if (finish := self._endings.finish(tokens, start, start + self.room)) is None:
+        if (finish := self._endings.finish(tokens, start, start + self.new_tokens)) is None:
             return None
         text = self._endings.text(tokens, start, finish)
         return self._responses.answered(sample, tokens[start:], text, finish)

@@ -12,7 +12,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Decoding, Pinned
 from distcap.job.schema import Job
 from distcap.model.loading.pinning import AbsentFileError, fetch
-from distcap.model.loading.traced_model import TracedModel, model_keys
+from distcap.model.loading.traced_model import model_keys
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def pin_decoding(job: Job, pinned: Pinned, module: nn.Module) -> Decoding:
     try:
         settings = _from_file(job, pinned)
         if settings is None:  # transformers then makes them of the model's configuration.
-            settings = vars(getattr(module, "generation_config", nn.Module()))
+            settings = vars(module.generation_config) if hasattr(module, "generation_config") else {}
         ends = settings.get("eos_token_id")
         decoding = Decoding(
             end_ids=[ends] if isinstance(ends, int) else ends or [],
@@ -45,18 +45,6 @@ def pin_decoding(job: Job, pinned: Pinned, module: nn.Module) -> Decoding:
             *(_FILE, pinned.name, ", ".join(ignored)),
         )
     return decoding
-
-
-def check_model(traced: TracedModel) -> None:
-    if traced.structure is None or traced.structure.head is None:
-        problem = f"{traced.name} is not a causal language model with a plain head, so it cannot write"
-        raise DistcapError(problem, key="generation", remedy="Remove the section, or use another model.")
-    if traced.plan.dtype != "float32":
-        _log.warning(
-            "generation: in %s, rounding can decide between two tokens that are nearly tied, so a response "
-            "may change with the batch size or the hardware. model.dtype=float32 all but rules that out.",
-            traced.plan.dtype,
-        )
 
 
 def _from_file(job: Job, pinned: Pinned) -> dict[str, Any] | None:

@@ -28,14 +28,16 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 class Steps:
     """`[sequences, columns]`, with prompts padded on the left, so that all responses start in one column."""
 
-    def __init__(self, hooked: HookedModel, prompts: Sequence[NDArray[Any]], room: int, way: Way) -> None:
+    def __init__(
+        self, hooked: HookedModel, prompts: Sequence[NDArray[Any]], new_tokens: int, way: Way
+    ) -> None:
         self._hooked, self._way = hooked, way
         self.end = max(map(len, prompts))
         """The first column that has no tokens yet."""
         self.starts = np.array([self.end - len(prompt) for prompt in prompts])
         # Padding repeats a sequence's first token, so that a penalty on repeats meets no other.
         self.tokens = np.stack(
-            [np.pad(p.astype(np.int64), (self.end - len(p), room), "edge") for p in prompts]
+            [np.pad(p.astype(np.int64), (self.end - len(p), new_tokens), "edge") for p in prompts]
         )
         model = next(part for part in hooked.model.modules() if isinstance(part, PreTrainedModel))
         self._takes = inspect.signature(model.forward).parameters

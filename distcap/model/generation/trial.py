@@ -1,4 +1,4 @@
-"""At start-up: finds the freest way of generating whose logits are those of the plain model."""
+"""At start-up: finds the fastest way of generating whose logits are those of the plain model."""
 
 import logging
 from collections.abc import Sequence
@@ -22,6 +22,11 @@ from distcap.model.tolerance import excess, row_errors
 _log = logging.getLogger(__name__)
 
 _LENGTH, _STEPS, _COLUMNS = 16, 3, 8
+_HOW: dict[Way, str] = {
+    "padded": "with padding and a cache",
+    "equal": "with a cache",
+    "uncached": "as it is loaded",
+}
 _PLAINER: dict[Way, str] = {
     "padded": "only prompts of one length will share a batch",
     "equal": "each new token will take a pass over the whole sequence",
@@ -56,9 +61,7 @@ class GenerationTrial:
     def _problem(self, way: Way) -> str | None:
         longest = max(len(self._sequences[0]) - _STEPS, 1)
         lengths = [longest, max(longest // 3, 1) if way == "padded" else longest]
-        how = {"padded": "with padding and a cache", "equal": "with a cache", "uncached": "as it is loaded"}[
-            way
-        ]
+        how = _HOW[way]
         try:
             found, expected = self._stepped(way, lengths)
         except Exception as error:
