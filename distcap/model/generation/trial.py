@@ -39,7 +39,10 @@ class GenerationTrial:
     def __init__(self, hooked: HookedModel, text: NDArray[Any]) -> None:
         self._hooked = hooked
         length = min(_LENGTH, hooked.plan.context or _LENGTH)
-        self._sequences = [np.resize(text, length), np.resize(text[::-1], length)]
+        # Not the text repeated: if all tokens are the same, a wrong mask or cache may change nothing.
+        filler = np.arange(length) % (hooked.plan.vocab_size or length)
+        tokens = np.concatenate([text, filler])[:length]
+        self._sequences = [tokens, tokens[::-1].copy()]
         self._expected = [self._plain(tokens) for tokens in self._sequences]
         self._allowance = allowance_of(hooked, partial(self._plain, self._sequences[0]))
 

@@ -148,6 +148,17 @@ def test_a_model_without_a_cache_still_generates(writer, monkeypatch, caplog):
     assert "a pass over the whole sequence" in caplog.text
 
 
+def test_the_trial_sees_a_lost_cache_though_the_prompt_is_one_token(writer, monkeypatch):
+    _, model, _ = writer("Llama")
+    expected, forward = generated(model, [5], NEW), type(model).forward
+
+    def forgetful(self, input_ids, use_cache=None, **others):
+        return forward(self, input_ids, use_cache=False, **others)
+
+    monkeypatch.setattr(type(model), "forward", forgetful)
+    assert tokens_of(respond(model, [[5]], tokens={"bos": False})) == [expected]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),
