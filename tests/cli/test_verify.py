@@ -178,7 +178,9 @@ def test_recompute_finds_wrong_rows_behind_a_right_checksum(job_file, tmp_path, 
     capture = Capturer.capture
 
     def of_reversed_tokens(self, samples):
-        return capture(self, [replace(sample, input=sample.input[::-1].copy()) for sample in samples])
+        for batch in capture(self, [replace(sample, input=sample.input[::-1].copy()) for sample in samples]):
+            batch.samples = [samples[index] for index in batch.indices]
+            yield batch
 
     with monkeypatch.context() as patch:
         patch.setattr(Capturer, "capture", of_reversed_tokens)
