@@ -32,7 +32,8 @@ def apart_from_the_caller() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        if torch.get_default_device().type != "cpu":  # The context slows every call of torch.
+        # The context slows every call of torch. In torch 2.6, get_default_device misses the caller's own.
+        if torch.empty(0).device.type != "cpu":
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         stack.enter_context(torch.inference_mode(False))

@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.numpy import load_file
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import distcap
 from tests.combinations.inputs import ASSISTANT, END, IDS, SAE_K, SPECIAL, USER
@@ -111,7 +112,7 @@ class Sequence:
         handles = [m.register_forward_hook(functools.partial(visit, site)) for site, m in modules.items()]
         if self.tokens is None:
             image = Image.open(Path(self._job["data"]["source"], self._json["docs"][0]["file"]))
-            processor = transformers.AutoImageProcessor.from_pretrained(self._job["model"]["name"])
+            processor = AutoImageProcessor.from_pretrained(self._job["model"]["name"])
             model(**processor(image, return_tensors="pt"))
         else:
             ids = torch.tensor(self.tokens, dtype=torch.long)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import distcap
 from distcap.errors import DistcapError
@@ -362,7 +363,7 @@ def test_pretrained_models_equal_their_own_processor_and_plain_pass(
     distcap.run({"output": tmp_path / "out", "model": {"name": name}, "data": data, "capture": capture})
     assert not warnings_in(caplog)
     model = transformers.AutoModel.from_pretrained(name)
-    auto = transformers.AutoFeatureExtractor if is_sound else transformers.AutoImageProcessor
+    auto = transformers.AutoFeatureExtractor if is_sound else AutoImageProcessor
     processor, key = auto.from_pretrained(name), hook if isinstance(hook, str) else hook["module"]
     for sample, item, count in zip(read_samples(tmp_path / "out"), items, counts, strict=True):
         state = plain_pass(model, processor, item)[0][layer]

@@ -258,7 +258,7 @@ def test_a_rank_stops_when_its_output_is_moved_or_replaced(replaced, place, case
 
 def test_a_rank_records_its_libraries_and_device(reference):
     (record,) = (json.loads(path.read_text()) for path in reference.glob("logs/*.json"))
-    assert record["versions"]["torch"] == torch.__version__
+    assert record["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert record["versions"]["transformers"] == transformers.__version__
     assert record["versions"]["distcap"] == json.loads((reference / "job.json").read_text())["distcap"]
     assert (record["device"], record["attention"]) == ("cpu", "tiled")

@@ -132,7 +132,12 @@ def test_tool_calls_and_tools_are_the_same_in_every_format(planned, save, tmp_pa
         {"messages": calling(name, json.dumps(given)), "tools": json.dumps([{"name": name, name: 1}])}
         for name, given in calls
     ]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "structs.parquet")
+    # Left to itself, pyarrow 21 sorts a struct's fields.
+    tool = pa.struct({"name": pa.string(), "water": pa.int64(), "dim": pa.int64()})
+    tools = pa.array([row["tools"] for row in rows], pa.list_(tool))
+    pq.write_table(
+        pa.Table.from_pylist(rows).drop("tools").append_column("tools", tools), tmp_path / "structs.parquet"
+    )
 
     def json_lists(name):
         items = pa.array([json.dumps(item) for row in rows for item in row[name]], pa.json_())

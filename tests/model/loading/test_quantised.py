@@ -95,6 +95,7 @@ def mxfp4(tmp_path):
     return model
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers' MXFP4 then needs a GPU")
 def test_mxfp4_has_its_router_once_it_is_dequantised(mxfp4, tmp_path):
     kwargs = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
     assert_rows_of(mxfp4, {"name": tmp_path, "kwargs": kwargs}, ["router.0"])
