@@ -39,10 +39,11 @@ def summed(attn_out, norm, mlp_out):
 MLP = ("mlp.fc1", "mlp.activation_fn", "mlp.fc2")
 FEED = tuple(f"feed_forward.{name}" for name in ("intermediate_dense", "intermediate_act_fn", "output_dense"))
 DINO = by_hand("encoder.layer", "attention", "o_proj", MLP, **summed("layer_scale1", "norm2", "layer_scale2"))
-if hasattr(modeling_dinov2, "Dinov2SelfAttention"):  # As older transformers name its projections.
+if hasattr(modeling_dinov2, "Dinov2SelfAttention"):  # As older transformers name its parts.
     for name in ("query", "key", "value"):
         DINO[f"attn_{name[0]}.1"] = (f"encoder.layer.1.attention.attention.{name}", "output")
     DINO["attn_z.1"] = ("encoder.layer.1.attention.output.dense", "input")
+    DINO["mlp_act.1"] = ("encoder.layer.1.mlp.activation", "output")
 TOWER = by_hand(
     *("vision_model.encoder.layers", "self_attn", "out_proj", MLP),
     **summed("self_attn.out_proj", "layer_norm2", "mlp.fc2"),
