@@ -176,7 +176,8 @@ def test_images_and_sound_under_the_launcher_and_streamed(job, wav2vec2, tmp_pat
         "tokens.mode=chunk",
         "tokens.length=25",
     )
-    cases = {"images": ["data.on_bad_row=skip"], "sound": sound}
+    # Rounding follows the number of threads, and two ranks would each have half of them.
+    cases = {"images": ["data.on_bad_row=skip", "run.threads=1"], "sound": [*sound, "run.threads=1"]}
     jobs = [job(f"{name}-two", *keys) for name, keys in cases.items()]
     (script := tmp_path / "both.py").write_text(
         f"import distcap\nfor job in {jobs!r}:\n    distcap.run(job)\n"
