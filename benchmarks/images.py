@@ -30,7 +30,7 @@ def dinov2(folder, count=48):
     ours = Contender("distcap", "ours:images", job=settings)
     ways = [{"batch": batch, "workers": workers} for batch in (4, 16) for workers in (0, 1)]
     loop = Contender(
-        "DataLoader loop", "loops:image_loader", choices=ways, name=NAME, source=source, layer=LAYER
+        "DataLoader loop", "image_loop:image_loader", choices=ways, name=NAME, source=source, layer=LAYER
     )
     title = f"DINOv2-small resid_post.{LAYER}, every position of {count} JPEGs of 500 by 375, float32"
     race(title, [ours, loop], count, min(count, 16), "images")
