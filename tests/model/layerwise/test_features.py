@@ -98,15 +98,21 @@ def test_auto_offloads_a_model_whose_blocks_cannot_take_turns(
     assert verified.returncode == 0, "recomputing a layer at a time must not mix up its samples either"
 
 
-def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings, tmp_path, monkeypatch):
+def refuse_trials(monkeypatch, error):
+    """Of a model that does not fit. The list says of each trial whether it ran a layer at a time."""
     streamed = []
 
     def refuse(capturer, _):
         streamed.append(capturer.hooked.streamed is not None)
-        raise DistcapError("a hook is wrong")
+        raise error
 
     monkeypatch.setattr(Capturer, "trial", refuse)
     monkeypatch.setattr("distcap.model.layerwise.rule.resident_capacity", lambda *_: 0)
+    return streamed
+
+
+def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings, tmp_path, monkeypatch):
+    streamed = refuse_trials(monkeypatch, DistcapError("a hook is wrong"))
     with pytest.raises(DistcapError, match="a hook is wrong"):
         distcap.run(settings(tmp_path))
     assert streamed == [True]
@@ -114,14 +120,7 @@ def test_auto_reports_any_other_refusal_without_loading_the_model_again(settings
 
 @pytest.mark.parametrize("run", [{"layerwise": True}, {"max_memory": {"cpu": "1GB"}}])
 def test_the_whole_model_is_not_loaded_against_the_jobs_word(settings, tmp_path, monkeypatch, run):
-    streamed = []
-
-    def refuse(capturer, _):
-        streamed.append(capturer.hooked.streamed is not None)
-        raise NotLayerwiseError("its blocks keep state")
-
-    monkeypatch.setattr(Capturer, "trial", refuse)
-    monkeypatch.setattr("distcap.model.layerwise.rule.resident_capacity", lambda *_: 0)
+    streamed = refuse_trials(monkeypatch, NotLayerwiseError("its blocks keep state"))
     job = settings(tmp_path)
     with pytest.raises(DistcapError, match="its blocks keep state"):
         distcap.run(job | {"run": job["run"] | run})
