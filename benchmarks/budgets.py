@@ -15,7 +15,7 @@ from benchmarks.race import judge
 from benchmarks.scale import command, peak_memory, saved
 from benchmarks.texts import write_texts
 from distcap.data.sources.files import RangeFile
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.job.overrides import overridden
 from tests.support.jobs import read_manifest
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from distcap.format.row_selection import TURN_MARKS, RowSelection
-from distcap.job.model_keys import CaptureKeys, HookKeys
+from distcap.job.keys.model import CaptureKeys, HookKeys
 from distcap.job.schema import Job
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from distcap.job.row_keys import Match, Pool, Positions, Span, parse_slice
+from distcap.job.keys.rows import Match, Pool, Positions, Span, parse_slice
 
 Flags = NDArray[np.bool_]
 Reduction = Literal["mean", "max"]

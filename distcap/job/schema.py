@@ -10,13 +10,13 @@ from pydantic import Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from distcap.errors import DistcapError
-from distcap.job.adapt_keys import AdaptKeys
-from distcap.job.data_keys import DataKeys, TokenKeys
-from distcap.job.fields import Count, Location, Section, Size, UnknownKeyError
-from distcap.job.generation_keys import GenerationKeys
-from distcap.job.model_keys import CaptureKeys, ModelKeys
+from distcap.job.keys.adapt import AdaptKeys
+from distcap.job.keys.data import DataKeys, TokenKeys
+from distcap.job.keys.fields import Count, Location, Section, Size, UnknownKeyError
+from distcap.job.keys.generation import GenerationKeys
+from distcap.job.keys.model import CaptureKeys, ModelKeys
+from distcap.job.keys.run import RunKeys
 from distcap.job.overrides import overridden
-from distcap.job.run_keys import RunKeys
 from distcap.job.secrets import redacted
 from distcap.job.yaml_text import read_yaml
 

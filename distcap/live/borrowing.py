@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from distcap.data.stream.tokenizer import load_tokenizer
+from distcap.data.stream.tokens.tokenizer import load_tokenizer
 from distcap.errors import DistcapError
 from distcap.job.schema import Job, Lent, with_lent
 from distcap.live.media import is_a_processor

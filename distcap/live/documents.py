@@ -24,7 +24,7 @@ from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.media import Place
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import DataPlan
-from distcap.job.data_keys import DataKeys
+from distcap.job.keys.data import DataKeys
 from distcap.job.quantities import counted, format_size
 from distcap.job.schema import Job
 from distcap.live.media import as_data_url, is_media, without_decoding

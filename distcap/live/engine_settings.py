@@ -10,7 +10,7 @@ import torch
 from torch._dynamo import config as dynamo
 from torch.fx.experimental import _config as shapes
 
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.live.borrowing import apart_from_the_caller
 from distcap.model.kernels import heap
 from distcap.model.kernels.patching import LibraryPatches, holding

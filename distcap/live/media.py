@@ -11,7 +11,7 @@ import xxhash
 
 from distcap.data.formats.reader import Malformed
 from distcap.data.plan.media import processor_within
-from distcap.data.stream.media_cells import as_sound_file
+from distcap.data.stream.cells.media import as_sound_file
 from distcap.job.schema import LENT_PREFIX
 
 

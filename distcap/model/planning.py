@@ -14,7 +14,7 @@ from distcap.format.plan.hooks import LOSS_SITES, HookRecord
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.format.plan.selections import Selections
 from distcap.format.shard.sample import Sample
-from distcap.job.model_keys import CaptureKeys
+from distcap.job.keys.model import CaptureKeys
 from distcap.job.schema import Job
 from distcap.model.capture.hooked_model import input_adapter, unneeded_modules
 from distcap.model.edits.editing import Edits

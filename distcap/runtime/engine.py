@@ -91,7 +91,7 @@ def load_engine(job: Job, plan: Plan, local: LocalRank, at_hand: Sequence[Sample
 
 
 def _decoder(job: Job, plan: Plan) -> Callable[[list[int]], str]:
-    from distcap.data.stream.tokenizer import Tokenizer  # Slow to import.
+    from distcap.data.stream.tokens.tokenizer import Tokenizer  # Slow to import.
 
     assert plan.data is not None and plan.data.tokens is not None
     tokens = plan.data.tokens

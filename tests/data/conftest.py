@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from distcap.data.plan.planner import plan_data
-from distcap.data.stream import tokenizer as tokenizer_module
 from distcap.data.stream.lanes import Lanes
+from distcap.data.stream.tokens import tokenizer as tokenizer_module
 from distcap.errors import DistcapError
 from distcap.job.schema import parse_job
 

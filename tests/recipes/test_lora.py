@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from distcap.errors import DistcapError
-from distcap.job.adapt_keys import AdaptKeys
+from distcap.job.keys.adapt import AdaptKeys
 from distcap.job.schema import parse_job
 from distcap.model.loading.devices import Placement
 from distcap.model.loading.traced_model import trace_model

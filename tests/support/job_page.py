@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from distcap import Job
-from distcap.job.data_keys import PartKeys, SourceKeys
+from distcap.job.keys.data import PartKeys, SourceKeys
 
 PAGE = Path(__file__).parents[2] / "docs/job-file.md"
 MARK = "<!-- `make docs` writes all that follows from the schema. -->"

@@ -9,7 +9,7 @@ from distcap.data.formats.preprocess import FLOATS, Preprocessed, quantised_bits
 from distcap.data.formats.reader import PLAIN_COLUMN, PieceReader, RawRecord, warn_once
 from distcap.data.formats.tensors import FileTensor, tensors_of
 from distcap.errors import DistcapError
-from distcap.job.data_keys import BytesKeys
+from distcap.job.keys.data import BytesKeys
 
 _BLOCK_BYTES = 1 << 18
 _SEVEN_BITS = bytes(range(128)) * 2

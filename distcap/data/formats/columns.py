@@ -10,7 +10,7 @@ import numpy as np
 
 from distcap.data.formats.reader import Fields, Malformed, ReadOptions
 from distcap.errors import DistcapError, suggestion
-from distcap.job.data_keys import TEMPLATE_PART
+from distcap.job.keys.data import TEMPLATE_PART
 from distcap.job.quantities import first_few
 
 MISSING: Any = object()

@@ -11,7 +11,7 @@ from typing import Any
 
 from distcap.data.sources.files import RangeFile
 from distcap.format.plan.data_plan import Piece
-from distcap.job.data_keys import DataKeys
+from distcap.job.keys.data import DataKeys
 from distcap.job.quantities import format_size
 
 PLAIN_COLUMN = "text"

@@ -6,7 +6,7 @@ from typing import Any
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import TEXT_FORMATS, Kind, Source
-from distcap.job.fields import Section
+from distcap.job.keys.fields import Section
 from distcap.job.schema import Job
 
 

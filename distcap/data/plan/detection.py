@@ -27,9 +27,9 @@ from distcap.data.plan.media import media_column
 from distcap.data.sources.listed_files import ListedFile
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.cells.saved_lists import parsed, spells_ids, starts_a_list
 from distcap.data.stream.chat.messages import is_chat
 from distcap.data.stream.documents import bad_row, document_columns, origin_of, read_options
-from distcap.data.stream.saved_lists import parsed, spells_ids, starts_a_list
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Piece

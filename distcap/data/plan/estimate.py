@@ -14,13 +14,13 @@ from distcap.data.plan.partition import stratified_order
 from distcap.data.sources.listed_files import is_listed
 from distcap.data.sources.listing import shown
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.cells.media import MediaFile
 from distcap.data.stream.documents import RECORD_BYTES, Document, LaneEntry, RecordParser
 from distcap.data.stream.media import MediaBuilder, MediaDecoder
-from distcap.data.stream.media_cells import MediaFile
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
-from distcap.data.stream.tokenising import tokenised
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenising import tokenised
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Piece, TokenPlan, Volume
 from distcap.format.row_selection import RowSelection

@@ -16,9 +16,9 @@ from distcap.data.sources.changes import processor_digests
 from distcap.data.sources.listed_files import ListedFile
 from distcap.data.sources.listing import shown
 from distcap.data.sources.names import media_kind_of
-from distcap.data.stream.media_cells import holds_bytes
+from distcap.data.stream.cells.media import holds_bytes
 from distcap.data.stream.processors import STEPS_A_SECOND, Processor, processor_class
-from distcap.data.stream.tokenizer import pin_tokenizer
+from distcap.data.stream.tokens.tokenizer import pin_tokenizer
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.job_rows import JobRows

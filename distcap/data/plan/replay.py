@@ -9,7 +9,7 @@ from distcap.data.plan.estimate import Amounts, measure
 from distcap.data.plan.tokens import choose_tokenizer, fit_to_model, with_responses
 from distcap.data.sources.names import extension
 from distcap.data.stream.replay import Replay, open_source, source_splits
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.job_rows import JobRows
 from distcap.format.names import PLAN_PATH

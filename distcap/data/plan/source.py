@@ -28,7 +28,7 @@ from distcap.data.stream.documents import RecordParser, read_options
 from distcap.data.stream.lanes import Lanes
 from distcap.data.stream.media import MediaDecoder
 from distcap.data.stream.shuffle import INTERLEAVE
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.budgets import lane_budgets, lane_loads, overrun_of

@@ -9,7 +9,7 @@ from distcap.data.formats.reader import Malformed
 from distcap.data.plan.conflicts import refuse_given
 from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.documents import Document
-from distcap.data.stream.tokenizer import Tokenizer, pin_tokenizer
+from distcap.data.stream.tokens.tokenizer import Tokenizer, pin_tokenizer
 from distcap.errors import DistcapError, FailureError
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind, Source, TokenPlan

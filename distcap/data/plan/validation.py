@@ -15,8 +15,8 @@ from distcap.data.stream.scan import SourceScanner
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.shuffle import LaneShuffler
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts
-from distcap.data.stream.tokenising import tokenised
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenising import tokenised
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.format.plan.data_plan import DataPlan
 from distcap.job.schema import Job
 

@@ -15,7 +15,7 @@ from distcap.data.sources.names import METADATA_NAMES, format_of
 from distcap.data.sources.web import WebFile, describe_url
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Source, SourceFile
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.job.schema import Job
 from distcap.storage.globs import escape_folders
 from distcap.storage.retry import describe, retrying

@@ -18,7 +18,7 @@ from datasets.load import infer_module_for_data_files_list
 
 from distcap.data.sources.names import extension, readable, takes_any_file, warn_of_left_out
 from distcap.errors import DistcapError, suggestion
-from distcap.job.data_keys import DataKeys
+from distcap.job.keys.data import DataKeys
 from distcap.job.quantities import first_few
 
 Config = dict[str, Any]

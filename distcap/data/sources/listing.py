@@ -21,7 +21,7 @@ from distcap.data.sources.opening import is_web
 from distcap.errors import DistcapError, suggestion
 from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.hashing import permutation
-from distcap.job.data_keys import DataKeys
+from distcap.job.keys.data import DataKeys
 from distcap.job.quantities import first_few
 from distcap.job.schema import Job
 from distcap.job.secrets import redacted

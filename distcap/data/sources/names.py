@@ -9,7 +9,7 @@ from posixpath import splitext
 from distcap.errors import DistcapError
 from distcap.format.names import LOGS, PLAN_PATH, RECEIPTS, SHARDS
 from distcap.format.plan.data_plan import Format, MediaKind
-from distcap.job.data_keys import DataKeys
+from distcap.job.keys.data import DataKeys
 
 _log = logging.getLogger(__name__)
 

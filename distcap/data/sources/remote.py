@@ -6,7 +6,7 @@ from typing import Any
 from distcap.data.sources.files import RangeFile, unreadable
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import SourceFile
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.job.secrets import redacted
 from distcap.storage.filesystems import S3_SCHEMES, filesystem
 from distcap.storage.globs import escape_folders

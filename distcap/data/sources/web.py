@@ -15,7 +15,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from distcap.data.sources.files import RangeFile, unreadable
 from distcap.data.sources.remote import stall_seconds
 from distcap.format.plan.data_plan import SourceFile
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.job.secrets import redacted
 from distcap.storage.retry import is_transient, retrying
 

@@ -21,11 +21,11 @@ from distcap.data.formats.columns import (
     without_columns,
 )
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, Malformed, PieceReader, ReadOptions, warn_once
-from distcap.data.stream.cells import as_mask, as_numbers, has_no_number_type, is_among, scalar_text
+from distcap.data.stream.cells.media import holds_bytes, media_file
+from distcap.data.stream.cells.saved_lists import ids_from_text
+from distcap.data.stream.cells.values import as_mask, as_numbers, has_no_number_type, is_among, scalar_text
 from distcap.data.stream.chat.messages import Chat, as_messages, chat_from_turns, objects_in, with_media
 from distcap.data.stream.marks import target_of
-from distcap.data.stream.media_cells import holds_bytes, media_file
-from distcap.data.stream.saved_lists import ids_from_text
 from distcap.data.stream.state import LanePosition, WindowStart
 from distcap.errors import DistcapError
 from distcap.format.job_rows import JobRows

@@ -16,8 +16,8 @@ from distcap.data.formats.reader import Malformed, warn_once
 from distcap.data.sources.files import RangeFile
 from distcap.data.sources.listed_files import ListedFile
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.cells.media import MediaFile
 from distcap.data.stream.documents import Document, DropReason, LaneEntry, bad_row
-from distcap.data.stream.media_cells import MediaFile
 from distcap.data.stream.processors import STEPS_A_SECOND, Processor
 from distcap.data.stream.sequences import SequenceBuilder
 from distcap.data.stream.state import Budget, LanePosition, RunningCounts

@@ -10,9 +10,9 @@ from distcap.data.formats.reader import Malformed
 from distcap.data.formats.registry import open_piece
 from distcap.data.sources.listed_files import is_listed, listed_in
 from distcap.data.sources.opening import SourceFiles
+from distcap.data.stream.cells.media import MediaFile, media_file
 from distcap.data.stream.documents import read_options
 from distcap.data.stream.media import MediaDecoder
-from distcap.data.stream.media_cells import MediaFile, media_file
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import TEXT_FORMATS, DataPlan, Piece
 from distcap.format.shard.sample import DocSpan

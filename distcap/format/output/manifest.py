@@ -13,7 +13,7 @@ from distcap.format.plan.selections import Selections
 from distcap.format.records import Natural, OutputRecord, Split, VersionedRecord, find_record, when_set
 from distcap.format.row_selection import RowSelection
 from distcap.format.shard.receipt import ShardEntry
-from distcap.job.row_keys import Pool, Positions
+from distcap.job.keys.rows import Pool, Positions
 from distcap.storage.folder import Folder
 
 

@@ -11,8 +11,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from distcap.format.plan.geometry import Geometry
 from distcap.format.records import Natural, OutputRecord, when_set
-from distcap.job.model_keys import STORE_PATTERN
-from distcap.job.row_keys import Pool, Positions
+from distcap.job.keys.model import STORE_PATTERN
+from distcap.job.keys.rows import Pool, Positions
 
 INT8_GROUP = 32
 LOSS_SITES = ("loss", "base_loss", "kl", "ablated_loss")

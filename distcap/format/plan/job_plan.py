@@ -22,8 +22,8 @@ from distcap.format.records import (
     when_set,
 )
 from distcap.format.row_selection import RowSelection
+from distcap.job.keys.rows import Pool, Positions
 from distcap.job.quantities import first_few
-from distcap.job.row_keys import Pool, Positions
 from distcap.storage.folder import STAGING, Folder
 
 _IGNORED_NAMES = {STAGING, DATASETS_PATH, ".DS_Store", "lost+found"}

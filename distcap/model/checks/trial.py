@@ -16,7 +16,7 @@ from distcap.model.capture.batching import Limits
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
-from distcap.model.sites.residual import NO_SUM, SUMMED_SITES
+from distcap.model.sites.finders.residual import NO_SUM, SUMMED_SITES
 from distcap.model.tolerance import excess, row_errors
 
 _log = logging.getLogger(__name__)

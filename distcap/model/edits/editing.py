@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError
 from distcap.format.row_selection import RowSelection
-from distcap.job.model_keys import EditKeys
+from distcap.job.keys.model import EditKeys
 from distcap.job.schema import Job
 from distcap.model.edits.vectors import EDITS_KEY, load_vector
 from distcap.model.loading.traced_model import TracedModel, model_keys

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
-from distcap.job.model_keys import ModelKeys
+from distcap.job.keys.model import ModelKeys
 from distcap.job.quantities import first_few
 from distcap.job.secrets import one_line, redacted
 from distcap.model.loading.digests import file_digest

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from distcap.format.plan.model_plan import Decoding
 from distcap.hashing import uniform
-from distcap.job.generation_keys import GenerationKeys
+from distcap.job.keys.generation import GenerationKeys
 
 _USUAL_NUCLEUS = 512
 """Sorting a whole vocabulary can take as long as a small model's step."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.kernels import attention
 from distcap.model.kernels.compiling import compile_blocks

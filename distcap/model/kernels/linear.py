@@ -18,7 +18,7 @@ from distcap.model.kernels.patching import has_own_forward, loaded_blocks, patch
 from distcap.model.kernels.pointwise import activation_kind
 from distcap.model.loading.cpu import has_kernels, uses_onednn
 from distcap.model.loading.weights import absent
-from distcap.model.sites.block_flow import PROJECTIONS
+from distcap.model.sites.finders.block_flow import PROJECTIONS
 from distcap.model.sites.points import Point
 
 Fusion = tuple[str, str]

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.kernels.patching import forward_of, has_own_forward, loaded_blocks, patch_forward
-from distcap.model.sites.block_flow import is_norm
+from distcap.model.sites.finders.block_flow import is_norm
 from distcap.model.sites.points import Point
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
 from distcap.format.plan.model_plan import Pinned
-from distcap.job.model_keys import ModelKeys
+from distcap.job.keys.model import ModelKeys
 from distcap.job.secrets import one_line
 from distcap.model.sites.points import is_within_any
 

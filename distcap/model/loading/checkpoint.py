@@ -14,7 +14,7 @@ from transformers import modeling_utils
 
 from distcap.errors import DistcapError
 from distcap.job.quantities import first_few
-from distcap.model.sites.block_flow import PROJECTIONS
+from distcap.model.sites.finders.block_flow import PROJECTIONS
 from distcap.model.sites.points import is_within_any
 
 _log = logging.getLogger(__name__)

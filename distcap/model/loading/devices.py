@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from distcap.errors import DistcapError
+from distcap.job.keys.run import RunKeys
 from distcap.job.launcher import users_omp_threads
 from distcap.job.quantities import format_size
-from distcap.job.run_keys import RunKeys
 from distcap.model.loading.placement import LocalRank, cores_of, gpus_of, memory_budgets, own_device
 
 _log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from transformers.utils.hub import cached_file
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ComputeDtype, Pinned
-from distcap.job.model_keys import ModelKeys
+from distcap.job.keys.model import ModelKeys
 from distcap.job.secrets import one_line
 
 DTYPES: dict[ComputeDtype, torch.dtype] = {

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.job.model_keys import ModelKeys
+from distcap.job.keys.model import ModelKeys
 from distcap.job.schema import Job, lent_to
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import DTYPES, build_meta_model, quiet_transformers

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import Pinned
-from distcap.job.model_keys import CaptureKeys, HookKeys, SpliceKeys
+from distcap.job.keys.model import CaptureKeys, HookKeys, SpliceKeys
 from distcap.job.schema import Job
 from distcap.job.secrets import one_line
 from distcap.model.loading.loader import call_loader, weights_digest

@@ -11,7 +11,7 @@ from distcap.errors import DistcapError, suggestion
 from distcap.format.job_rows import hook_selection
 from distcap.format.plan.hooks import HOOK_NAME_RULE, is_hook_name
 from distcap.format.row_selection import RowSelection
-from distcap.job.model_keys import CaptureKeys, HookKeys
+from distcap.job.keys.model import CaptureKeys, HookKeys
 from distcap.job.quantities import first_few
 from distcap.job.site_names import layer_spans, names_several, our_spelling
 from distcap.model.sites.points import Point

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from distcap.errors import DistcapError
-from distcap.model.sites.attention import find_attention
-from distcap.model.sites.block_flow import MIXING_OPS, PROJECTIONS, BlockFlow, Found, is_norm
-from distcap.model.sites.blocks import BlockCall, find_blocks, rows_in_blocks
+from distcap.model.sites.finders.attention import find_attention
+from distcap.model.sites.finders.block_flow import MIXING_OPS, PROJECTIONS, BlockFlow, Found, is_norm
+from distcap.model.sites.finders.blocks import BlockCall, find_blocks, rows_in_blocks
+from distcap.model.sites.finders.mlp import find_mlp
+from distcap.model.sites.finders.residual import ADDED_SITES, NO_SUM, find_residual
 from distcap.model.sites.forward import call_model, model_failure
 from distcap.model.sites.meta_dispatch import run_without_scores
-from distcap.model.sites.mlp import find_mlp
 from distcap.model.sites.modalities import MEDIA_INPUT, Shape
 from distcap.model.sites.points import Point, is_within
 from distcap.model.sites.quantised import last_weights_holder, quantisation_of
-from distcap.model.sites.residual import ADDED_SITES, NO_SUM, find_residual
 from distcap.model.sites.trace import TRACED_SHAPE, Trace, View
 
 BLOCK_SITES = (

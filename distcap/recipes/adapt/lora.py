@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from distcap.errors import DistcapError, reported_under
-from distcap.job.adapt_keys import AdaptKeys, LoraGroup
+from distcap.job.keys.adapt import AdaptKeys, LoraGroup
 from distcap.model.loading.traced_model import TracedModel
 from distcap.model.sites.choosing import layers_named
 from distcap.model.sites.points import Point

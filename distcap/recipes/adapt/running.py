@@ -7,8 +7,8 @@ from typing import Any
 from distcap.data.plan.conflicts import refuse_given
 from distcap.errors import DistcapError
 from distcap.extras import require_extra
-from distcap.job.adapt_keys import AdaptKeys
 from distcap.job.fingerprint import fingerprint, stored_settings
+from distcap.job.keys.adapt import AdaptKeys
 from distcap.job.schema import Job
 from distcap.recipes.adapt.output import AdaptOutput
 from distcap.recipes.adapt.records import AdapterResult, AdaptPlan, Evaluation

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distcap.errors import DistcapError, Stopped
 from distcap.format.shard.sample import Sample
-from distcap.job.adapt_keys import AdaptKeys
+from distcap.job.keys.adapt import AdaptKeys
 from distcap.recipes.adapt.batches import TrainingBatches
 from distcap.recipes.adapt.output import AdaptOutput
 from distcap.recipes.adapt.ranks import RankGroup

@@ -154,7 +154,7 @@ def many_files(save, tmp_path, small_scale, monkeypatch):
     monkeypatch.setattr(partition, "SCANNED_SOURCE", 0)
     monkeypatch.setattr(partition, "WINDOW", 32_000)
     monkeypatch.setattr(partition, "MAX_LANES", 192)
-    monkeypatch.setattr("distcap.data.stream.tokenising._FIRST_BATCH", 100)
+    monkeypatch.setattr("distcap.data.stream.tokens.tokenising._FIRST_BATCH", 100)
     for number in range(192):
         save(f"source/{number}.txt", "\n".join(f"{number} {row} {'x' * 200}" for row in range(100)))
     return tmp_path / "source"

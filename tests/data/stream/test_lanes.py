@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.hashing import hashes, permutation
 from tests.support.jobs import make_texts
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import tokenizers
 
-from distcap.data.stream import long_texts, tokenising
+from distcap.data.stream.tokens import long_texts, tokenising
 from tests.data.stream.test_chat_fitting import each
 from tests.data.stream.test_chats import chat
 from tests.support.jobs import WORDS

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from distcap.data.stream import long_texts, tokenising
+from distcap.data.stream.tokens import long_texts, tokenising
 
 PIECES = [
     "the",

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distcap.format.plan.model_plan import Decoding
-from distcap.job.generation_keys import GenerationKeys
+from distcap.job.keys.generation import GenerationKeys
 from distcap.model.generation.batching import Capacity, prompt_batches
 from distcap.model.generation.endings import Endings
 from distcap.model.generation.sampling import Sampler

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from distcap.errors import DistcapError
-from distcap.job.run_keys import RunKeys
+from distcap.job.keys.run import RunKeys
 from distcap.model.loading import devices
 from distcap.model.loading.devices import Placement, place, threads_asked, usable_cores, warn_of_offload
 from distcap.model.loading.placement import LocalRank, cores_of, gpus_of, memory_budgets

@@ -9,9 +9,9 @@ from typing import Any
 
 from distcap.data.formats.columns import as_json
 from distcap.data.formats.reader import Malformed, warn_once
+from distcap.data.stream.cells.saved_lists import parsed
 from distcap.data.stream.chat.messages import Chat, Message, usual_role
 from distcap.data.stream.chat.template import ChatTemplate
-from distcap.data.stream.saved_lists import parsed
 
 _MARK = "7051983"  # Digits, which no template escapes or changes the case of.
 _PROBES: dict[str, Any] = {"text": _MARK, "parts": [{"type": "text", "text": _MARK}], "data": {"key": _MARK}}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from distcap.data.formats.reader import Malformed
-from distcap.data.stream.saved_lists import parsed
-from distcap.job.data_keys import ChatKeys
+from distcap.data.stream.cells.saved_lists import parsed
+from distcap.job.keys.data import ChatKeys
 
 Message = dict[str, Any]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from distcap.data.formats.reader import Malformed
 from distcap.data.stream.chat.messages import Chat
-from distcap.job.data_keys import ChatKeys
+from distcap.job.keys.data import ChatKeys
 
 PLACEHOLDER = "\ue000\U000f0000"
 # Spelt out where strftime would depend on the locale, the platform or the time zone.

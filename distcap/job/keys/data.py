@@ -6,7 +6,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from distcap.job.fields import AUTO_OR_COUNT, Count, Location, Options, PositiveCount, Section, Size, listed
+from distcap.job.keys.fields import (
+    AUTO_OR_COUNT,
+    Count,
+    Location,
+    Options,
+    PositiveCount,
+    Section,
+    Size,
+    listed,
+)
 
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 """A doubled brace, or a column's name between braces."""

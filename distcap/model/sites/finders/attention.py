@@ -3,7 +3,7 @@
 from itertools import combinations
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import CHOICES, BlockFlow, Found, columns_in, columns_of
+from distcap.model.sites.finders.block_flow import CHOICES, BlockFlow, Found, columns_in, columns_of
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, View, upstream
 

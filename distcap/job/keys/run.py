@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from distcap.job.fields import AUTO_OR_COUNT, Location, Options, Section, Size
+from distcap.job.keys.fields import AUTO_OR_COUNT, Location, Options, Section, Size
 from distcap.job.yaml_text import typed
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from distcap.job.fields import PositiveCount, Section, listed
+from distcap.job.keys.fields import PositiveCount, Section, listed
 
 
 class GenerationKeys(Section):

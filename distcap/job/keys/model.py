@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from distcap.job.fields import Location, Options, Section, listed
-from distcap.job.row_keys import Pool, Positions, require_one_pool
+from distcap.job.keys.fields import Location, Options, Section, listed
+from distcap.job.keys.rows import Pool, Positions, require_one_pool
 from distcap.job.site_names import continues_layers
 
 STORE_PATTERN = r"float32|float16|bfloat16|int8|sign|topk:[1-9]\d{0,8}"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import CHOICES, MIXING_OPS, BlockFlow, Found
+from distcap.model.sites.finders.block_flow import CHOICES, MIXING_OPS, BlockFlow, Found
 from distcap.model.sites.points import Point
 from distcap.model.sites.trace import Call, Value, View
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distcap.model.sites.block_flow import (
+from distcap.model.sites.finders.block_flow import (
     CHOICES,
     PRODUCTS,
     BlockFlow,

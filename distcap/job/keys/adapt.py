@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from distcap.job.fields import PositiveCount, Section, listed
+from distcap.job.keys.fields import PositiveCount, Section, listed
 from distcap.job.site_names import layer_spans
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from distcap.data.formats.columns import as_text
 from distcap.data.formats.reader import Malformed
-from distcap.data.stream.saved_lists import ids_from_text, parsed, spells_ids
+from distcap.data.stream.cells.saved_lists import ids_from_text, parsed, spells_ids
 
 
 def as_mask(value: Any) -> NDArray[np.bool_] | None:

@@ -9,9 +9,9 @@ from distcap.data.formats.reader import Malformed
 from distcap.data.stream.chat.messages import Chat
 from distcap.data.stream.chat.turns import Chars, Turns
 from distcap.data.stream.documents import RECORD_BYTES, Document, DropReason, LaneEntry, bad_row
-from distcap.data.stream.long_texts import LONG_TEXT, windows
 from distcap.data.stream.marks import overlapping, target_chars
-from distcap.data.stream.tokenizer import Tokenizer
+from distcap.data.stream.tokens.long_texts import LONG_TEXT, windows
+from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.format.job_rows import JobRows
 from distcap.format.plan.data_plan import Kind
 from distcap.format.row_selection import Flags

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from distcap.model.sites.block_flow import PRODUCTS, is_norm
+from distcap.model.sites.finders.block_flow import PRODUCTS, is_norm
 from distcap.model.sites.forward import takes_mask
 from distcap.model.sites.modalities import modality_of
 from distcap.model.sites.points import Point

@@ -1,0 +1,1 @@
+"""Reads what one column of a record holds."""

@@ -1,0 +1,1 @@
+"""Gives documents their tokens."""

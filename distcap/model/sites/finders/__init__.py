@@ -1,0 +1,1 @@
+"""Each finds one kind of thing in a trace: the blocks, or some of a block's sites."""
