@@ -130,19 +130,32 @@ class Capturer:
         return batches([self.size(sample) for sample in samples], self.limits())
 
     def capture(self, samples: Sequence[Sample]) -> Iterator[CapturedBatch]:
+        return self.in_batches(samples, self.batches, self._forward, self._halve_batch)
+
+    def _halve_batch(self, failed: Sequence[Sample]) -> None:
+        tokens = min(self.hooked.batch_tokens, sum(sample.length for sample in failed))
+        self.hooked.batch_tokens = max(1, tokens // 2)
+        _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
+
+    def in_batches(
+        self,
+        samples: Sequence[Sample],
+        group: Callable[[list[Sample]], Iterator[list[int]]],
+        work: Callable[[list[int], list[Sample]], T],
+        shrink: Callable[[list[Sample]], None],
+    ) -> Iterator[T]:
+        """`shrink` hears of a batch that did not fit in memory, and then all that is left is grouped anew."""
         left = set(range(len(samples)))
         while order := sorted(left):
-            for numbers in self.batches([samples[index] for index in order]):
+            for numbers in group([samples[index] for index in order]):
                 indices = [order[number] for number in numbers]
-                chosen = [samples[index] for index in indices]
-                if (batch := self.attempt(partial(self._forward, indices, chosen), chosen)) is None:
-                    tokens = min(self.hooked.batch_tokens, sum(sample.length for sample in chosen))
-                    self.hooked.batch_tokens = max(1, tokens // 2)
-                    _log.warning("Out of memory: going on with %d tokens a batch.", self.hooked.batch_tokens)
+                batch = [samples[index] for index in indices]
+                if (result := self.attempt(partial(work, indices, batch), batch)) is None:
+                    shrink(batch)
                     break
                 left.difference_update(indices)
-                yield batch
-                del batch  # The writer frees its memory, not the next pass.
+                yield result
+                del result  # The writer frees its memory, not the next pass.
 
     def close(self) -> None:
         self._undo.close()

@@ -63,17 +63,20 @@ class Responder:
         self._capturer.close()
 
     def _answered(self, samples: Sequence[Sample], advanced: Callable[[float], None]) -> list[Sample]:
+        def respond(indices: list[int], batch: list[Sample]) -> dict[int, Sample]:
+            return dict(zip(indices, self._generator.respond(batch, self._way, advanced), strict=True))
+
         done: dict[int, Sample] = {}
-        while left := [index for index in range(len(samples)) if index not in done]:
-            lengths = [len(samples[index].prompt) for index in left]
-            for numbers in prompt_batches(lengths, self._generator.new_tokens, self._capacity):
-                batch = [samples[left[number]] for number in numbers]
-                respond = partial(self._generator.respond, batch, self._way, advanced)
-                if (answered := self._capturer.attempt(respond, batch)) is None:
-                    # A limit on the responses instead would hold back the short prompts too.
-                    tokens = len(batch) * max(sample.length for sample in batch) // 2
-                    self._capacity = self._capacity._replace(tokens=tokens)
-                    _log.warning("Out of memory: going on with a cache of %d tokens.", tokens)
-                    break
-                done.update(zip((left[number] for number in numbers), answered, strict=True))
+        for answered in self._capturer.in_batches(samples, self._batches, respond, self._halve_cache):
+            done |= answered
         return [done[index] for index in range(len(samples))]
+
+    def _batches(self, samples: Sequence[Sample]) -> Iterator[list[int]]:
+        lengths = [len(sample.prompt) for sample in samples]
+        return prompt_batches(lengths, self._generator.new_tokens, self._capacity)
+
+    def _halve_cache(self, failed: Sequence[Sample]) -> None:
+        """A limit on the responses instead would hold back the short prompts too."""
+        tokens = len(failed) * max(sample.length for sample in failed) // 2
+        self._capacity = self._capacity._replace(tokens=tokens)
+        _log.warning("Out of memory: going on with a cache of %d tokens.", tokens)
