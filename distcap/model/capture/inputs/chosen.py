@@ -1,5 +1,6 @@
 """Gathers or pools one selection's rows out of a batch's flat tensor, on the tensor's own device."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from distcap.format.row_selection import Reduction
 from distcap.format.shard.statistics import Group
-from distcap.model.capture.inputs.adapter import HookRows
+from distcap.model.capture.inputs.adapter import HookRows, InputBatch
 from distcap.model.capture.inputs.layout import Cells, OnDevices
 
 
@@ -74,3 +75,22 @@ class ChosenRows:
 
     def rows(self, flat: Tensor) -> HookRows:
         return HookRows(flat) if self._takes_all and not self.pool else self._pick(flat)
+
+
+class PositionedBatch(InputBatch):
+    """Of tokens, images or sound, whose samples have positions to choose among."""
+
+    _chosen: ChosenRows
+
+    @abstractmethod
+    def _flat(self, name: str, tensor: Tensor, width: int) -> Tensor:
+        """`[cells, width]`. A tensor of another shape than planned is refused."""
+
+    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
+        return self._chosen.gathered(self._flat(name, tensor, width)), self._chosen.before_pooling
+
+    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
+        return self._chosen.rows(self._flat(name, tensor, width))
+
+    def counts(self, rows: int) -> list[int]:
+        return self._chosen.counts

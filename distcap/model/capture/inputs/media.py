@@ -25,8 +25,8 @@ from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.capture.batching import Limits, Size
-from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
-from distcap.model.capture.inputs.chosen import ChosenRows
+from distcap.model.capture.inputs.adapter import InputAdapter
+from distcap.model.capture.inputs.chosen import ChosenRows, PositionedBatch
 from distcap.model.capture.inputs.layout import OnDevices, upload
 from distcap.model.edits.editing import Edits
 from distcap.model.loading.meta_model import DTYPES
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
         return chosen_in(self.geometry, self.rows, sample)
 
 
-class MediaBatch(InputBatch):
+class MediaBatch(PositionedBatch):
     def __init__(
         self,
         samples: Sequence[Sample],
@@ -119,15 +119,6 @@ class MediaBatch(InputBatch):
                 remedy="Hook another module.",
             )
         return (tensor.movedim(1, -1) if self._choice.moves_channels else tensor).reshape(-1, width)
-
-    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
-        return self._chosen.gathered(self._flat(name, tensor, width)), self._chosen.before_pooling
-
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
-        return self._chosen.rows(self._flat(name, tensor, width))
-
-    def counts(self, rows: int) -> list[int]:
-        return self._chosen.counts
 
 
 class MediaAdapter(InputAdapter):

@@ -17,8 +17,8 @@ from distcap.format.row_selection import RowSelection
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job
 from distcap.model.capture.batching import GPU_PADDING, Limits, Size, batch_bytes
-from distcap.model.capture.inputs.adapter import HookRows, InputAdapter, InputBatch
-from distcap.model.capture.inputs.chosen import ChosenRows, RowPicker
+from distcap.model.capture.inputs.adapter import HookRows, InputAdapter
+from distcap.model.capture.inputs.chosen import ChosenRows, PositionedBatch, RowPicker
 from distcap.model.capture.inputs.layout import Layout, OnDevices, PaddedLayout, UnpaddedLayout, prefix_key
 from distcap.model.edits.editing import Edits
 from distcap.model.loading.meta_model import rotary_switch_of
@@ -32,7 +32,7 @@ _EVERY_TOKEN = RowSelection("all")
 _PROBE_LENGTHS = (40, 23, 9)
 
 
-class TokenBatch(InputBatch):
+class TokenBatch(PositionedBatch):
     def __init__(
         self,
         samples: Sequence[Sample],
@@ -76,22 +76,13 @@ class TokenBatch(InputBatch):
             )
         return tensor.reshape(tokens.size, -1)
 
-    def _flat_as_planned(self, name: str, tensor: Tensor, width: int) -> Tensor:
+    def _flat(self, name: str, tensor: Tensor, width: int) -> Tensor:
         flat = self.flat(name, tensor)
         if flat.shape[1] != width:
             raise DistcapError(
                 f"capture.hooks: {name!r} is {flat.shape[1]} wide here, not {width} as planned."
             )
         return flat
-
-    def before_pooling(self, name: str, tensor: Tensor, width: int) -> tuple[Tensor, list[int]]:
-        return self._chosen.gathered(self._flat_as_planned(name, tensor, width)), self._chosen.before_pooling
-
-    def rows(self, name: str, tensor: Tensor, width: int) -> HookRows:
-        return self._chosen.rows(self._flat_as_planned(name, tensor, width))
-
-    def counts(self, rows: int) -> list[int]:
-        return self._chosen.counts
 
     def spliced(self, model: nn.Module, splice: Splice) -> AbstractContextManager[object]:
         flags = self._by_cell([splice.replaces_special | ~np.asarray(s.special) for s in self.samples])
