@@ -1,4 +1,4 @@
-"""Runs the engine, on the caller's thread, until the shuffle buffer has the rows that a round needs."""
+"""Runs the engine, on the caller's thread, until the shuffle buffer has the rows that a phase needs."""
 
 import logging
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,7 @@
 """Holds a stream's rows from when the model gives them until their turn comes.
 
-Rows arrive in blocks and leave in rounds of the same size. A block's rows are spread evenly, at random, over
-the rounds within `reach` of its own number, mirrored at both ends of the stream. So a round mixes
+Rows arrive in blocks and leave in phases of the same size. A block's rows are spread evenly, at random, over
+the phases within `reach` of its own number, mirrored at both ends of the stream. So a phase mixes
 `2 * reach + 1` blocks while only `reach + 1` blocks' worth of rows is held.
 
 No order can mix more than twice the buffer and still resume within one: of the sequences that are partly
@@ -20,7 +20,7 @@ from distcap.format.plan.hooks import Member
 from distcap.read.split import IntArray
 
 BOOKKEEPING_BYTES = 32
-"""For each row that is held: its round, its number, and temporaries."""
+"""For each row that is held: its phase, its number, and temporaries."""
 
 _FREE = -1
 _USUAL_PORTION = 4096  # Fewer rows would leave many of the model's batches part-filled.
@@ -28,15 +28,15 @@ _MOST_REACH = 31
 MOST_ROWS = 2**23
 
 
-class Rounds(NamedTuple):
+class Phases(NamedTuple):
     rows: int
-    """Of a block, and of a round."""
+    """Of a block, and of a phase."""
     reach: int
     portion: int
     """The most rows that the model gives in one go."""
 
     @classmethod
-    def within(cls, rows: int, longest: int) -> "Rounds":
+    def within(cls, rows: int, longest: int) -> "Phases":
         """The best that fit so many rows, or else that hold two sequences of `longest` rows."""
         rows = min(rows, MOST_ROWS)
         wanted = max(1, rows // 32, min(rows // 16, _USUAL_PORTION))
@@ -47,16 +47,16 @@ class Rounds(NamedTuple):
             cls(waiting // (reach + 1) // (2 * reach + 1) * (2 * reach + 1), reach, portion)
             for reach in range(1, _MOST_REACH + 1)
         )
-        return max(choices, key=lambda rounds: rounds.mixed_rows)
+        return max(choices, key=lambda phases: phases.mixed_rows)
 
     @property
     def mixed_rows(self) -> int:
-        """The stretch of the stream that a round draws on."""
+        """The stretch of the stream that a phase draws on."""
         return (2 * self.reach + 1) * self.rows
 
     @property
     def held_rows(self) -> int:
-        """Those that wait for their round, and a portion that was loaded past them."""
+        """Those that wait for their phase, and a portion that was loaded past them."""
         return (self.reach + 1) * self.rows + self.portion
 
     @property
@@ -67,16 +67,16 @@ class Rounds(NamedTuple):
 
 class ShuffleBuffer:
     def __init__(
-        self, layout: Sequence[Member], rounds: Rounds, spare_rows: int, seed: Sequence[int], first_round: int
+        self, layout: Sequence[Member], phases: Phases, spare_rows: int, seed: Sequence[int], first_phase: int
     ) -> None:
-        """`spare_rows` wait between rounds for a batch to fill. Rows of earlier rounds are not kept."""
-        self._rounds, self._seed, self._first_round = rounds, seed, first_round
-        slots = rounds.held_rows + spare_rows
+        """`spare_rows` wait between phases for a batch to fill. Rows of earlier phases are not kept."""
+        self._phases, self._seed, self._first_phase = phases, seed, first_phase
+        slots = phases.held_rows + spare_rows
         self.members = {member.name: np.empty((slots, member.columns), member.dtype) for member in layout}
         self._due = np.full(slots, _FREE, np.int32)
         self._numbers = np.empty(slots, np.int64)
         self._free: IntArray = np.empty(0, np.int64)
-        self._rounds_of_block = lru_cache(2)(lambda block: _rounds_of_block(rounds, block, seed))
+        self._phases_of_block = lru_cache(2)(lambda block: _phases_of_block(phases, block, seed))
         self.arrived = 0
         """Rows so far, kept or not."""
 
@@ -84,11 +84,11 @@ class ShuffleBuffer:
         """Those rows of each member, as the stream's next."""
         numbers = self.arrived + np.arange(len(which))
         self.arrived += len(which)
-        blocks, offsets = np.divmod(numbers, self._rounds.rows)
+        blocks, offsets = np.divmod(numbers, self._phases.rows)
         due = np.empty(len(which), np.int64)
         for block in range(blocks[0], blocks[-1] + 1) if len(which) else ():
-            due[blocks == block] = self._rounds_of_block(block)[offsets[blocks == block]]
-        kept = due >= self._first_round
+            due[blocks == block] = self._phases_of_block(block)[offsets[blocks == block]]
+        kept = due >= self._first_phase
         which, slots = which[kept], self._slots(int(kept.sum()))
         self._due[slots], self._numbers[slots] = due[kept], numbers[kept]
         for name, array in self.members.items():
@@ -106,30 +106,30 @@ class ShuffleBuffer:
         return slots
 
     def end(self) -> int:
-        """No more rows come. Returns the number of rounds."""
-        rounds = -(-self.arrived // self._rounds.rows)
-        if rounds:
-            late = self._due >= rounds
-            folded = self._due[late] % (2 * rounds)
-            self._due[late] = np.minimum(folded, 2 * rounds - 1 - folded)
-        return rounds
+        """No more rows come. Returns the number of phases."""
+        phases = -(-self.arrived // self._phases.rows)
+        if phases:
+            late = self._due >= phases
+            folded = self._due[late] % (2 * phases)
+            self._due[late] = np.minimum(folded, 2 * phases - 1 - folded)
+        return phases
 
-    def rows_before(self, round_: int) -> int:
-        """How many of the stream's rows belong to earlier rounds."""
-        return self.arrived - int((self._due >= round_).sum())
+    def rows_before(self, phase: int) -> int:
+        """How many of the stream's rows belong to earlier phases."""
+        return self.arrived - int((self._due >= phase).sum())
 
-    def slots_of(self, round_: int) -> IntArray:
+    def slots_of(self, phase: int) -> IntArray:
         """In the order in which they are served, which does not depend on where each row happens to lie."""
-        slots = np.flatnonzero(self._due == round_)
+        slots = np.flatnonzero(self._due == phase)
         slots = slots[np.argsort(self._numbers[slots])]
-        return np.random.default_rng([1, round_, *self._seed]).permutation(slots)
+        return np.random.default_rng([1, phase, *self._seed]).permutation(slots)
 
     def release(self, slots: IntArray) -> None:
         self._due[slots] = _FREE
 
 
-def _rounds_of_block(rounds: Rounds, block: int, seed: Sequence[int]) -> IntArray:
-    """The round of each of a block's rows, if the stream has no end."""
-    parts = np.random.default_rng([0, block, *seed]).permutation(rounds.rows) % (2 * rounds.reach + 1)
-    due = block + parts - rounds.reach
+def _phases_of_block(phases: Phases, block: int, seed: Sequence[int]) -> IntArray:
+    """The phase of each of a block's rows, if the stream has no end."""
+    parts = np.random.default_rng([0, block, *seed]).permutation(phases.rows) % (2 * phases.reach + 1)
+    due = block + parts - phases.reach
     return np.where(due < 0, -1 - due, due)

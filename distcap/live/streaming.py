@@ -21,7 +21,7 @@ from distcap.job.schema import Job, parse_job, read_settings
 from distcap.live.borrowing import apart_from_the_caller
 from distcap.live.filling import Filler, ServedRows
 from distcap.live.lanes import rank_samples
-from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, MOST_ROWS, Rounds, ShuffleBuffer
+from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, MOST_ROWS, Phases, ShuffleBuffer
 from distcap.model.loading.devices import free_host_memory
 from distcap.read.arguments import buffer_bytes, checked_int, reporting_out_of_memory
 from distcap.read.decoding import RowDecoder, check_dtype
@@ -109,7 +109,7 @@ class Stream:
         self._identity = identify(os.environ, task="0/1")
         self._rows = ServedRows(plan, options.skip_special)
         self._check_steps()
-        self._rounds = self._rounds_within_buffer()
+        self._phases = self._phases_within_buffer()
 
     def _check_steps(self) -> None:
         options, ranks, volume = self._options, self._identity.world_size, self._data.volumes["train"]
@@ -128,22 +128,22 @@ class Stream:
             remedy="Lower steps, or give the job more data.",
         )
 
-    def _rounds_within_buffer(self) -> Rounds:
+    def _phases_within_buffer(self) -> Phases:
         buffer = self._options.buffer
         rows = (buffer - self._bytes_with(0)) // (self._bytes_with(1) - self._bytes_with(0))
-        rounds = Rounds.within(rows, self._rows.longest)
-        if (needed := self._bytes_with(rounds.peak_rows)) > buffer:
+        phases = Phases.within(rows, self._rows.longest)
+        if (needed := self._bytes_with(phases.peak_rows)) > buffer:
             _log.warning(
                 "buffer=%s is too small for these batches and sequences, so about %s are used",
                 *(format_size(buffer), format_size(needed)),
             )
         if self._identity.rank == 0:
-            self._warn_of_poor_mixing(rounds)
+            self._warn_of_poor_mixing(phases)
         free = free_host_memory()
         if min(needed, self._plan.estimate.bytes // self._identity.world_size) > free:
             problem = f"it takes {format_size(needed)}, and {format_size(free)} of memory is free"
             raise DistcapError(problem, key="buffer", remedy="Lower it.")
-        return rounds
+        return phases
 
     def _bytes_with(self, rows: int) -> int:
         """With so many in the shuffle buffer, where another batch's worth waits to be served."""
@@ -151,10 +151,10 @@ class Stream:
         decoded = sum(decoder.decoded_row_bytes for decoder in self._decoders.values())
         return _BATCHES_ALIVE * size * (stored + decoded) + (rows + size) * (stored + BOOKKEEPING_BYTES)
 
-    def _warn_of_poor_mixing(self, rounds: Rounds) -> None:
+    def _warn_of_poor_mixing(self, phases: Phases) -> None:
         volume, size = self._data.volumes["train"], self._options.batch_size
         length = max(1, volume.rows) / max(1, volume.sequences)
-        ours = (rounds.mixed_rows + size) / length
+        ours = (phases.mixed_rows + size) / length
         own = max(1, volume.sequences // self._identity.world_size)
         stored = min(STRATA, own)
 
@@ -167,7 +167,7 @@ class Stream:
         rows = bisect.bisect_left(
             range(MOST_ROWS),
             min(STRATA, 2 * own) * length,  # A short stream is all ends, which mix half as much.
-            key=lambda rows: Rounds.within(rows, self._rows.longest).mixed_rows,
+            key=lambda rows: Phases.within(rows, self._rows.longest).mixed_rows,
         )
         # Rounded up, since a size is printed to three digits.
         enough = format_size(1.01 * self._bytes_with(rows))
@@ -181,14 +181,14 @@ class Stream:
     def __iter__(self) -> Iterator[Any]:
         options, identity = self._options, self._identity
         layout = [member for hook in self._plan.hooks.values() for member in hook.layout]
-        first_round = options.start * options.batch_size // self._rounds.rows
+        first_phase = options.start * options.batch_size // self._phases.rows
         with reporting_out_of_memory("these batches", "Lower buffer or batch_size."):
             seed = options.seed, identity.rank
-            buffer = ShuffleBuffer(layout, self._rounds, options.batch_size, seed, first_round)
+            buffer = ShuffleBuffer(layout, self._phases, options.batch_size, seed, first_phase)
             pools = {member.name: BufferPool(options.batch_size, member.row_bytes) for member in layout}
             with closing(Filler(self._job, self._plan, identity.local, self._rows, buffer)) as filler:
                 left = None if options.steps is None else options.steps - options.start
-                batches = self._batched(self._served(buffer, filler, first_round))
+                batches = self._batched(self._served(buffer, filler, first_phase))
                 for slots in itertools.islice(batches, left):
                     arrays = {name: pool.take(buffer.members[name], slots) for name, pool in pools.items()}
                     buffer.release(slots)
@@ -198,22 +198,22 @@ class Stream:
                     }
                     yield batch if len(batch) > 1 else batch.popitem()[1]
 
-    def _served(self, buffer: ShuffleBuffer, filler: Filler, first_round: int) -> Iterator[IntArray]:
-        """The slots of each round's rows, from the row that `start` names."""
-        (size, reach, portion_rows), options, identity = self._rounds, self._options, self._identity
+    def _served(self, buffer: ShuffleBuffer, filler: Filler, first_phase: int) -> Iterator[IntArray]:
+        """The slots of each phase's rows, from the row that `start` names."""
+        (size, reach, portion_rows), options, identity = self._phases, self._options, self._identity
         place = self._plan.selections.with_rows
         samples = rank_samples(self._job, self._data, identity.rank, identity.world_size, place)
-        portions = filler.portions(samples, portion_rows, max(0, first_round - reach) * size)
-        rounds = had = None
-        for number in itertools.count(first_round):
-            while rounds is None and buffer.arrived < (number + reach + 1) * size:
+        portions = filler.portions(samples, portion_rows, max(0, first_phase - reach) * size)
+        phases = had = None
+        for number in itertools.count(first_phase):
+            while phases is None and buffer.arrived < (number + reach + 1) * size:
                 if portion := next(portions, None):
                     filler.run(portion)
                 else:
-                    rounds = buffer.end()
+                    phases = buffer.end()
                     filler.close()
                     self._check_length(buffer.arrived)
-            if rounds is not None and number >= rounds:
+            if phases is not None and number >= phases:
                 return
             if had is None:
                 had = options.start * options.batch_size - buffer.rows_before(number)
@@ -233,9 +233,9 @@ class Stream:
                 "the job has no row for this rank", remedy="Give it more data, or fewer ranks."
             )
 
-    def _batched(self, rounds: Iterator[IntArray]) -> Iterator[IntArray]:
+    def _batched(self, phases: Iterator[IntArray]) -> Iterator[IntArray]:
         size, waiting = self._options.batch_size, np.empty(0, np.int64)
-        for slots in rounds:
+        for slots in phases:
             waiting = np.concatenate([waiting, slots])
             while len(waiting) >= size:
                 batch, waiting = waiting[:size], waiting[size:]

@@ -1,8 +1,8 @@
 """The order in which an epoch reads its rows. Any range of it is computed without the ones before.
 
 The shards are partitioned into groups, so that a reader needs few receipts at a time. A group's rows are cut
-into strata, and the strata into runs. Each round takes one run from every stratum, so a range as long as a
-round comes from all over the output.
+into strata, and the strata into runs. Each cycle takes one run from every stratum, so a range as long as a
+cycle comes from all over the output.
 """
 
 import math
@@ -62,18 +62,18 @@ class EpochOrder:
 def _shuffled(indices: IntArray, runs: int, strata: int, rng: np.random.Generator) -> IntArray:
     """`permutation[indices]`, for sorted indices, of a permutation of `range(runs)` that is never built."""
     strata = min(strata, runs)
-    rounds, extra = divmod(runs, strata)
-    # The strata that are visited first hold one run more, for a last and shorter round.
+    cycles, extra = divmod(runs, strata)
+    # The strata that are visited first hold one run more, for a last and shorter cycle.
     visited = rng.permutation(strata)
-    sizes = np.full(strata, rounds)
+    sizes = np.full(strata, cycles)
     sizes[visited[:extra]] += 1
     shifts = rng.integers(sizes)
-    stride = int(rng.integers(rounds // 4, 3 * rounds // 4 + 1))
-    while math.gcd(stride, rounds) != 1:
+    stride = int(rng.integers(cycles // 4, 3 * cycles // 4 + 1))
+    while math.gcd(stride, cycles) != 1:
         stride += 1
-    round_of, stratum = indices // strata, visited[indices % strata]
-    lowest = int(round_of[0])
-    steps = np.array([r * stride % rounds if r < rounds else r for r in range(lowest, int(round_of[-1]) + 1)])
-    within = (steps[round_of - lowest] + shifts[stratum]) % sizes[stratum]
+    cycle_of, stratum = indices // strata, visited[indices % strata]
+    lowest = int(cycle_of[0])
+    steps = np.array([r * stride % cycles if r < cycles else r for r in range(lowest, int(cycle_of[-1]) + 1)])
+    within = (steps[cycle_of - lowest] + shifts[stratum]) % sizes[stratum]
     chosen: IntArray = (np.cumsum(sizes) - sizes)[stratum] + within
     return chosen
