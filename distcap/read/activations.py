@@ -194,7 +194,7 @@ class Activations:
         )
         max_norm = checked_max_norm(max_norm)
         if max_norm is not None:
-            _require_no_count_of_batches(options)
+            options.check_for_max_norm()
         named = {name: self._named(name) for name in names}
         wanted = list(dict.fromkeys(hook for found in named.values() for hook in found.hooks))
         skip = Skip(bool(skip_special), checked_int("skip_first", skip_first, 0))
@@ -337,17 +337,3 @@ def _all_rows(hook: StoredHook, decoder: RowDecoder, skip_special: bool) -> list
     reader.read(reader.stored_rows(rows) if skip_special else rows, encoded)
     decoded = decoder(list(encoded.values()))
     return [part.numpy() for part in (decoded if isinstance(decoded, TopK) else [decoded])]
-
-
-def _require_no_count_of_batches(options: BatchOptions) -> None:
-    unknown = "the rows that it leaves out are known only once they are read"
-    if options.start:
-        raise DistcapError(
-            f"max_norm cannot go with start, since {unknown}",
-            remedy="Resume with another seed and no start, or use skip_first in place of max_norm.",
-        )
-    if options.world_size > 1 and options.epochs is not None:
-        raise DistcapError(
-            f"max_norm cannot give {options.world_size} ranks equally many batches, since {unknown}",
-            remedy="Set epochs=None and count the steps yourself, or use skip_first in place of max_norm.",
-        )

@@ -23,6 +23,7 @@ from distcap.runtime.feed import Feed, own_lanes
 from distcap.runtime.identity import Identity, identify
 from distcap.runtime.journal import Journal
 from distcap.runtime.plan import claim
+from distcap.runtime.plan.crowding import warn_of_too_many_shares
 from distcap.runtime.plan.inputs import relocated, require_same_inputs, warn_of_a_grown_source
 from distcap.runtime.progress import Progress
 from distcap.runtime.signals import StopSignal, stop_on_signals
@@ -33,8 +34,6 @@ from distcap.storage.folder import UploadConflictError
 
 _log = logging.getLogger(__name__)
 
-_CROWDED_LANE = 8
-_LARGE_FILE = 64_000_000
 _NEW_UPLOADS = 8
 _LONG_MAKE_UP = 2**22
 
@@ -47,12 +46,6 @@ def run(job: Job | Mapping[str, Any]) -> bool:
     """
     with stop_on_signals() as stop:
         return Rank(parse_job(job), identify(os.environ), stop).run() is not None
-
-
-def _has_large_files_as_lanes(plan: Plan) -> bool:
-    lanes = [lane.pieces for lane in plan.data.lanes] if plan.data else []
-    are_files = all(len(pieces) == 1 and (pieces[0].start, pieces[0].end) == (0, None) for pieces in lanes)
-    return are_files and any(pieces[0].size >= _LARGE_FILE for pieces in lanes)
 
 
 class Rank:
@@ -127,33 +120,14 @@ class Rank:
     def _checked(self, plan: Plan, announce: Callable[[Plan], None]) -> Plan:
         announce(plan)
         claim.require_room(self.folder, plan)
-        shares, lanes = self._identity.shares, len({lane.number for lane in plan.lanes})
         if not self.folder.exclusive:
             _log.warning(
                 "%s has no exclusive create (on S3, If-None-Match): do not let two launches run one share at "
                 "once, and run `distcap plan --write` before starting several ranks",
                 self.folder.name,
             )
-        if self._identity.share == 0 and shares > max(plan.estimate.shards, 1):
-            _log.warning(
-                "there are %d shares for about %d shards, so some will be idle", shares, plan.estimate.shards
-            )
-        elif self._identity.share == 0 and shares >= 2 * lanes and _has_large_files_as_lanes(plan):
-            _log.warning(
-                "there are %d ranks for %s that cannot be read from the middle, so the text is tokenised "
-                "about %d times. Convert it to Parquet or uncompressed JSONL. For a local source of up to 1 "
-                "GiB, a data.max_tokens above its size also spreads the work, in another order",
-                shares,
-                counted(lanes, "file"),
-                shares // lanes,
-            )
-        elif self._identity.share == 0 and shares >= _CROWDED_LANE * lanes:
-            _log.warning(
-                "there are %d ranks for %d lanes, and each reads a whole lane. If they wait for data, "
-                "raise data.lanes, or tokenise once in a job without a model and capture from its output",
-                shares,
-                lanes,
-            )
+        if self._identity.share == 0:
+            warn_of_too_many_shares(plan, self._identity.shares)
         return plan
 
     def _write_share(self, plan: Plan) -> Manifest | None:

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from distcap.data.formats.columns import listed_columns, matching
 from distcap.data.formats.reader import MEDIA_COLUMNS, Fields, warn_once
 from distcap.data.plan.conflicts import given_keys, refuse_given
-from distcap.data.sources.changes import processor_digests
 from distcap.data.sources.listed_files import ListedFile
 from distcap.data.sources.listing import shown
 from distcap.data.sources.names import media_kind_of
 from distcap.data.stream.cells.media import holds_bytes
-from distcap.data.stream.processors import STEPS_A_SECOND, Processor, processor_class
+from distcap.data.stream.processors import STEPS_A_SECOND, Processor, processor_class, processor_digests
 from distcap.data.stream.tokens.tokenizer import pin_tokenizer
 from distcap.errors import DistcapError
 from distcap.extras import require_extra

@@ -6,9 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
-
-import xxhash
 
 from distcap.data.sources.files import content_digest
 from distcap.data.sources.listed_files import ListedFile, every_file, is_listed
@@ -25,7 +22,6 @@ _log = logging.getLogger(__name__)
 
 _NAMED = 5
 _SPOT_CHECKED = 4096  # Of listed files, by each of perhaps a thousand ranks.
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _MD5 = re.compile(r'"?[0-9a-f]{32}"?')
 
 
@@ -73,11 +69,6 @@ def _todays_paths(job: Job, source: Source) -> Callable[[SourceFile | ListedFile
         return local_path(source.folders[file.folder] + file.name, job.data.source)
 
     return today
-
-
-def processor_digests(folder: Path) -> dict[str, str]:
-    files = [folder / name for name in _PROCESSOR_FILES]
-    return {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()}
 
 
 def _local_file(path: str) -> FoundFile | None:

@@ -1,9 +1,11 @@
 """Runs a model's own image processor or feature extractor, built from the settings in the plan."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from distcap.errors import DistcapError
@@ -11,6 +13,12 @@ from distcap.format.plan.data_plan import MediaPlan
 
 STEPS_A_SECOND = 50
 """Sound's tokens, as Whisper and wav2vec2 have them."""
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def processor_digests(folder: Path) -> dict[str, str]:
+    files = [folder / name for name in _PROCESSOR_FILES]
+    return {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in files if file.is_file()}
 
 
 def processor_class(name: str) -> Any:

@@ -66,6 +66,19 @@ class BatchOptions:
     max_rows: int | None = None
     """Ends an epoch early, which makes it a sample."""
 
+    def check_for_max_norm(self) -> None:
+        unknown = "the rows that it leaves out are known only once they are read"
+        if self.start:
+            raise DistcapError(
+                f"max_norm cannot go with start, since {unknown}",
+                remedy="Resume with another seed and no start, or use skip_first in place of max_norm.",
+            )
+        if self.world_size > 1 and self.epochs is not None:
+            raise DistcapError(
+                f"max_norm cannot give {self.world_size} ranks equally many batches, since {unknown}",
+                remedy="Set epochs=None and count the steps yourself, or use skip_first instead of max_norm.",
+            )
+
 
 class _FilledBuffer(NamedTuple):
     fill: Fill

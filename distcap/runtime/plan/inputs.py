@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from distcap.data.sources.changes import changed_files, processor_digests, warn_of_new_files
+from distcap.data.sources.changes import changed_files, warn_of_new_files
+from distcap.data.stream.processors import processor_digests
 from distcap.errors import DistcapError
 from distcap.format.names import ADAPT_PLAN_PATH, PLAN_PATH
 from distcap.format.output.manifest import find_manifest

@@ -241,7 +241,7 @@ def test_removing_a_budget_warns_only_if_a_new_job_has_other_sequences(run, save
 
 
 def test_ranks_that_would_all_tokenise_one_file_are_told_what_to_do(run, save, caplog, monkeypatch):
-    monkeypatch.setattr(rank, "_LARGE_FILE", 4000)
+    monkeypatch.setattr("distcap.runtime.plan.crowding._LARGE_FILE", 4000)
     data = {"source": save("a.csv", "text\n" + "a model reads its rows\n" * 600)}
     run("budgeted", data | {"max_tokens": 10**6}, world=2, ranks=[0])
     assert "tokenised about" not in caplog.text
