@@ -22,6 +22,7 @@ _NOT_APPLIED = (
     *("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "stop_strings"),
     "exponential_decay_length_penalty",
 )
+_NOT_APPLIED_UNLESS_ONE = ("num_beams", "guidance_scale")
 
 
 def pin_decoding(job: Job, pinned: Pinned, module: nn.Module) -> Decoding:
@@ -38,7 +39,9 @@ def pin_decoding(job: Job, pinned: Pinned, module: nn.Module) -> Decoding:
     except (ValueError, TypeError, ValidationError):
         problem = f"the {_FILE} of {pinned.name} is damaged"
         raise DistcapError(problem, key="generation", remedy="Mend it, or remove it.") from None
-    if ignored := [name for name in _NOT_APPLIED if settings.get(name)]:
+    ignored = [name for name in _NOT_APPLIED if settings.get(name)]
+    ignored += [name for name in _NOT_APPLIED_UNLESS_ONE if settings.get(name) not in (None, 1)]
+    if ignored:
         _log.warning(
             "generation: the %s of %s sets %s, which distcap does not apply, so responses can differ from "
             "those of transformers' generate.",

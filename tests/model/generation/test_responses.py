@@ -77,6 +77,13 @@ def test_the_checkpoints_penalty_and_suppressed_tokens_apply(tiny_model, tmp_pat
     assert "sets min_length, which distcap does not apply" in caplog.text
 
 
+@pytest.mark.parametrize("beams", [1, 4])
+def test_a_checkpoint_that_asks_for_beam_search_is_warned_of(tiny_model, tmp_path, caplog, beams):
+    model, tokenizer = save_writer("Llama", tmp_path, tiny_model, {"num_beams": beams})
+    assert tokens_of(respond(tmp_path, PROMPTS[:2])) == greedy(model, tokenizer, PROMPTS[:2], num_beams=1)
+    assert ("sets num_beams, which distcap does not apply" in caplog.text) == (beams > 1)
+
+
 def test_a_draw_depends_on_the_seed_and_the_sample_but_not_on_the_batch(writer):
     _, model, _ = writer("Llama")
     prompts, sampled = [*PROMPTS[:4], PROMPTS[0]], {"temperature": 1.5, "top_p": 0.95}
