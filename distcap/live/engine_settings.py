@@ -50,6 +50,14 @@ def _exchange(values: Sequence[Any] | None) -> list[Any]:
     return before
 
 
+def rounds_float32_products() -> bool:
+    """The one setting of the caller's that reaches the model: torch cannot always put it back."""
+    try:
+        return torch.get_float32_matmul_precision() != "highest"
+    except RuntimeError:  # It refuses to answer once a backend's own fp32_precision is lowered.
+        return True
+
+
 class EngineSettings:
     """They start as the caller's, and go on as the engine left them."""
 

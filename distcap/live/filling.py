@@ -15,7 +15,7 @@ from distcap.format.shard.sample import Sample
 from distcap.format.shard.statistics import Statistics
 from distcap.format.shard.writer import Members
 from distcap.job.schema import Job
-from distcap.live.engine_settings import EngineSettings
+from distcap.live.engine_settings import EngineSettings, rounds_float32_products
 from distcap.live.shuffle_buffer import ShuffleBuffer
 from distcap.model.loading.placement import LocalRank
 from distcap.read.rows import unaligned
@@ -144,6 +144,11 @@ class Filler:
             _log.warning(
                 "the model runs a layer at a time, and a stream loads every layer anew for a small part of "
                 "its buffer. Storing the job is far faster"
+            )
+        if self._plan.model and self._plan.model.dtype == "float32" and rounds_float32_products():
+            _log.warning(
+                "this process has lowered torch's float32 matmul precision, so the rows may round more than "
+                'a stored job\'s. For equal ones, call torch.set_float32_matmul_precision("highest")'
             )
         return engine
 

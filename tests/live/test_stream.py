@@ -311,6 +311,17 @@ def test_errors_of_the_model_and_of_the_source_reach_the_caller(job, tmp_path, m
         next(batches)
 
 
+def test_a_trainers_lowered_matmul_precision_is_warned_of(job, caplog):
+    next(distcap.stream(job, **SMALL))
+    assert "matmul precision" not in caplog.text
+    torch.set_float32_matmul_precision("high")
+    try:
+        next(distcap.stream(job, **SMALL))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "lowered torch's float32 matmul precision" in caplog.text
+
+
 def test_the_trainer_keeps_its_settings_between_batches(job, whole):
     def settings():
         state = torch.get_rng_state().tolist(), torch.get_num_threads(), torch.is_grad_enabled()
