@@ -59,6 +59,16 @@ def random_death(rng):
     )
 
 
+def run_together(start, shares, size, deaths, prepare=lambda death: death):
+    """Only a rank that was given a death may be killed, and no rank may fail."""
+    ranks = [
+        start(env={"RANK": str(share), "WORLD_SIZE": str(size)}, prepare=prepare(death))
+        for share, death in zip(shares, deaths, strict=True)
+    ]
+    for rank, death in zip(ranks, deaths, strict=True):
+        assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
+
+
 @pytest.mark.slow
 def test_a_kill_after_each_step_of_commit_and_merge_loses_nothing(place, cases, start_rank):
     case = cases("small")
@@ -94,12 +104,8 @@ def test_random_kills_new_world_sizes_and_doubled_shares_change_nothing(seed, ca
             twin = rng.randrange(size), random_death(rng) if rng.random() < 0.5 else None
             # An unharmed twin of a lone rank would finish the job before its time.
             twins = [twin] if last or twin[1] or size > 1 else []
-            ranks = [
-                (start_rank(case, place, env={"RANK": str(n), "WORLD_SIZE": str(size)}, prepare=death), death)
-                for n, death in [*deaths.items(), *twins]
-            ]
-            for rank, death in ranks:
-                assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
+            shares, ends = zip(*deaths.items(), *twins, strict=True)
+            run_together(partial(start_rank, case, place), shares, size, ends)
             assert_nothing_is_visible_early(place, case)
     place.assert_holds(case)
 
@@ -116,13 +122,7 @@ def test_kills_while_a_budget_grows_rewrite_nothing_and_give_a_new_jobs_samples(
     for attempt, budget in enumerate([*budgets, budgets[-1]]):
         size, last = rng.randint(1, 3), attempt == len(budgets)
         deaths = [None if last or rng.random() < 0.3 else random_death(rng) for _ in range(size)]
-        environments = [{"RANK": str(number), "WORLD_SIZE": str(size)} for number in range(size)]
-        ranks = [
-            start_rank(case, place, f"data.max_tokens={budget}", env=env, prepare=death)
-            for env, death in zip(environments, deaths, strict=True)
-        ]
-        for rank, death in zip(ranks, deaths, strict=True):
-            assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
+        run_together(partial(start_rank, case, place, f"data.max_tokens={budget}"), range(size), size, deaths)
         assert finished.items() <= (finished := place.files("shards")).items()
         if place.exists("manifest.json"):
             assert {entry["path"] for entry in manifest_at(place)["shards"]} == set(finished)
@@ -145,21 +145,8 @@ def test_with_take_over_a_rank_that_outlives_the_others_finishes_the_job(seed, c
     rng = random.Random(seed)
     place = request.getfixturevalue("on_s3" if seed % 2 else "on_disk")
     case = cases("multipart" if seed % 4 == 3 else "small")
-
-    def launch(shares, size, deaths):
-        ranks = [
-            start_rank(
-                case,
-                place,
-                "run.take_over=true",
-                env={"RANK": str(share), "WORLD_SIZE": str(size)},
-                prepare=partial(impatient, death or use_small_parts),
-            )
-            for share, death in zip(shares, deaths, strict=True)
-        ]
-        for rank, death in zip(ranks, deaths, strict=True):
-            assert rank.wait() in ((0, KILLED) if death else (0,)), rank.said
-
+    start = partial(start_rank, case, place, "run.take_over=true")
+    launch = partial(run_together, start, prepare=lambda death: partial(impatient, death or use_small_parts))
     with watched(place, case):
         launch(range(3), 3, [random_death(rng) for _ in range(3)])
         size = rng.randint(3, 5)
