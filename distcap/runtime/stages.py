@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from distcap.format.shard.sample import Sample
@@ -98,6 +99,10 @@ class Channel(Generic[T]):
 
 class _Halted(Exception):
     """Another stage has ended the run."""
+
+
+class _SweepHalted(BaseException):
+    """Likewise, through the engine, which would take an Exception for the model's failure."""
 
 
 def _held_bytes(samples: Sequence[Sample]) -> int:
@@ -199,17 +204,19 @@ class Stages:
             nonlocal burst
             burst = 0
             self._progress.swept += tokens
-            self._check()
+            self._check_in_sweep()
             while pace.is_ahead:
                 self._progress.turn_to("waiting_for_writer")
                 time.sleep(_POLL_SECONDS)
-                self._check()
+                self._check_in_sweep()
                 self._progress.turn_to("forward")
 
-        for batch in engine.sweep([work.samples for work in shards], advanced):
-            burst += batch.nbytes
-            self._batches.limit = _WRITE_BEHIND_BYTES + burst
-            yield batch
+        with suppress(_SweepHalted):
+            for batch in engine.sweep([work.samples for work in shards], advanced):
+                burst += batch.nbytes
+                self._batches.limit = _WRITE_BEHIND_BYTES + burst
+                yield batch
+        self._check()
 
     def _read(self) -> None:
         for work in self._source(self._check_halted):
@@ -265,6 +272,11 @@ class Stages:
         self._stop.check()
         if self._errors:
             raise self._errors[0]
+
+    def _check_in_sweep(self) -> None:
+        self._stop.check()
+        if self._errors:
+            raise _SweepHalted
 
     def _check_halted(self) -> None:
         if self._halted:

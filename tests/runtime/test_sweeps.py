@@ -2,15 +2,18 @@
 
 import json
 import signal
+import threading
 import time
 from types import SimpleNamespace
 
 import pytest
 
 import distcap
+from distcap.errors import FailureError
 from distcap.model.layerwise.blocks import StreamedBlocks
 from distcap.model.sweeper import Sweeper
 from distcap.runtime import stages, sweeps
+from distcap.runtime.feed import Feed
 from distcap.runtime.progress import Progress
 from distcap.runtime.writing import Writing
 from tests.support import commands
@@ -94,8 +97,6 @@ def test_a_slow_writer_never_leaves_two_sweeps_to_a_kill(settings, tmp_path, mon
 
 
 def test_a_source_that_waits_for_earlier_shards_does_not_hold_up_a_sweep(settings, tmp_path, monkeypatch):
-    from distcap.runtime.feed import Feed
-
     shards = Feed.shards
 
     def waiting(feed, *arguments):
@@ -107,6 +108,28 @@ def test_a_source_that_waits_for_earlier_shards_does_not_hold_up_a_sweep(setting
     monkeypatch.setattr(Feed, "shards", waiting)
     monkeypatch.setattr(stages, "_SECONDS_TO_FILL_A_SWEEP", 0.1)
     assert distcap.run(settings(tmp_path, LAYERWISE))
+
+
+def test_another_stages_error_in_a_sweep_is_not_taken_for_the_models(settings, tmp_path, monkeypatch):
+    shards, began = Feed.shards, threading.Event()
+
+    def breaking(feed, *arguments):
+        yield next(shards(feed, *arguments))
+        began.wait(60)
+        raise ZeroDivisionError("broken")
+
+    def blaming(sweeper, samples, advanced):
+        began.set()
+        try:
+            wait_until(lambda: advanced(0))
+        except Exception as error:
+            raise FailureError("the model failed") from error
+
+    monkeypatch.setattr(sweeps, "SWEEP_TOKENS", 1)
+    monkeypatch.setattr(Feed, "shards", breaking)
+    monkeypatch.setattr(Sweeper, "sweep", blaming)
+    with pytest.raises(ZeroDivisionError, match="broken"):
+        distcap.run(settings(tmp_path, LAYERWISE))
 
 
 def test_plan_says_which_way_a_job_runs_and_in_what_memory(job_file, no_weights):
