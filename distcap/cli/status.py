@@ -27,7 +27,8 @@ def status(arguments: OutputOrJob, as_json: JsonOption = False) -> None:
     if as_json:
         say_json(asdict(found))
     elif found.complete:
-        amount = f"{counted(found.tokens, 'token')} in {counted(found.shards, 'shard')}"
+        tokens = f"{counted(found.tokens, 'token')} in " if found.tokens else ""  # Only text has any.
+        amount = tokens + counted(found.shards, "shard")
         say(f"{folder.name} is complete: {amount}, {format_size(found.bytes)}.")
     elif found.changed_inputs:
         say(f"{folder.name} is out of date. Its {counted(found.shards, 'shard')} can still be read.")
