@@ -124,15 +124,15 @@ class RowSelection:
         return (bounds.start or 0) < 0 or (self.last_only and is_open)
 
     @property
+    def counts_from_the_start(self) -> bool:
+        """Likewise for its start."""
+        return self._bounds is not None and (self._bounds.stop or 0) > 0
+
+    @property
     def depends_on_length(self) -> bool:
         """Whether a token is chosen can change when others are appended."""
         bounds = self._bounds
         return self.last_only or (bounds is not None and min(bounds.start or 0, bounds.stop or 0) < 0)
-
-    @property
-    def counts_from_the_start(self) -> bool:
-        """Likewise for its start."""
-        return self._bounds is not None and (self._bounds.stop or 0) > 0
 
     def among(self, special: Flags, marked: Flags | None = None, end: int | None = None) -> NDArray[np.int32]:
         """The chosen positions, rising. Indices count among the first `end`: the rest are padding."""

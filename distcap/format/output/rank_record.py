@@ -52,7 +52,7 @@ class RankRecord(VersionedRecord):
         return self.outcome == "running" and time.time() - self.updated < SILENCE_SECONDS
 
 
-def read_rank_records(folder: Folder, latest: int = _RECENT_LAUNCHES) -> list[RankRecord]:
+def read_rank_records(folder: Folder) -> list[RankRecord]:
     """The latest ones, oldest first. Their names begin with their starting times."""
     names = sorted(name for name in folder.names(LOGS) if name.endswith(".json"))
 
@@ -64,4 +64,4 @@ def read_rank_records(folder: Folder, latest: int = _RECENT_LAUNCHES) -> list[Ra
             _log.warning("%s is no rank's record, and is left out", folder.where(path))
             return None
 
-    return list(filter(None, map_ahead(read, names[-latest:], folder.requests_at_once)))
+    return list(filter(None, map_ahead(read, names[-_RECENT_LAUNCHES:], folder.requests_at_once)))

@@ -9,7 +9,7 @@ import xxhash
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from distcap.format.plan.model_plan import Pinned
-from distcap.format.records import Natural, OutputRecord, Split
+from distcap.format.records import Natural, OutputRecord, Split, when_set
 
 Kind = Literal["text", "chat", "ids", "bytes", "arrays", "images", "audio", "sequences"]
 """What a document is. `sequences` are those of another job's output."""
@@ -97,7 +97,7 @@ class SourceFile(OutputRecord):
     folder: Natural = 0
     """An index into `Source.folders`."""
     format: Format
-    layout: Layout | None = Field(default=None, exclude_if=lambda layout: layout is None)
+    layout: Layout | None = when_set()
     """None is the format's usual one."""
     size: Natural
     version: str | None = None
@@ -199,7 +199,7 @@ class DataPlan(OutputRecord):
     """Of a mixture, whose lanes are theirs, one part after another."""
     tokens: TokenPlan | None
     """None where the input is not tokens."""
-    media: MediaPlan | None = Field(default=None, exclude_if=lambda media: media is None)
+    media: MediaPlan | None = when_set()
     volumes: dict[Split, Volume]
     """One entry for each split that the job writes."""
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from distcap.format.records import Natural, OutputRecord
+from distcap.format.records import Natural, OutputRecord, when_set
 
 ComputeDtype = Literal["float32", "float16", "bfloat16"]
 Modality = Literal["tokens", "images", "audio"]
@@ -40,7 +40,7 @@ class ModelPlan(Pinned):
     """The model is known not to be causal."""
     takes: Modality = "tokens"
     """What it is made for. Any model can be given arrays."""
-    patch: Natural | None = Field(default=None, exclude_if=lambda side: side is None)
+    patch: Natural | None = when_set()
     """The side of an image's patches, in pixels."""
     adapter: Pinned | None = None
     splice: Pinned | None = None

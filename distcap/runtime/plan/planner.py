@@ -44,18 +44,18 @@ def make_plan(job: Job) -> tuple[Plan, list[Sample]]:
     model = _pin_model(job)
     data = plan_data(job, model)
     first = _first_samples(job, data)
+    rows = JobRows.of(job)
     hooks: dict[str, HookRecord] = {}
     weight_bytes = 0
     if model is not None:
         from distcap.model.planning import plan_hooks
 
         hooks, weight_bytes = plan_hooks(job, model, first[0], data.media)
-        if data.media and not all(map(kept := Selections(hooks, JobRows.of(job).default).with_rows, first)):
+        if data.media and not all(map(kept := Selections(hooks, rows.default).with_rows, first)):
             first = _first_samples(job, data, kept)
     job_tokens = sum(volume.tokens for volume in data.volumes.values())
     limits = shard_limits(job.shards.size, job_tokens, has_model=model is not None, new_tokens=job.new_tokens)
     limits = within_memory(limits, data.media)
-    rows = JobRows.of(job)
     positions, pool = rows.default.keys
     plan = Plan(
         algorithm=_algorithm(job, data),
