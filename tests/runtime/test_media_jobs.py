@@ -82,6 +82,8 @@ def test_two_ranks_decode_their_own_files_and_give_one_ranks_bytes(job, vit, tmp
     monkeypatch.setattr(MediaDecoder, "image", lambda *a: opened.append(a[1].content.name) or image(*a))
     assert run_share(job("two"), 1, monkeypatch)
     assert first and opened and sorted(first + opened) == sorted(images)
+    count = len(list(tmp_path.glob("two/shards/*.tar")))
+    assert f"is complete: {count} shard" in commands.distcap("status", tmp_path / "two").stdout
     assert shard_bytes(tmp_path / "two") == shard_bytes(tmp_path / "one")
     verified(tmp_path / "two")
 
