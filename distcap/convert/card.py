@@ -9,6 +9,7 @@ from distcap.format.output.datasets_config import datasets_metadata
 from distcap.format.output.manifest import Manifest
 from distcap.format.plan.job_plan import Plan
 from distcap.job.quantities import format_size
+from distcap.job.schema import LENT_PREFIX
 
 _USE = """\
 ## Reading it
@@ -99,7 +100,10 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
     else:
         facts["source"] = "distcap's demo" if data.get("source") == ["demo"] else "the uploader's own files"
     if tokens:
-        facts |= {"tokenizer": _public_name(tokens.tokenizer), "mode": tokens.mode, "length": tokens.length}
+        # Where a mixture's parts differ in their mode, the plan's own may be none of theirs.
+        modes = dict.fromkeys(part.mode for part in manifest.parts.values() if part.mode)
+        facts["tokenizer"] = _public_name(tokens.tokenizer)
+        facts |= {"mode": ", ".join(modes) or tokens.mode, "length": tokens.length}
     return facts | {
         "positions": None if manifest.hooks else str(manifest.rows),
         "mask": manifest.mask,
@@ -109,7 +113,8 @@ def _facts(manifest: Manifest, plan: Plan) -> dict[str, object]:
 
 def _public_name(name: str) -> str:
     """A Hub id as it is. Of a path, which a plan keeps absolute, only the last part."""
-    return PurePosixPath(name).name if name.startswith("/") else name
+    path = name.removeprefix(LENT_PREFIX)
+    return name.removesuffix(path) + PurePosixPath(path).name if path.startswith("/") else name
 
 
 def _code(value: object) -> str:

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from distcap import capture
 from distcap.convert import push
 from distcap.convert.card import dataset_card
+from distcap.format.output.manifest import PartTotals
 from distcap.format.output.reader import Output
 from distcap.format.plan.data_plan import Source
 from distcap.format.plan.job_plan import read_plan
@@ -112,6 +113,22 @@ def test_card_says_when_the_model_was_changed(packed):
     card = dataset_card(manifest, read_plan(output.folder), "me/acts")
     assert "| adapter | `lora` |" in card and "reconstruction | `resid_post.0` |" in card
     assert "/home" not in card
+
+
+def test_card_hides_the_folder_of_a_model_that_was_passed_as_a_module(packed):
+    output = Output.open(str(packed))
+    model = output.manifest.model.model_copy(update={"name": "in-memory /home/me/tuned"})
+    manifest = output.manifest.model_copy(update={"model": model})
+    card = dataset_card(manifest, read_plan(output.folder), "me/acts")
+    assert "| model | `in-memory tuned` |" in card and "/home" not in card
+
+
+def test_card_gives_the_modes_of_a_mixtures_parts(packed):
+    output = Output.open(str(packed))
+    modes = {"web": "pack", "chat": "truncate", "code": "pack"}
+    parts = {name: PartTotals(weight=1.0, mode=mode, totals={}) for name, mode in modes.items()}
+    manifest = output.manifest.model_copy(update={"parts": parts})
+    assert "| mode | `pack, truncate` |" in dataset_card(manifest, read_plan(output.folder), "me/acts")
 
 
 def test_rerun_sends_only_what_is_missing(hub, run):
