@@ -24,7 +24,7 @@ from distcap.live.lanes import rank_samples
 from distcap.live.shuffle_buffer import BOOKKEEPING_BYTES, MOST_ROWS, Phases, ShuffleBuffer
 from distcap.model.loading.devices import free_host_memory
 from distcap.read.arguments import buffer_bytes, checked_int, reporting_out_of_memory
-from distcap.read.decoding import RowDecoder, check_dtype
+from distcap.read.decoding import RowDecoder, check_dtype, is_narrow
 from distcap.read.sampler.batches import STRATA
 from distcap.read.sampler.pool import BufferPool
 from distcap.read.sampler.ranks import current_worker
@@ -66,12 +66,11 @@ def stream(
     if current_worker()[1] > 1:
         raise DistcapError("each DataLoader worker would stream the same rows", remedy="Set num_workers=0.")
     check_dtype(dtype)
-    is_narrow = dtype is not None and torch.finfo(dtype).max < torch.finfo(torch.bfloat16).max
     parsed = _parsed(job)
     with apart_from_the_caller():
         plan, _ = make_plan(parsed)
     decoders = {
-        name: RowDecoder(name, record, dtype, device, may_overflow=is_narrow)
+        name: RowDecoder(name, record, dtype, device, may_overflow=dtype is not None and is_narrow(dtype))
         for name, record in plan.hooks.items()
     }
     return iter(Stream(parsed, plan, decoders, options))

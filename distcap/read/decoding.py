@@ -58,7 +58,7 @@ def check_normalize(normalize: Normalize, name: str, record: HookRecord, sparse:
         raise DistcapError(
             f"normalize={normalize!r} is not allowed", remedy="Use whiten, max, standard, norm or sample."
         )
-    if is_pair(record) or record.store == "sign":
+    if not has_norm(record):
         kind = "top-k log-probabilities" if is_pair(record) else "signs"
         raise DistcapError(f"{name!r} holds {kind}, which cannot be normalised. Leave out normalize.")
     if sparse and record.is_top_k and normalize not in ("max", "norm"):
@@ -71,6 +71,11 @@ def check_normalize(normalize: Normalize, name: str, record: HookRecord, sparse:
 def check_dtype(dtype: object) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise DistcapError(f"dtype={dtype!r} is not allowed. Use a floating type such as torch.bfloat16.")
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether stored rows could lie outside its range."""
+    return torch.finfo(dtype).max < torch.finfo(torch.bfloat16).max
 
 
 def refuse_overflow(name: str, peak: float, dtype: torch.dtype) -> None:

@@ -18,6 +18,7 @@ from distcap.read.decoding import (
     check_dtype,
     check_normalize,
     has_norm,
+    is_narrow,
     refuse_overflow,
     row_norms,
 )
@@ -91,12 +92,12 @@ def decoders_for(
 
 def _may_overflow(hook: StoredHook, rows: RowFilter, dtype: torch.dtype | None) -> bool:
     """Refuses at once where the stored statistics are those of the rows served."""
-    if dtype is None or (largest := torch.finfo(dtype).max) >= torch.finfo(torch.bfloat16).max:
+    if dtype is None or not is_narrow(dtype):
         return False
     peak = hook.peak(rows.skip.special)
     if rows.has_stored_statistics:
         refuse_overflow(hook.name, peak, dtype)
-    return peak > largest
+    return peak > torch.finfo(dtype).max
 
 
 def _scalings(
