@@ -55,7 +55,8 @@ def _file_of(job: Job, plan: DataPlan, files: SourceFiles, doc: DocSpan) -> Medi
         if table.name != doc["file"]:
             continue
         skipped = 0 if table.format in TEXT_FORMATS or table.format == "xlsx" else doc["row"]
-        piece = Piece(index, table.size, doc["byte"])
+        # A text reader takes a piece that has an end for a part of a split file.
+        piece = Piece(index, table.size, doc["byte"], table.size if doc["byte"] else None)
         reader = open_piece(files, piece, read_options(job, plan.column), (skipped, 0, 0))
         with contextlib.closing(reader.file):
             for fields, _ in reader.records():

@@ -228,6 +228,13 @@ def test_tables_of_bytes_or_paths(image_job, processor, tmp_path, saved):
     ]
 
 
+def test_a_split_tables_images_can_be_read_again(image_job, processor, tmp_path):
+    images = write_images(tmp_path, 12)
+    (table := tmp_path / "a.jsonl").write_text("".join(json.dumps({"p": name}) + "\n" for name in images))
+    docs = assert_are(image_job(table, "data.lanes=2"), list(images.values()), processor)
+    assert any(doc["byte"] for doc in docs)
+
+
 def test_a_tables_missing_file_is_malformed(image_job, tmp_path):
     write_images(tmp_path, 1)
     (table := tmp_path / "a.jsonl").write_text('{"p": "cat/000.png"}\n{"p": "gone.png"}\n{"p": null}\n')
