@@ -8,8 +8,8 @@ import unicodedata
 from typing import Any
 
 from distcap.data.formats.columns import (
-    MISSING,
     as_json,
+    as_text,
     check_depth,
     column_holding,
     listed_columns,
@@ -108,7 +108,7 @@ class FileColumns:
 
     def _add(self, folder: str, name: Any, fields: Fields) -> None:
         if name is None or (isinstance(name, str) and not name.strip()):
-            if any(value not in (None, "", MISSING) for value in fields.values()):
+            if any(as_text(value) for value in fields.values() if value is not None):
                 raise Malformed("it has no file_name")
             return
         name = posixpath.normpath(str(name).strip().replace("\\", "/"))
@@ -121,7 +121,7 @@ class FileColumns:
         for column, value in fields.items():
             if column not in self._is_used:
                 self._is_used[column] = bool(column) and self._uses(column)
-            if self._is_used[column] and value is not MISSING:
+            if self._is_used[column]:
                 check_depth(column, value)
                 row[column] = as_json(value)
         self._rows[location] = json.dumps(row)

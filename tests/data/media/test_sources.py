@@ -180,6 +180,14 @@ def test_metadata_that_does_not_fit_is_told_of(image_job, tmp_path, caplog):
         image_job(tmp_path, "data.keep=age")
 
 
+def test_a_metadata_row_of_numbers_without_a_file_is_malformed(image_job, tmp_path):
+    write_images(tmp_path, 1)
+    rows = {"file_name": ["cat/000.png", None], "box": [[1, 2], [3, 4]]}
+    pq.write_table(pa.table(rows), tmp_path / "metadata.parquet")
+    with pytest.raises(DistcapError, match=r"metadata.parquet, row 1: it has no file_name"):
+        image_job(tmp_path, "data.keep=box")
+
+
 def test_metadata_from_windows_names_files_from_macos(image_job, tmp_path):
     write_images(tmp_path, 1, ["cafe\u0301"])
     (tmp_path / "metadata.csv").write_text("File Name;n\r\ncaf\xe9\\000.png;1\r\n", "utf-8-sig", newline="")
