@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from distcap.job.schema import Job
+from distcap.job.schema import Job, with_data
 from distcap.job.secrets import without_secrets
 
 _NOT_FINGERPRINTED = {"output", "run"}
@@ -39,14 +39,13 @@ def fingerprint(job: Job) -> str:
 
 def is_job_of(stored_fingerprint: str, job: Job) -> bool:
     """A job that a bad row stopped may go on with `skip`: the shards written so far are those of both."""
-    strict = job.model_copy(update={"data": job.data.model_copy(update={"on_bad_row": "error"})})
-    return stored_fingerprint in (fingerprint(job), fingerprint(strict))
+    return stored_fingerprint in (fingerprint(job), fingerprint(with_data(job, on_bad_row="error")))
 
 
 def with_budget_of(job: Job, settings: Mapping[str, Any]) -> Job:
     """The job with the training budget of a stored one."""
     budget = {key: settings.get("data", {}).get(key) for key in ("max_tokens", "max_docs")}
-    return job.model_copy(update={"data": job.data.model_copy(update=budget)})
+    return with_data(job, **budget)
 
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -116,8 +116,9 @@ def part_jobs(job: Job) -> list[Job]:
     return jobs
 
 
-def with_kind(job: Job, kind: str) -> Job:
-    return job.model_copy(update={"data": job.data.model_copy(update={"kind": kind})})
+def with_data(job: Job, **keys: object) -> Job:
+    """The job with other values for these `data` keys, which are not validated."""
+    return job.model_copy(update={"data": job.data.model_copy(update=keys)})
 
 
 def is_lent(job: Job) -> bool:

@@ -35,7 +35,7 @@ from distcap.format.plan.budgets import lane_budgets, lane_loads, overrun_of
 from distcap.format.plan.data_plan import DataPlan, Lane, LaneCounts, SourceSize
 from distcap.format.plan.model_plan import ModelPlan
 from distcap.format.records import Split
-from distcap.job.schema import Job, with_kind
+from distcap.job.schema import Job, with_data
 
 _NEARLY_ALL = 0.7
 _ESTIMATES_ERR_BY = 3
@@ -50,7 +50,7 @@ class SourcePlanner:
     def __init__(self, job: Job, model: ModelPlan | None) -> None:
         media = None
         if model and (settled := media_kind(job, model)):
-            job, media = with_kind(job, settled), plan_media(job, model, settled)
+            job, media = with_data(job, kind=settled), plan_media(job, model, settled)
         self._job, self._in_docs = job, job.data.max_docs is not None
         found = find_media_source(job) if media else find_source(job)
         source = detect_formats(SourceFiles(job, found), read_options(job, job.data.column))

@@ -18,7 +18,7 @@ from distcap.data.stream.state import Budget, LanePosition, RunningCounts
 from distcap.data.stream.tokens.tokenising import tokenised
 from distcap.data.stream.tokens.tokenizer import Tokenizer
 from distcap.format.plan.data_plan import DataPlan
-from distcap.job.schema import Job
+from distcap.job.schema import Job, with_data
 
 _WINDOW = 8_000
 
@@ -52,7 +52,7 @@ def lanes_have_their_parts(job: Job, plan: DataPlan, tokenizer: Tokenizer | None
 
 
 def _unshuffled(job: Job, plan: DataPlan, lanes: Sequence[int]) -> Iterator[_Entries]:
-    job = job.model_copy(update={"data": job.data.model_copy(update={"shuffle": False})})
+    job = with_data(job, shuffle=False)
     plan = plan.model_copy(update={"shuffle": "windows", "window": _WINDOW})
     is_small = max(lane.budgets["validation"] for lane in plan.lanes) < FIRST_READ
     files = (_SmallReads if is_small else SourceFiles)(job, plan.source)

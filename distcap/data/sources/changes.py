@@ -16,7 +16,7 @@ from distcap.data.sources.opening import local_path
 from distcap.errors import DistcapError
 from distcap.format.plan.data_plan import Source, SourceFile
 from distcap.job.quantities import first_few
-from distcap.job.schema import Job, with_kind
+from distcap.job.schema import Job, with_data
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _listed(job: Job, source: Source, *, remote: bool) -> Iterator[FoundFile]:
     """What can be listed at the first try. The rest counts as gone."""
     job = job.model_copy(update={"run": job.run.model_copy(update={"retry_seconds": 0})})
     if is_listed(source):
-        job = with_kind(job, media_kind_of(source.files[0].name) or "images")
+        job = with_data(job, kind=media_kind_of(source.files[0].name) or "images")
     for given in job.data.source:
         if ("://" in given.removeprefix("file://")) == remote:
             with contextlib.suppress(DistcapError):
