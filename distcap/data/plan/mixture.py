@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from distcap.data.plan.conflicts import given_keys
 from distcap.data.plan.replay import output_location
 from distcap.data.plan.source import SourcePlanner
 from distcap.data.sources.listed_files import every_file
@@ -25,7 +26,7 @@ def plan_mixture(job: Job, model: ModelPlan | None) -> DataPlan:
             planners.append(SourcePlanner(own, model))
     layouts = [planner.layout for planner in planners]
     _refuse_repeats(job, jobs, layouts)
-    if "chat" in job.tokens.model_dump(exclude_defaults=True) and all(p.kind != "chat" for p in layouts):
+    if "chat" in given_keys(job.tokens) and all(p.kind != "chat" for p in layouts):
         raise DistcapError("tokens.chat does not apply: no part of data.mix holds conversations. Remove it.")
     weights, parts = [keys.weight for keys in data.mix], []
     train = part_budgets(weights, data.budget or 0, unit_of(layouts[0], data.max_docs is not None))

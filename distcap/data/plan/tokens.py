@@ -225,13 +225,13 @@ def _prefix_and_suffix(job: Job, kind: Kind, mode: str, tokenizer: Tokenizer) ->
     prefix, suffix = tokenizer.own_specials()
     if kind == "chat":
         # The template decides. Where it starts with BOS, so do a chat's later chunks and its kept end.
-        prefix, suffix = prefix if _template_start(job, tokenizer)[: len(prefix)] == prefix else [], []
+        prefix, suffix = prefix if _template_start(tokenizer)[: len(prefix)] == prefix else [], []
     if wanted is True and prefix[:1] != [bos := _bos(tokenizer, "bos", "tokens.bos=auto")]:
         prefix = [bos, *prefix]
     return prefix, suffix
 
 
-def _template_start(job: Job, tokenizer: Tokenizer) -> list[int]:
+def _template_start(tokenizer: Tokenizer) -> list[int]:
     try:
         text = tokenizer.chats.template.render(Chat([{"role": "user", "content": "a"}]))
     except Malformed:

@@ -1,6 +1,6 @@
 """Lists and fetches files on S3 and fsspec's other filesystems."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from distcap.data.sources.files import RangeFile, unreadable
@@ -32,6 +32,18 @@ def _version(info: Mapping[str, Any]) -> str | None:
     return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
 
 
+def _listed(url: str, request: Callable[[], dict[str, Any]], run: RunKeys) -> dict[str, Any]:
+    """The answer to a request for a listing; empty where there is nothing to list."""
+    try:
+        return retrying(f"listing {url}", request, run.retry_seconds)
+    except FileNotFoundError:
+        return {}
+    except DistcapError:
+        raise
+    except Exception as error:  # Each filesystem has errors of its own, as for missing credentials.
+        raise unreadable(redacted(url), error) from None
+
+
 def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, str | None]]:
     """The size and version of each file that a URL names, by URL. A folder names all files below it."""
     fs, path = _filesystem(url, run)
@@ -42,19 +54,11 @@ def list_remote(url: str, is_glob: bool, run: RunKeys) -> dict[str, tuple[int, s
         info = fs.info(path)
         return {path: info} if info["type"] == "file" else dict(fs.find(path, detail=True))
 
-    try:
-        found = retrying(f"listing {url}", listing, run.retry_seconds)
-    except FileNotFoundError:
-        return {}
-    except DistcapError:
-        raise
-    except Exception as error:  # Each filesystem has errors of its own, as for missing credentials.
-        raise unreadable(redacted(url), error) from None
     # What the filesystem strips from a URL: its protocol, and perhaps a host.
     stripped = url.rstrip("/").removesuffix(path.strip("/"))
     return {
         stripped + name.lstrip("/"): (int(info["size"]), _version(info))
-        for name, info in found.items()
+        for name, info in _listed(url, listing, run).items()
         if info["type"] == "file"
     }
 
@@ -66,16 +70,7 @@ def list_bucket_folder(url: str, run: RunKeys) -> Iterator[tuple[str, int, str |
     top = url.rstrip("/").removesuffix(path.strip("/")) + bucket
     request = {"Bucket": bucket, "Prefix": folder and f"{folder}/", "MaxKeys": _PAGE, **fs.req_kw}
     while True:
-        try:
-            page = retrying(
-                f"listing {url}", lambda: fs.call_s3("list_objects_v2", **request), run.retry_seconds
-            )
-        except FileNotFoundError:
-            return
-        except DistcapError:
-            raise
-        except Exception as error:  # As for missing credentials.
-            raise unreadable(redacted(url), error) from None
+        page = _listed(url, lambda: fs.call_s3("list_objects_v2", **request), run)
         for entry in page.get("Contents", ()):
             if not entry["Key"].endswith("/"):
                 yield f"{top}/{entry['Key']}", entry["Size"], _version(entry)

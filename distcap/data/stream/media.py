@@ -6,7 +6,7 @@ function that decodes it, which only the rank that stores it calls.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,8 @@ class MediaDecoder:
         self.job, self.plan, self.files = job, plan, files
         self.processor = Processor(plan)
         self._skips = 0
+        # No sound file is ever read whole, so the default limit has no memory to protect.
+        self._limits_sound = "max_doc_bytes" in job.data.model_dump(exclude_defaults=True)
 
     def image(self, file: MediaFile) -> Any:
         from distcap.data.formats.media.images import decode_image
@@ -63,8 +65,7 @@ class MediaDecoder:
             return entry
         try:
             with doc.content.opened(self.files) as opened:
-                # No sound file is ever read whole, so the default limit has no memory to protect.
-                if not isinstance(opened, bytes) and "max_doc_bytes" in self._given:
+                if not isinstance(opened, bytes) and self._limits_sound:
                     self._check_size(opened)
                 length = sound_length(opened, self.plan.rate)
         except Malformed as problem:
@@ -103,10 +104,6 @@ class MediaDecoder:
 
         with file.opened(self.files) as opened:
             return decode_sound(opened, self.plan.rate, stretch.start, len(stretch))
-
-    @cached_property
-    def _given(self) -> dict[str, Any]:
-        return self.job.data.model_dump(exclude_defaults=True)
 
     def _check_size(self, file: RangeFile) -> None:
         if file.size > (limit := self.job.data.max_doc_bytes):

@@ -1,1 +1,1 @@
-"""The formats that are lines of text: plain text, JSON, CSV and TSV."""
+"""The formats that are lines of text: plain text, JSON, CSV, TSV and FASTA."""
