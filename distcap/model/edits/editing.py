@@ -13,8 +13,7 @@ from distcap.format.row_selection import RowSelection
 from distcap.job.keys.model import EditKeys
 from distcap.job.schema import Job
 from distcap.model.edits.vectors import EDITS_KEY, load_vector
-from distcap.model.loading.traced_model import TracedModel, model_keys
-from distcap.model.sae.splice import sites_named
+from distcap.model.loading.traced_model import TracedModel, model_keys, sites_named
 from distcap.model.sites.choosing import Hook
 from distcap.model.sites.points import Point, attach
 from distcap.model.sites.structure import HEAD_SITES

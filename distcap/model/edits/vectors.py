@@ -13,7 +13,7 @@ from distcap.job.keys.model import ModelKeys
 from distcap.job.quantities import first_few
 from distcap.job.secrets import one_line, redacted
 from distcap.model.loading.digests import file_digest
-from distcap.model.sae.files import pinned_files
+from distcap.model.loading.pinning import pinned_files
 
 EDITS_KEY = "model.edits"
 

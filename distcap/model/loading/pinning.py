@@ -9,7 +9,7 @@ from huggingface_hub import errors, hf_hub_download
 
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
-from distcap.model.loading.digests import of_weights
+from distcap.model.loading.digests import file_digest, of_weights
 from distcap.storage.hub_cache import commit_of, may_be_a_path
 from distcap.storage.retry import causes, describe, is_transient, retrying
 
@@ -86,6 +86,19 @@ def _absence(name: str, file: str, error: Exception) -> str:
         f"there is no folder {os.path.abspath(name)}, and no repository {name} that the Hub shows you. "
         "Check the name; for a private repository, run `hf auth login` or set HF_TOKEN."
     )
+
+
+def pinned_files(pinned: Pinned, seconds: float, key: str) -> list[Path]:
+    """Of an SAE or a vector, in the plan's order. A local one that has changed is refused."""
+    if pinned.revision is not None:
+        return [fetch(key, pinned.name, pinned.revision, file, {}, seconds) for file in pinned.files]
+    files = [Path(pinned.name, file) for file in pinned.files]
+    for file in files:
+        if not file.is_file() or file_digest(file) != pinned.files[file.name]:
+            raise DistcapError(
+                f"{key}: {file} has changed since the job was planned. Restore it, or choose a new output."
+            )
+    return files
 
 
 def refuse_changes(key: str, pinned: Pinned, options: Mapping[str, Any]) -> None:

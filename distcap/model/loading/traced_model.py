@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
-from distcap.errors import DistcapError
+from distcap.errors import DistcapError, reported_under
 from distcap.format.plan.model_plan import ModelPlan
-from distcap.job.keys.model import ModelKeys
+from distcap.job.keys.model import CaptureKeys, HookKeys, ModelKeys
 from distcap.job.schema import Job, lent_to
 from distcap.model.loading.loader import call_loader, weights_digest
 from distcap.model.loading.meta_model import DTYPES, build_meta_model, quiet_transformers
 from distcap.model.loading.pinning import refuse_changes
+from distcap.model.sites.choosing import Hook, choose_hooks
 from distcap.model.sites.modalities import Shape, traced_shape
 from distcap.model.sites.structure import Structure, find_structure
 
@@ -36,6 +37,15 @@ class TracedModel:
     def takes_media(self) -> bool:
         """The job gives it images or sound."""
         return self.structure is not None and self.plan.takes != "tokens"
+
+
+def sites_named(key: str, spec: str, traced: TracedModel) -> dict[str, Hook]:
+    """A site as `capture.hooks` would find it, with refusals that name `key`."""
+    if traced.structure is None:
+        raise DistcapError(f"{key}: sites need tokens, and data.kind is arrays. Remove it.")
+    with reported_under(key):
+        capture = CaptureKeys(hooks=[HookKeys(site=spec)])
+        return choose_hooks(capture, traced.module, traced.structure, traced.name)
 
 
 def loaders_module(job: Job) -> tuple[nn.Module, dict[str, str]]:

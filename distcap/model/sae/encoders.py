@@ -7,8 +7,9 @@ import torch
 from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import ModelPlan, Pinned
 from distcap.job.schema import Job
+from distcap.model.loading.pinning import pinned_files
 from distcap.model.sae.autoencoder import Autoencoder
-from distcap.model.sae.files import pin_sae, pinned_files
+from distcap.model.sae.files import pin_sae
 from distcap.model.sae.formats import read_autoencoder
 from distcap.model.sites.choosing import Hook
 from distcap.model.sites.structure import HEAD_SITES

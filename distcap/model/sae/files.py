@@ -36,18 +36,6 @@ def pin_sae(name: str, revision: str | None, seconds: float, key: str = SPLICE_K
     return _pin_on_hub(key, "/".join(path.parts[:2]), PurePosixPath(*path.parts[2:]), revision, seconds)
 
 
-def pinned_files(pinned: Pinned, seconds: float, key: str = SPLICE_KEY) -> list[Path]:
-    if pinned.revision is not None:
-        return [fetch(key, pinned.name, pinned.revision, file, {}, seconds) for file in pinned.files]
-    files = [Path(pinned.name, file) for file in pinned.files]
-    for file in files:
-        if not file.is_file() or file_digest(file) != pinned.files[file.name]:
-            raise DistcapError(
-                f"{key}: {file} has changed since the job was planned. Restore it, or choose a new output."
-            )
-    return files
-
-
 def local_files(path: Path) -> list[Path]:
     if not path.exists():
         raise DistcapError(f"there is no {path}. {_FORMS}")

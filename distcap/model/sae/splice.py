@@ -8,17 +8,18 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from distcap.errors import DistcapError, reported_under
+from distcap.errors import DistcapError
 from distcap.format.plan.model_plan import Pinned
-from distcap.job.keys.model import CaptureKeys, HookKeys, SpliceKeys
+from distcap.job.keys.model import SpliceKeys
 from distcap.job.schema import Job
 from distcap.job.secrets import one_line
 from distcap.model.loading.loader import call_loader, weights_digest
-from distcap.model.loading.traced_model import TracedModel, model_keys
+from distcap.model.loading.pinning import pinned_files
+from distcap.model.loading.traced_model import TracedModel, model_keys, sites_named
 from distcap.model.sae.autoencoder import Autoencoder
-from distcap.model.sae.files import pin_sae, pinned_files
-from distcap.model.sae.formats import read_autoencoder
-from distcap.model.sites.choosing import Hook, choose_hooks
+from distcap.model.sae.files import pin_sae
+from distcap.model.sae.formats import SPLICE_KEY, read_autoencoder
+from distcap.model.sites.choosing import Hook
 from distcap.model.sites.points import Point, attach, output_tensors
 from distcap.model.sites.structure import HEAD_SITES
 from distcap.model.tolerance import TOLERANCES, row_errors
@@ -39,15 +40,6 @@ def pin_splice(job: Job) -> Pinned:
         return pin_sae(keys.sae or "", keys.revision, job.run.retry_seconds)
     module = call_loader(_LOADER, keys.loader, keys.kwargs, job.seed)
     return Pinned(name=keys.loader, revision=None, files=weights_digest(module))
-
-
-def sites_named(key: str, spec: str, traced: TracedModel) -> dict[str, Hook]:
-    """A site as `capture.hooks` would find it, with refusals that name `key`."""
-    if traced.structure is None:
-        raise DistcapError(f"{key}: sites need tokens, and data.kind is arrays. Remove it.")
-    with reported_under(key):
-        capture = CaptureKeys(hooks=[HookKeys(site=spec)])
-        return choose_hooks(capture, traced.module, traced.structure, traced.name)
 
 
 class _StandIn(nn.Module):
@@ -147,7 +139,7 @@ class Splice:
 
     def _from_files(self, job: Job, shapes_only: bool) -> nn.Module:
         assert self._traced.plan.splice is not None
-        files = pinned_files(self._traced.plan.splice, job.run.retry_seconds)
+        files = pinned_files(self._traced.plan.splice, job.run.retry_seconds, SPLICE_KEY)
         sae = read_autoencoder(files, shapes_only=shapes_only)
         if sae.width != self._width:
             raise DistcapError(

@@ -9,9 +9,10 @@ from huggingface_hub import errors
 
 from distcap.errors import DistcapError
 from distcap.model.loading import pinning
+from distcap.model.loading.pinning import pinned_files
 from distcap.model.sae import autoencoder
-from distcap.model.sae.files import pin_sae, pinned_files
-from distcap.model.sae.formats import read_autoencoder
+from distcap.model.sae.files import pin_sae
+from distcap.model.sae.formats import SPLICE_KEY, read_autoencoder
 from tests.support.saes import WIDTH, random_weights, reconstruction, save_saelens, save_sparsify
 
 ROWS = np.random.default_rng(1).normal(size=(20, WIDTH)).astype(np.float32)
@@ -21,7 +22,7 @@ COMMIT = "c" * 40
 
 
 def load(name, revision=None, **options):
-    return read_autoencoder(pinned_files(pin_sae(str(name), revision, 0), 0), **options)
+    return read_autoencoder(pinned_files(pin_sae(str(name), revision, 0), 0, SPLICE_KEY), **options)
 
 
 def assert_gives(sae, expected):
@@ -169,7 +170,7 @@ def test_a_file_that_changed_since_the_plan_is_refused(tmp_path):
     pinned = pin_sae(save_saelens(tmp_path), None, 0)
     (tmp_path / "cfg.json").write_text(json.dumps({"apply_b_dec_to_input": False}))
     with pytest.raises(DistcapError, match=r"cfg\.json has changed"):
-        pinned_files(pinned, 0)
+        pinned_files(pinned, 0, SPLICE_KEY)
 
 
 @pytest.fixture
@@ -203,7 +204,7 @@ def test_an_sae_inside_a_repository_is_pinned_to_its_commit(hub, inside, expecte
     pinned = pin_sae(f"owner/saes/{inside}", "v2", 0)
     assert (hub[0], pinned.name, pinned.revision) == ("v2", "owner/saes", COMMIT)
     hub.clear()
-    assert_gives(read_autoencoder(pinned_files(pinned, 0)), expected)
+    assert_gives(read_autoencoder(pinned_files(pinned, 0, SPLICE_KEY)), expected)
     assert set(hub) == {COMMIT}
 
 
