@@ -18,13 +18,7 @@ from distcap.format.plan.selections import Selections
 from distcap.format.shard.sample import Sample
 from distcap.job.schema import Job, is_lent, lent_to
 from distcap.model.capture.batch import CapturedBatch
-from distcap.model.capture.batching import (
-    Limits,
-    Size,
-    batches,
-    cpu_batch_tokens,
-    gpu_batch_tokens,
-)
+from distcap.model.capture.batching import Limits, Size, batches, cpu_batch_tokens, gpu_batch_tokens
 from distcap.model.capture.hooked_model import HookedModel
 from distcap.model.capture.stacks import StackEncoder
 from distcap.model.capture.transfer import CopyStream, Transfer

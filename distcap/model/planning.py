@@ -1,7 +1,7 @@
 """The model's part of a plan: which weights, and which hooks of what width. It loads no checkpoint."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -72,17 +72,23 @@ def pin_model(job: Job) -> ModelPlan:
         options = adapter_options(keys)
         adapter = pin("model.adapter", keys.adapter, None, "adapter_config.json", options, seconds)
         adapter_config(adapter, options)
-    facts: dict[str, Any] = {"context": context_of(module), "vocab_size": vocab_size_of(module)}
-    facts["blocks"] = blocks_of(module)
-    facts["takes"] = modality_of(module)
+    takes = modality_of(module)
     patch = getattr(getattr(tower_of(module), "config", None), "patch_size", None)
-    facts["patch"] = patch if facts["takes"] == "images" and isinstance(patch, int) else None
-    facts["bidirectional"] = facts["takes"] != "tokens" or _is_bidirectional(module)
-    splice = None if keys.splice is None else pin_splice(job)
-    saes = pin_hook_saes(job)
-    facts["vectors"] = pin_vectors(keys)
-    facts["decoding"] = None if job.generation is None else pin_decoding(job, pinned, module)
-    return ModelPlan(**pinned.model_dump(), dtype=dtype, adapter=adapter, splice=splice, saes=saes, **facts)
+    return ModelPlan(
+        **pinned.model_dump(),
+        dtype=dtype,
+        context=context_of(module),
+        vocab_size=vocab_size_of(module),
+        blocks=blocks_of(module),
+        bidirectional=takes != "tokens" or _is_bidirectional(module),
+        takes=takes,
+        patch=patch if takes == "images" and isinstance(patch, int) else None,
+        adapter=adapter,
+        splice=None if keys.splice is None else pin_splice(job),
+        saes=pin_hook_saes(job),
+        vectors=pin_vectors(keys),
+        decoding=None if job.generation is None else pin_decoding(job, pinned, module),
+    )
 
 
 def _is_bidirectional(module: torch.nn.Module) -> bool:

@@ -107,6 +107,6 @@ def _projected_out(unit: Callable[[torch.device], Tensor], rows: Tensor) -> Tens
 def _changed(change: Change, where: Where | None, width: int, tensor: Tensor) -> Tensor:
     rows = tensor.reshape(-1, width)
     new = change(rows).to(rows.dtype)
-    return (new if where is None else torch.where(where(rows.device)[:, None], new, rows)).reshape(
-        tensor.shape
-    )
+    if where is not None:
+        new = torch.where(where(rows.device)[:, None], new, rows)
+    return new.reshape(tensor.shape)

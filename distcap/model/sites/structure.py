@@ -28,7 +28,7 @@ BLOCK_SITES = (
 PREDICTION_SITES = ("loss", "logits")
 MODEL_SITES = ("final_norm", *PREDICTION_SITES)
 SPLICE_SITES = ("base_loss", "kl", "ablated_loss")
-"""With a splice, a model that has `loss` has these too."""
+"""With a splice, a model that has `loss` has these too. With edits alone, it has the first two."""
 HEAD_SITES = (*PREDICTION_SITES, *SPLICE_SITES)
 
 _NAMED_CAUSAL = ("cpmant", "xlnet")

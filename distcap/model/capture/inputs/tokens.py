@@ -120,9 +120,8 @@ class TokenBatch(PositionedBatch):
     def targets(self) -> tuple[OnDevices, OnDevices, OnDevices]:
         """For each distinct cell: the one that predicts it, its token, and whether it is a first."""
         cells, firsts, _ = self._unique
-        before = self._chosen.of([np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells])[
-            firsts
-        ]
+        shifted = [np.concatenate([path[:1], path[:-1]]) for path in self.layout.cells]
+        before = self._chosen.of(shifted)[firsts]
         tokens = self.layout.tokens.ravel()[cells.host]
         return OnDevices(before), OnDevices(tokens), OnDevices(before == cells.host)
 
