@@ -12,6 +12,7 @@ from distcap.errors import DistcapError
 from distcap.format.plan.budgets import part_budgets, unit_of
 from distcap.format.plan.data_plan import DataPlan, Lane, Part, TokenPlan, Volume
 from distcap.format.plan.model_plan import ModelPlan
+from distcap.job.keys.data import DataKeys, PartKeys
 from distcap.job.schema import Job, part_jobs
 
 _AMOUNTS = ("sequences", "tokens", "rows", "json_bytes")
@@ -21,6 +22,7 @@ def plan_mixture(job: Job, model: ModelPlan | None) -> DataPlan:
     data, jobs, planners = job.data, part_jobs(job), []
     for keys, own in zip(data.mix, jobs, strict=True):
         with _about(keys.name):
+            _refuse_a_return_to_the_default(keys, own.data)
             if own.data.kind == "arrays" or output_location(own):
                 raise DistcapError("a part holds documents, not arrays or another job's finished sequences.")
             planners.append(SourcePlanner(own, model))
@@ -59,6 +61,18 @@ def _about(name: str) -> Iterator[None]:
         yield
     except DistcapError as error:
         raise type(error)(str(error), key=f"data.mix, part {name!r}") from None
+
+
+def _refuse_a_return_to_the_default(part: PartKeys, used: DataKeys) -> None:
+    """A fingerprint leaves defaults out, so it could not tell such a part from one that inherits."""
+    if part.model_fields_set == set(PartKeys.model_fields):  # A manifest's job spells out every key.
+        return
+    for key in sorted(part.model_fields_set & set(DataKeys.model_fields)):
+        if getattr(part, key) != getattr(used, key):
+            raise DistcapError(
+                f"its {key} is the default, which cannot override data.{key}",
+                remedy=f"Move data.{key} into the parts that need it.",
+            )
 
 
 def _refuse_repeats(job: Job, jobs: Sequence[Job], plans: Sequence[DataPlan]) -> None:

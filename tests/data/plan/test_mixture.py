@@ -171,6 +171,7 @@ PART = {"name": "a", "weight": 1, "source": "demo"}
         ({"mix": [PART | {"weight": 0}], "max_docs": 1}, "data.mix.0.weight"),
         ({"mix": [PART | {"max_docs": 1}], "max_docs": 1}, "data.mix.0.max_docs"),
         ({"mix": [PART | {"column": "nope"}], "max_docs": 1}, "data.mix, part 'a': .*nope"),
+        ({"mix": [PART | {"shuffle": True}], "max_docs": 1, "shuffle": False}, "Move data.shuffle into"),
     ],
 )
 def test_refusals(run, data, expected):
