@@ -85,8 +85,9 @@ class ExportSource:
 
 
 def short_ones_note(source: ExportSource, full: int, length: int) -> list[str]:
-    short = source.split.sequences - full
-    return [f"Left out {counted(short, 'sequence')} shorter than {length:,} tokens."] if short else []
+    others = source.split.sequences - full
+    how = "shorter or longer" if source.split.manifest.job.get("generation") else "shorter"
+    return [f"Left out {counted(others, 'sequence')} {how} than {length:,} tokens."] if others else []
 
 
 def array_bytes(record: dict[str, Any]) -> int:
