@@ -9,7 +9,7 @@ import torch
 from benchmarks.race import Contender, judge, race
 from benchmarks.texts import write_texts
 from distcap.job.overrides import overridden
-from distcap.model.loading.cpu import has_kernels
+from distcap.model.loading.cpu import has_kernels, instruction_sets
 from tests.support.minio import HOW_TO_GET, find_minio, running_minio
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
@@ -58,9 +58,9 @@ def limit(dtype, shapes, blocks):
 
 
 def can_race(dtype):
-    """Without kernels for it, every contender but distcap would take many times as long."""
-    if not (possible := has_kernels(getattr(torch, dtype))):
-        print(f"\nThe same in {dtype}: skipped; this CPU has no kernels for it")
+    """Emulated, bfloat16 takes many times as long, and is nobody's choice."""
+    if not (possible := dtype == "float32" or "bf16" in instruction_sets()):
+        print(f"\nThe same in {dtype}: skipped; this CPU has no instructions for it")
     return possible
 
 
