@@ -3,12 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from distcap.format.output.reader import OnProgress
+if TYPE_CHECKING:
+    from distcap.format.output.reader import OnProgress
 
 
 @contextlib.contextmanager
-def meter(description: str) -> Iterator[OnProgress]:
+def meter(description: str) -> Iterator["OnProgress"]:
     from rich.console import Console
     from rich.progress import Progress
 

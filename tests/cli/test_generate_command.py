@@ -187,3 +187,8 @@ def test_help_status_and_stats_import_no_torch(reference):
     )
     done = launch("python", "-c", code, reference)
     assert (done.stdout.splitlines()[-1], done.stderr) == ("[]", "")
+
+
+def test_the_command_starts_without_numpy_and_fsspec():
+    done = launch("python", "-c", "import sys, distcap.cli.app; print({'numpy', 'fsspec'} & {*sys.modules})")
+    assert done.stdout == "set()\n"
