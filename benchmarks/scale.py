@@ -132,10 +132,10 @@ def source_reads(folder):
 
 
 def resuming(folder):
-    print("\nResuming GPT-2 resid_post.6, 200,000 tokens, 90% done")
+    print("\nResuming GPT-2 resid_post.6, 100,000 tokens, 90% done")
     settings = overridden(
-        job(write_texts(folder), GPT2, "bfloat16", "resid_post.6", length=128),
-        ["data.shuffle=true", "data.max_tokens=200k"],
+        job(write_texts(folder), GPT2, "float32", "resid_post.6", length=128),
+        ["data.shuffle=true", "data.max_tokens=100k"],
     )
     path, output = saved(folder, settings), folder / "out"
     command("generate", path)
