@@ -74,17 +74,13 @@ def commands(folder):
 
 def huge_job(folder):
     print("\nA synthetic job of 100,352 shards in 1,024 lanes")
+    lines = Path(write_texts(folder, 200)).read_bytes()  # First, since the job's source takes that name.
     settings = tiny_job(folder, write_texts(folder, 1), length=8, mode="truncate")
     command("generate", saved(folder, settings))
     huge = folder / "huge"
     lay_out_huge_job(folder / "out", huge, 1024, 98)
     for number in range(1024):
-        with open(folder / f"big-{number:04d}.jsonl", "wb") as file:
-            file.write(
-                Path(write_texts(folder, 200)).read_bytes()
-                if number == 0
-                else (folder / "big-0000.jsonl").read_bytes()
-            )
+        (folder / f"big-{number:04d}.jsonl").write_bytes(lines)
     source = [
         f"data.source={folder}/big-*.jsonl",
         "data.lanes=1024",
