@@ -19,7 +19,7 @@ class DistcapError(Exception):
 
 
 class FailureError(DistcapError):
-    """The job is sound, but something around it broke: storage, the network or a stored file."""
+    """The job is valid, but something around it broke: storage, the network or a stored file."""
 
     exit_code = 1
 

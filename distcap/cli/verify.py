@@ -51,11 +51,11 @@ def verify(
         verdict = verify_output(folder, plan, progress)
     recomputed = []
     if recompute and job:
-        recomputed = list(recompute_samples(folder, plan, job, verdict.sound, recompute))
+        recomputed = list(recompute_samples(folder, plan, job, verdict.intact, recompute))
     problems = verdict.problems + [problem for problem in recomputed if problem]
     cleared = repair_output(folder, plan, problems) if repair else 0
     if as_json:
-        found = {"ok": not problems, "complete": verdict.complete, "sound_shards": len(verdict.sound)}
+        found = {"ok": not problems, "complete": verdict.complete, "sound_shards": len(verdict.intact)}
         say_json(
             found
             | {
@@ -68,9 +68,9 @@ def verify(
     else:
         for path, problem in problems:
             say(f"{path}: {problem}")
-        size = format_size(sum(entry.bytes for entry in verdict.sound))
+        size = format_size(sum(entry.bytes for entry in verdict.intact))
         say(
-            f"Checked {counted(len(verdict.sound), 'sound shard')} ({size})"
+            f"Checked {counted(len(verdict.intact), 'intact shard')} ({size})"
             + (f", recomputed {counted(len(recomputed), 'sample')}" if recompute else "")
             + f", and found {counted(len(problems), 'problem')}."
         )

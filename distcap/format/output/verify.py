@@ -40,14 +40,14 @@ class Problem(NamedTuple):
 @dataclass
 class Verification:
     complete: bool = False
-    sound: list[ShardEntry] = field(default_factory=list)
+    intact: list[ShardEntry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
 def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verification:
     """A shard that is not there is damage only if a summary or the manifest says that it was.
 
-    `progress` is told how many shards are sound so far, and of how many.
+    `progress` is told how many shards are intact so far, and of how many.
     """
     report = Verification()
     # Records before shards: beside live ranks, every shard that they name is then sure to be listed.
@@ -56,8 +56,8 @@ def verify_output(folder: Folder, plan: Plan, progress: OnProgress) -> Verificat
     count = sum(map(len, tars.values()))
     for lane in plan.lanes:
         for entry in _verify_lane(folder, plan, lane, tars.pop(lane, {}), recorded, report):
-            report.sound.append(entry)
-            progress(len(report.sound), count)
+            report.intact.append(entry)
+            progress(len(report.intact), count)
     report.problems += [Problem(path, "is missing") for path in recorded]
     strays = [ShardId(lane, number).path for lane, numbers in tars.items() for number in numbers]
     strays += [f"{SHARDS}/{name}" for name in folder.names(SHARDS) if not parse_shard_name(name)]
@@ -101,7 +101,7 @@ def _verify_lane(
     recorded: dict[str, ShardEntry],
     report: Verification,
 ) -> Iterator[ShardEntry]:
-    """Yields the sound shards, and notes the others in the report."""
+    """Yields the intact shards, and notes the others in the report."""
     end = None
     with _catching_damage(report, folder, lane.end_path):
         if found := read_lane_end(folder, lane):
