@@ -8,7 +8,7 @@ import numpy as np
 
 from distcap.data.formats.arrays import npy_header
 from distcap.data.sources.files import RangeFile
-from distcap.data.sources.names import extension
+from distcap.data.sources.names import extension, is_named_compressed
 from distcap.errors import DistcapError
 from distcap.format.tensor_headers import read_safetensors_header
 
@@ -26,7 +26,7 @@ class FileTensor(NamedTuple):
 
 def tensors_of(file: RangeFile) -> list[FileTensor]:
     """A file that is no checkpoint is one tensor of bytes."""
-    kind = extension(file.name) if not file.name.lower().endswith((".gz", ".zst", ".bz2", ".xz")) else ""
+    kind = "" if is_named_compressed(file.name) else extension(file.name)
     if kind == "safetensors":
         return _safetensors(file)
     if kind == "npy":

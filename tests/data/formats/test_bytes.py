@@ -109,6 +109,13 @@ def test_tensors_are_joined_in_stored_order(payload, tmp_path):
     assert payload(tmp_path / "model.bin") == joined([*tensors.values(), tensors["z"].T])
 
 
+@pytest.mark.parametrize("ending", ["gz", "gzip", "zst", "ZSTD", "bz2", "xz"])
+def test_a_compressed_checkpoint_is_the_file_as_it_is(payload, tmp_path, ending):
+    path = tmp_path / f"weights.safetensors.{ending}"
+    path.write_bytes(content := random.Random(0).randbytes(100))
+    assert payload(path) == content
+
+
 @pytest.mark.parametrize("steps", [[], ["gaussian:1"]])
 def test_chunks_resume(planned, tmp_path, gradients, small_scale, steps):
     torch.save(gradients, tmp_path / "a.pt")
