@@ -39,6 +39,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     job = distcap.Job.from_file(options.job, options.overrides)
+    if not job.data.keep or "*" in job.data.keep:
+        parser.error("name the columns to probe for, as in data.keep=label")
     distcap.run(job)
     acts = distcap.load(job.output)
     columns = [acts.column(name) for name in job.data.keep]

@@ -107,6 +107,14 @@ def test_the_probe_finds_a_label_that_the_last_token_gives_away_and_no_other(exa
     assert printed["the commonest label"][0] == 0.5
 
 
+@pytest.mark.parametrize("keep", ["[]", "*"])
+def test_the_probe_asks_for_its_labels_before_it_captures(example, capsys, keep):
+    with pytest.raises(SystemExit):
+        example("linear_probe", "probe.yaml", f"data.keep={keep}")
+    assert "data.keep=label" in capsys.readouterr().err
+    assert not Path("runs").exists()
+
+
 def test_gradients_cost_the_bits_that_stats_and_gzip_say(example):
     printed = example(
         "gradient_compression", "gradients.yaml", "tokens.length=128", "data.bytes.preprocess=[]"
