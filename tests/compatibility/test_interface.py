@@ -38,12 +38,12 @@ def flags():
     for name, command in typer.main.get_command(build_app()).commands.items():
         arguments = [parameter for parameter in command.params if not parameter.opts[0].startswith("-")]
         yield f"distcap {name}", f"{sum(argument.required for argument in arguments)} required"
+        declared = inspect.signature(command.callback).parameters
         for option in command.params:
             if option not in arguments:
-                yield (
-                    f"distcap {name} {option.opts[0]}",
-                    "required" if option.required else repr(option.default),
-                )
+                flag = f"distcap {name} {option.opts[0]}"
+                yield flag, "required" if option.required else repr(option.default)
+                yield from ((f"{flag}={choice}", "allowed") for choice in choices(declared[option.name]))
 
 
 def job_keys():
