@@ -16,7 +16,8 @@ _DENSE = _BLOCKS | {"intermediate_size": 44}
 _PATCHES = {"image_size": 32, "patch_size": 8}
 _TEXT = _DENSE | {"vocab_size": 97, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _TOWERS = {"vision_config": _DENSE | _PATCHES, "text_config": _TEXT}
-_WAVES = _DENSE | {"conv_dim": [12] * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+# With a kernel of 8 over 12 channels, oneDNN's bfloat16 convolution is wrong on AMX, and the job is refused.
+_WAVES = _DENSE | {"conv_dim": [12] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 _WHISPER = {
     **{f"{part}_{key}": n for part in ("encoder", "decoder") for key, n in (("layers", 3), ("ffn_dim", 44))},
     "encoder_attention_heads": 4,

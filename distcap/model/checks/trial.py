@@ -14,6 +14,7 @@ from distcap.format.shard.sample import Sample
 from distcap.job.secrets import message_of
 from distcap.model.capture.batching import Limits
 from distcap.model.capture.hooked_model import HookedModel
+from distcap.model.checks.convolutions import checked_convolutions
 from distcap.model.checks.rounding import rounding_allowances
 from distcap.model.kernels.catalogue import Optimisation
 from distcap.model.sites.finders.residual import NO_SUM, SUMMED_SITES
@@ -45,10 +46,11 @@ class Trial:
         self._hooked = hooked
         self._mixed, equal = hooked.adapter.probes(samples)
         self._checks: list[_Check] = []
-        self._allowances = rounding_allowances(hooked, self._mixed[:1])
-        if hooked.streamed:
-            self._require_passes_apart()
-        self.batching = self._find_batching(equal)
+        with checked_convolutions(hooked):
+            self._allowances = rounding_allowances(hooked, self._mixed[:1])
+            if hooked.streamed:
+                self._require_passes_apart()
+            self.batching = self._find_batching(equal)
 
     def _require_passes_apart(self) -> None:
         """Blocks may hand each other any argument. What they leave on the model, the next pass overwrites."""
