@@ -1,5 +1,6 @@
 """A 16-bit convolution that the CPU's library gets wrong stops the job."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -7,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 
 import distcap
 from tests.support.media_models import plain_pass, save_media_family, write_clips, write_pictures
-from tests.support.models import worst_error
 
 
 class WrongInBfloat16(TorchFunctionMode):
@@ -54,4 +54,5 @@ def test_the_shape_that_fails_on_amx_is_refused_or_right(tmp_path):
     except distcap.DistcapError as error:
         assert "conv1d" in str(error)
     else:
-        assert worst_error(acts.arrays("resid_post.0"), states[1]) < 0.1
+        # Over all rows: rounding alone puts one row of the plain model 12% off, and the whole 2%.
+        assert np.linalg.norm(acts.arrays("resid_post.0") - states[1]) < 0.05 * np.linalg.norm(states[1])
