@@ -31,6 +31,7 @@ def verify(
     """
     from distcap.format.output.verify import repair_output, verify_output
     from distcap.format.plan.job_plan import read_plan
+    from distcap.runtime.versions import changed_versions
     from distcap.storage.local import LocalFolder
     from distcap.storage.opening import open_folder
     from distcap.storage.s3.folder import S3Folder
@@ -52,6 +53,13 @@ def verify(
     recomputed = []
     if recompute and job:
         recomputed = list(recompute_samples(folder, plan, job, verdict.intact, recompute))
+    is_media = plan.data is not None and plan.data.media is not None
+    if any(recomputed) and (changed := changed_versions(folder, decoders=is_media)):
+        warn(
+            f"ranks wrote this output with {', '.join(changed)}. Another version can give other rows, so "
+            "recompute with theirs before you take the difference for damage.",
+            "note: ",
+        )
     problems = verdict.problems + [problem for problem in recomputed if problem]
     cleared = repair_output(folder, plan, problems) if repair else 0
     if as_json:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any
 
 from distcap.errors import DistcapError, Stopped
@@ -20,13 +19,13 @@ from distcap.format.output.rank_record import Outcome, RankRecord
 from distcap.job.secrets import redacted
 from distcap.runtime.identity import Identity
 from distcap.runtime.progress import Progress
+from distcap.runtime.versions import installed_versions
 from distcap.storage.background import in_background
 from distcap.storage.folder import Folder
 
 _SAVE_EVERY_SECONDS = 60
 _SECONDS_TO_SAVE = {"stopped": 0.7, "failed": 5.0, "done": 30.0}
 _MOST_LINES = 5000
-_LIBRARIES = ("distcap", "torch", "transformers", "tokenizers")
 
 
 class Journal(logging.Handler):
@@ -48,7 +47,7 @@ class Journal(logging.Handler):
 
     @cached_property
     def _versions(self) -> dict[str, str]:
-        return {name: version(name) for name in _LIBRARIES}
+        return installed_versions()
 
     def note(self, text: str) -> None:
         self._lines.append(f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {redacted(text)}\n")

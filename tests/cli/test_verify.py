@@ -4,12 +4,13 @@ import tarfile
 from dataclasses import replace
 
 import pytest
+import transformers
 
 from distcap import DistcapError
 from distcap.model.capturer import Capturer
 from distcap.storage.local import LocalFolder
 from tests.support.commands import distcap
-from tests.support.jobs import read_manifest, shard_bytes
+from tests.support.jobs import log_versions, read_manifest, shard_bytes
 
 
 def shard(number):
@@ -187,6 +188,11 @@ def test_recompute_finds_wrong_rows_behind_a_right_checksum(job_file, tmp_path, 
         distcap("generate", job_file, "data.max_docs=4")
     assert problems(tmp_path / "out") == {}
     assert "resid_post.1" in problems(tmp_path / "out", "--recompute", 1)[shard(0)]
+
+    assert "ranks wrote" not in distcap("verify", tmp_path / "out", "--recompute", 1).stderr
+    log_versions(tmp_path / "out", transformers="4.0", pillow="1.0")
+    said = distcap("verify", tmp_path / "out", "--recompute", 1).stderr
+    assert f"with transformers 4.0 (here {transformers.__version__}). " in said
 
 
 def test_recompute_runs_no_code_that_only_the_output_names(job_file, tmp_path, monkeypatch):

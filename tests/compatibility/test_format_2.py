@@ -23,6 +23,8 @@ pytestmark = pytest.mark.parametrize(("name", "sequences"), [("words", 12), ("ph
 
 @pytest.fixture
 def job(name, tmp_path, monkeypatch):
+    if name == "photos":  # Written with Pillow 13. 11.1 resizes one of them a grey level apart.
+        pytest.importorskip("PIL", minversion="13")
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "project"))
     for record in Path().rglob("*.json"):
         record.write_bytes(record.read_bytes().replace(b"/PROJECT", bytes(Path.cwd())))

@@ -16,7 +16,7 @@ from distcap.data.stream.media import MediaDecoder
 from distcap.errors import DistcapError
 from distcap.job.overrides import overridden
 from tests.support import commands
-from tests.support.jobs import read_manifest, read_samples, shard_bytes
+from tests.support.jobs import log_versions, read_manifest, read_samples, shard_bytes
 from tests.support.media import encoded, picture, tone, write_images, write_sound
 from tests.support.media_models import plain_pass, save_media_family
 
@@ -69,6 +69,19 @@ def files_of(output):
 def verified(output):
     done = commands.distcap("verify", output, "--recompute", 3)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_difference_names_the_pillow_that_resized_otherwise(job, tmp_path, monkeypatch):
+    write_images(tmp_path / "photos", 2)
+    with monkeypatch.context() as patch:
+        resize = Image.Image.resize
+        patch.setattr(Image.Image, "resize", lambda image, size, **_: resize(image, size, Image.NEAREST))
+        assert distcap.run(job("out"))
+    (log,) = (tmp_path / "out").glob("logs/*.json")
+    assert json.loads(log.read_text())["versions"]["pillow"] == Image.__version__
+    log_versions(tmp_path / "out", pillow="1.0")
+    done = commands.distcap("verify", tmp_path / "out", "--recompute", 2)
+    assert (done.returncode, f"with pillow 1.0 (here {Image.__version__})" in done.stderr) == (1, True)
 
 
 def test_two_ranks_decode_their_own_files_and_give_one_ranks_bytes(job, vit, tmp_path, monkeypatch):

@@ -64,6 +64,13 @@ def read_manifest(output):
     return json.loads(Path(output, "manifest.json").read_text())
 
 
+def log_versions(output, **versions):
+    """Makes the ranks' logs say that they ran with these."""
+    for path in Path(output).glob("logs/*.json"):
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps(record | {"versions": record["versions"] | versions}))
+
+
 def read_samples(output, split="train"):
     """Every sample in order, through stock webdataset: `{"__key__", "json", "tokens.npy", ...}`."""
     import webdataset
