@@ -84,6 +84,7 @@ def test_fp8_that_a_gpu_would_keep_loads_as_it_does_whole(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers' MXFP4 then needs a GPU")
 def test_mxfp4_runs_dequantised_and_is_otherwise_refused_at_planning(mxfp4, tmp_path):  # noqa: F811
     job = job_for(tmp_path, HOOKS, run=LAYERWISE)
     with pytest.raises(DistcapError, match=r"run\.layerwise.*dequantize: true"):
