@@ -230,6 +230,10 @@ def test_a_causal_models_sites_equal_a_plain_pass(model_type):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    not set(WELL_KNOWN.values()) <= set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    reason="this transformers lacks some of the table's families",
+)
 def test_the_table_in_the_docs_is_current():
     """UPDATE_DOCS=1 rewrites it."""
     columns = list(findings("rwkv"))
