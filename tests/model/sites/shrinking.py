@@ -62,7 +62,7 @@ _OWN = {
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {
         "rope_parameters": {
-            kind: {"rope_type": "default", "rope_theta": 1e4}
+            kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
             for kind in ("full_attention", "sliding_attention")
         }
     },

@@ -226,6 +226,8 @@ def findings(model_type):
     ],
 )
 def test_a_causal_models_sites_equal_a_plain_pass(model_type):
+    if model_type.startswith("qwen4_exp") and torch.__version__ < "2.7":
+        pytest.skip("the plain model scatters by int32 indices, which torch 2.6 refuses")
     assert findings(model_type)["`resid_post`"] == ("-" if model_type in NO_BLOCKS else "yes")
 
 
