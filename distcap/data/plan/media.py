@@ -187,10 +187,7 @@ def _load_processor(job: Job, model: ModelPlan, kind: MediaKind) -> tuple[Any, P
             key="tokens.tokenizer",
             remedy="Name a Hub id or folder that has one, or pass one to distcap.capture as `tokenizer`.",
         )
-    from transformers import AutoFeatureExtractor
-
-    # From its own module, since transformers 5.15 hides the top-level name where torchvision is missing.
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+    from transformers import AutoFeatureExtractor, AutoImageProcessor
 
     auto: Any = AutoImageProcessor if kind == "images" else AutoFeatureExtractor
     backend = {"backend": "pil"} if kind == "images" else {}
